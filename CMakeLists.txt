@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxops LANGUAGES CXX)
+
+option(JAXOPS_CUDA "Build the CUDA module" OFF)
+set(JAXOPS_SANITIZE "" CACHE STRING "Value of -fsanitize= for the CPU module")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+include(cmake/PythonPackages.cmake)
+find_in_python_package(jaxlib jaxlib/include/xla/ffi/api/ffi.h xla_headers jaxlib_version)
+
+# A family is a folder. Its *.cu files go into the CUDA module, its *cpu.cc files into the CPU
+# module, and its other *.cc files into both.
+file(GLOB cuda_sources CONFIGURE_DEPENDS xla_ffi/*/*.cu)
+file(GLOB cpu_sources CONFIGURE_DEPENDS xla_ffi/*/*cpu.cc)
+file(GLOB shared_sources CONFIGURE_DEPENDS xla_ffi/*/*.cc)
+list(REMOVE_ITEM shared_sources ${cpu_sources})
+
+function(add_backend name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+                      xla_ffi/module_${name}.cc ${shared_sources} ${ARGN})
+  target_include_directories(${name} PRIVATE xla_ffi)
+  target_include_directories(${name} SYSTEM PRIVATE ${xla_headers}/jaxlib/include)
+  target_compile_definitions(${name} PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-Wall -Wextra>)
+  install(TARGETS ${name} LIBRARY DESTINATION _jaxops_native)
+endfunction()
+
+add_backend(cpu ${cpu_sources})
+# For the vectoriser: no floating-point trap is ever enabled, and marked sums may be reordered.
+target_compile_options(cpu PRIVATE -fno-trapping-math -fopenmp-simd)
+if(JAXOPS_SANITIZE)
+  target_compile_options(cpu PRIVATE -O1 -g -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(cpu PRIVATE -fsanitize=${JAXOPS_SANITIZE})
+endif()
+
+if(JAXOPS_CUDA)
+  include(cmake/Cuda.cmake)
+  add_backend(cuda ${cuda_sources})
+  target_compile_definitions(cuda PRIVATE JAXOPS_CUDA_MODULE)
+  target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  # Keep the static CUDA runtime's symbols apart from those of the runtime that JAX loads.
+  target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+endif()

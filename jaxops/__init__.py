@@ -1,0 +1,35 @@
+"""Fast, crash-proof CUDA operators for computer vision in JAX."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxops._core.native import EXPORT_CHECKS, backends
+from jaxops.deform.ops import deform_aggregate2d, deform_conv2d, deform_kernel2d
+
+if TYPE_CHECKING:
+    from jaxops import linen as linen
+    from jaxops import nnx as nnx
+    from jaxops import reference as reference
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EXPORT_CHECKS",
+    "backends",
+    "deform_aggregate2d",
+    "deform_conv2d",
+    "deform_kernel2d",
+]
+
+_LAZY_MODULES = ("linen", "nnx", "reference")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_LAZY_MODULES]

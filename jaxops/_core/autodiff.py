@@ -1,0 +1,58 @@
+"""Joins a forward and a backward function into one differentiable function."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxops._core.primitive import Arrays, vary_alike
+
+
+def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
+    gradient = gradient.astype(primal.dtype)
+    sharding = jax.typeof(primal).sharding
+    if jax.typeof(gradient).sharding.mesh.explicit_axes:
+        return jax.reshard(gradient, sharding.spec if sharding.mesh.empty else sharding)
+    return gradient
+
+
+def differentiable(
+    forward: Callable[..., jax.Array], backward: Callable[..., Arrays]
+) -> Callable[..., jax.Array]:
+    """Returns `f(options, *operands)`, where `options` is static and operands may be `None`.
+
+    Args:
+        forward: `(options, *operands) -> result`.
+        backward: `(options, wanted, cotangent, *operands) -> gradients`. `wanted` has a bool for
+            each operand; the gradient of one that is not wanted is `None`. Gradients may come in
+            any dtype, and are cast to their operands'.
+    """
+    function = jax.custom_vjp(forward, nondiff_argnums=(0,))
+
+    def forward_rule(options: Hashable, *primals: Any) -> tuple[jax.Array, Any]:
+        operands = [primal and primal.value for primal in primals]
+        # Residuals must be arrays, so this rides in their tree structure.
+        wanted = [() if primal and primal.perturbed else None for primal in primals]
+        return forward(options, *operands), (operands, wanted)
+
+    def backward_rule(options: Hashable, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+        operands, marks = residuals
+        wanted = tuple(mark is not None for mark in marks)
+        if isinstance(cotangent, jax.custom_derivatives.SymbolicZero) or not any(wanted):
+            return (None,) * len(operands)
+        gradients = backward(options, wanted, cotangent, *operands)
+        return tuple(
+            None if gradient is None else _like_primal(gradient, operand)
+            for gradient, operand in zip(gradients, operands, strict=True)
+        )
+
+    function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def apply(options: Hashable, *operands: jax.Array | None) -> jax.Array:
+        # Outside the rule, so that the cast's transpose sums a replicated operand's gradient.
+        arrays, tree = jax.tree.flatten(operands)
+        return function(options, *tree.unflatten(vary_alike(*arrays)))
+
+    return apply

@@ -1,0 +1,63 @@
+"""Argument checks that all families share. Messages start with the name of the op."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """The dtype in which values of `dtype` are summed."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def float_array(op: str, name: str, value: Any) -> jax.Array:
+    """Returns `value` as a JAX array, which must have one of the four floating dtypes."""
+    if not hasattr(value, "dtype") or not hasattr(value, "shape"):
+        raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}.")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{op}: {name} must be float32, bfloat16, float16 or float64, got {value.dtype}. "
+            f"Convert it, as with {name}.astype(jnp.float32)."
+        )
+    return jnp.asarray(value)
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def positive_int(op: str, name: str, value: Any) -> int:
+    if not is_int(value) or value < 1:
+        raise ValueError(f"{op}: {name} must be a positive, static int, got {value!r}.")
+    return operator.index(value)
+
+
+def int_pair(op: str, name: str, value: Any) -> tuple[int, int]:
+    """Returns a pair of positive ints, given one or a pair."""
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    if len(pair) != 2 or not all(is_int(side) and side > 0 for side in pair):
+        raise ValueError(
+            f"{op}: {name} must be a positive, static int or a pair of them, got {value!r}."
+        )
+    return operator.index(pair[0]), operator.index(pair[1])
+
+
+def resolved_precision(op: str, precision: Any) -> Any:
+    """Returns a hashable precision for `dot_general`, with `None` looked up now."""
+    if precision is None:
+        return jax.config.jax_default_matmul_precision or jax.lax.Precision.DEFAULT
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        jax.eval_shape(lambda v: jax.lax.dot(v, v, precision=precision), vector)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{op}: precision must be None, a jax.lax.Precision, its name, or a pair of those, "
+            f"got {precision!r}."
+        ) from error
+    return precision

@@ -1,0 +1,1 @@
+"""Deformable convolution, deformable kernels and deformable aggregation."""

@@ -1,0 +1,137 @@
+"""The public deformable ops: their arguments, and the choice of a path for each call."""
+
+from typing import Any
+
+import jax
+
+from jaxops._core import checks
+from jaxops.deform import scope, shapes
+from jaxops.deform.dense import dense
+from jaxops.deform.depthwise import depthwise
+from jaxops.deform.shapes import Operands, Padding, Pair, Plan
+
+
+def deform_conv2d(
+    x: jax.Array,
+    offsets: jax.Array,
+    kernel: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    feature_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: Any = None,
+) -> jax.Array:
+    """Deformable convolution (DCN, and with `mask` DCNv2).
+
+    Each tap reads `x` bilinearly at its usual place plus its offset; `x` is zero outside. Sums are
+    float32 (float64 for float64). The result is bitwise repeatable; on a GPU, gradients may differ
+    in summation order. Every array gets a gradient, in reverse mode and to first order.
+
+    Args:
+        x: `(N, H, W, C)`; float32, bfloat16, float16 or float64.
+        offsets: `(N, OH, OW, Go * KH * KW * 2)`, ordered (group, tap, (dy, dx)), in input pixels.
+            Any floating dtype and any value: a tap far outside adds 0, and a NaN gives NaN.
+        kernel: `(KH, KW, C // G, F)`, with the dtype of `x`.
+        mask: `(N, OH, OW, Go * KH * KW)`, a factor for each tap; `None` means ones.
+        strides: An int or a pair.
+        padding: "SAME", "VALID", an int, or for each axis an int or `(low, high)`.
+        kernel_dilation: An int or a pair. It does not scale the offsets.
+        feature_group_count: G, which divides C and F. G = C = F is depthwise.
+        offset_group_count: Go, which divides C. Each block of channels has its own offsets.
+        precision: As in `jax.lax.conv_general_dilated`. It affects the contraction only.
+
+    Returns:
+        `(N, OH, OW, F)`, with the dtype of `x`.
+    """
+    plan, operands = shapes.check_conv(
+        x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        offset_group_count,
+    )  # fmt: skip
+    return _convolve(plan, precision, operands._replace(kernel=operands.kernel[None]))
+
+
+def deform_kernel2d(
+    x: jax.Array,
+    kernel_offsets: jax.Array,
+    kernel: jax.Array,
+    offsets: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    kernel_size: Pair,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    feature_group_count: int = 1,
+    kernel_offset_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: Any = None,
+) -> jax.Array:
+    """Convolution with a deformable kernel: each tap's weight is interpolated in a larger scope.
+
+    Arguments not listed here, accuracy and gradients are as in `deform_conv2d`.
+
+    Args:
+        x: `(N, H, W, C)`.
+        kernel_offsets: `(N, OH, OW, Gk * KH * KW * 2)`, or `(N, 1, 1, ...)` for one set an image;
+            ordered (group, tap, (dy, dx)), in scope cells, from a window centred in the scope.
+        kernel: The scope, `(SH, SW, C // G, F)`, which is zero outside.
+        offsets: Offsets into `x`, as in `deform_conv2d`; `None` reads each tap's own pixel.
+        kernel_size: `(KH, KW)`.
+        kernel_offset_group_count: Gk, which divides C. It groups the *input* channels.
+
+    Returns:
+        `(N, OH, OW, F)`, with the dtype of `x`.
+    """
+    plan, operands = shapes.check_scoped(
+        x, kernel_offsets, kernel, offsets, mask, kernel_size, strides, padding, kernel_dilation,
+        feature_group_count, kernel_offset_group_count, offset_group_count,
+    )  # fmt: skip
+    if operands.kernel_offsets.shape[1:3] == plan.out_size:
+        return _convolve(plan, precision, operands._replace(kernel=operands.kernel[None]))
+    kernels = scope.per_image_kernels(plan, operands.kernel_offsets, operands.kernel)
+    y = _convolve(plan, precision, operands._replace(kernel_offsets=None, kernel=kernels))
+    return scope.mark_nans(plan, y, operands.kernel_offsets)
+
+
+def deform_aggregate2d(
+    x: jax.Array,
+    offsets: jax.Array,
+    mask: jax.Array | None,
+    *,
+    kernel_size: Pair,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    offset_group_count: int = 1,
+) -> jax.Array:
+    """Deformable aggregation (the core of DCNv3 and DCNv4): the sum of the masked samples.
+
+    Arguments not listed here, accuracy and gradients are as in `deform_conv2d`.
+
+    Args:
+        x: `(N, H, W, C)`.
+        offsets: `(N, OH, OW, Go * KH * KW * 2)`.
+        mask: `(N, OH, OW, Go * KH * KW)`, the taps' weights. No softmax is applied.
+        kernel_size: `(KH, KW)`.
+
+    Returns:
+        `(N, OH, OW, C)`, with the dtype of `x`.
+    """
+    plan, operands = shapes.check_aggregate(
+        x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+    )
+    return depthwise(plan, *operands)
+
+
+def _convolve(plan: Plan, precision: Any, operands: Operands) -> jax.Array:
+    """`operands.kernel` has a leading axis: of size 1, or one kernel for each image."""
+    precision = checks.resolved_precision(plan.op, precision)
+    if plan.feature_groups == operands.x.shape[3] == operands.kernel.shape[4]:
+        return depthwise(plan, *operands._replace(kernel=operands.kernel.squeeze(3)))
+    y = dense((plan, precision), *operands)
+    if operands.kernel_offsets is None:
+        return y
+    return scope.mark_nans(plan, y, operands.kernel_offsets)

@@ -1,0 +1,157 @@
+"""The deformable ops in plain JAX. They share only their argument checks with the native ops.
+
+They leave out two things that the native ops promise: a zero cotangent does not stop the gradient
+of a NaN offset or mask from being NaN, and an image must have under 2**31 pixels.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.checks import accumulator
+from jaxops.deform import shapes
+from jaxops.deform.shapes import Operands, Padding, Pair, Plan
+
+
+def deform_conv2d(
+    x: jax.Array,
+    offsets: jax.Array,
+    kernel: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    feature_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: Any = None,
+) -> jax.Array:
+    """`jaxops.deform_conv2d` in plain JAX."""
+    plan, operands = shapes.check_conv(
+        x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        offset_group_count,
+    )  # fmt: skip
+    samples = _samples(plan, operands)
+    return _contract(plan, samples, operands.kernel, precision)
+
+
+def deform_kernel2d(
+    x: jax.Array,
+    kernel_offsets: jax.Array,
+    kernel: jax.Array,
+    offsets: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    kernel_size: Pair,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    feature_group_count: int = 1,
+    kernel_offset_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: Any = None,
+) -> jax.Array:
+    """`jaxops.deform_kernel2d` in plain JAX."""
+    plan, operands = shapes.check_scoped(
+        x, kernel_offsets, kernel, offsets, mask, kernel_size, strides, padding, kernel_dilation,
+        feature_group_count, kernel_offset_group_count, offset_group_count,
+    )  # fmt: skip
+    samples = _samples(plan, operands)
+    *pixels, taps, channels = samples.shape
+    groups, (height, width) = plan.scope_groups, operands.kernel.shape[:2]
+    pairs = _pairs(operands.kernel_offsets, groups, taps, samples.dtype)
+    i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
+    rows = _hat(i + (height - plan.kernel_size[0]) / 2 + pairs[..., 0], height)
+    cols = _hat(j + (width - plan.kernel_size[1]) / 2 + pairs[..., 1], width)
+    # Interpolating a weight from the scope is the same as dealing the sample out to its cells.
+    shares = (rows[..., :, None] * cols[..., None, :]).astype(samples.dtype)
+    grouped = samples.reshape(*pixels, taps, groups, 1, 1, channels // groups)
+    cells = jnp.moveaxis((shares[..., None] * grouped).sum(3), 3, 5)
+    return _contract(
+        plan, cells.reshape(*pixels, height * width, channels), operands.kernel, precision
+    )
+
+
+def deform_aggregate2d(
+    x: jax.Array,
+    offsets: jax.Array,
+    mask: jax.Array | None,
+    *,
+    kernel_size: Pair,
+    strides: int | Pair = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: int | Pair = 1,
+    offset_group_count: int = 1,
+) -> jax.Array:
+    """`jaxops.deform_aggregate2d` in plain JAX."""
+    plan, operands = shapes.check_aggregate(
+        x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+    )
+    return _samples(plan, operands).sum(3).astype(operands.x.dtype)
+
+
+def _pairs(offsets: jax.Array, groups: int, taps: int, dtype: Any) -> jax.Array:
+    """Offsets as `(N, OH, OW, K, groups, 2)`, with infinities made merely huge."""
+    pairs = offsets.reshape(*offsets.shape[:3], groups, taps, 2).swapaxes(3, 4)
+    pairs = pairs.astype(jnp.promote_types(pairs.dtype, dtype))
+    return jnp.where(jnp.abs(pairs) >= 2**30, -(2.0**30), pairs)
+
+
+def _hat(position: jax.Array, size: int) -> jax.Array:
+    """The bilinear weights of a position on all cells of an axis."""
+    low = jnp.floor(position)[..., None]
+    fraction, cells = position[..., None] - low, jnp.arange(size)
+    upper = (cells == low + 1) | jnp.isnan(fraction)
+    return jnp.where(cells == low, 1 - fraction, jnp.where(upper, fraction, 0))
+
+
+def _read(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
+    """`x[n, rows, cols, group]` for x `(N, H, W, groups, width)`, or 0 outside it."""
+    batch, height, width, groups, _ = x.shape
+    inside = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
+    image = jnp.arange(batch).reshape(batch, 1, 1, 1, 1)
+    values = x[image, rows.clip(0, height - 1), cols.clip(0, width - 1), jnp.arange(groups)]
+    return jnp.where(inside[..., None], values, 0)
+
+
+def _samples(plan: Plan, operands: Operands) -> jax.Array:
+    """The masked samples of every tap, `(N, OH, OW, K, C)`."""
+    batch, height, width, channels = operands.x.shape
+    groups, taps, wide = plan.offset_groups, plan.taps, accumulator(operands.x.dtype)
+    x = operands.x.astype(wide).reshape(batch, height, width, groups, channels // groups)
+    i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
+    p, q = jnp.arange(plan.out_size[0]), jnp.arange(plan.out_size[1])
+    rows = p[:, None, None, None] * plan.strides[0] - plan.padding[0][0] + i * plan.dilation[0]
+    cols = q[:, None, None] * plan.strides[1] - plan.padding[1][0] + j * plan.dilation[1]
+
+    if operands.offsets is None:
+        samples = _read(x, rows, cols)
+    else:
+        pairs = _pairs(operands.offsets, groups, taps, wide)
+        whole = jnp.floor(pairs)
+        down, right = jnp.split((pairs - whole).astype(wide), 2, axis=-1)
+        whole = jnp.nan_to_num(whole, nan=-(2.0**30)).astype(jnp.int32)
+        rows, cols = rows + whole[..., 0], cols + whole[..., 1]
+        top = (1 - right) * _read(x, rows, cols) + right * _read(x, rows, cols + 1)
+        bottom = (1 - right) * _read(x, rows + 1, cols) + right * _read(x, rows + 1, cols + 1)
+        samples = (1 - down) * top + down * bottom
+    if operands.mask is not None:
+        mask = operands.mask.reshape(batch, *plan.out_size, groups, taps).swapaxes(3, 4)
+        samples = samples * mask[..., None].astype(wide)
+    return samples.reshape(batch, *plan.out_size, taps, channels)
+
+
+def _contract(plan: Plan, samples: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+    *pixels, taps, _ = samples.shape
+    groups, (_, _, width, features) = plan.feature_groups, kernel.shape
+    if groups == features and width == 1:
+        y = (samples * kernel.reshape(taps, features).astype(samples.dtype)).sum(3)
+        return y.astype(kernel.dtype)
+    y = jnp.einsum(
+        "npqtgc,tcgf->npqgf",
+        samples.reshape(*pixels, taps, groups, width).astype(kernel.dtype),
+        kernel.reshape(taps, width, groups, features // groups),
+        precision=precision,
+    )
+    return y.reshape(*pixels, features)

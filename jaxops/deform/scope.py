@@ -1,0 +1,106 @@
+"""Interpolation in a kernel's scope, for the paths that do it in JAX: the global and the dense."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.autodiff import differentiable
+from jaxops._core.checks import accumulator
+from jaxops._core.primitive import Arrays
+from jaxops.deform.shapes import Plan
+
+_EXACT = jax.lax.Precision.HIGHEST  # interpolation is sampling, so TF32 is never allowed
+
+
+def _by_tap(plan: Plan, kernel_offsets: jax.Array) -> jax.Array:
+    return kernel_offsets.reshape(*kernel_offsets.shape[:-1], plan.scope_groups, plan.taps, 2)
+
+
+def _axis_shares(offset: jax.Array, tap: jax.Array, taps: int, side: int) -> tuple[Any, Any]:
+    """Each tap's weights on one axis of the scope, and which cells it touches."""
+    limit = side + taps
+    offset = jnp.where(jnp.abs(offset) < limit, offset, limit) + (side - taps) % 2 / 2
+    whole = jnp.floor(offset)
+    fraction = (offset - whole)[..., None]
+    step = jnp.arange(side) - (whole.astype(jnp.int32) + tap + (side - taps) // 2)[..., None]
+    shares = jnp.where(step == 0, 1 - fraction, jnp.where(step == 1, fraction, 0))
+    return shares, (step == 0) | (step == 1)
+
+
+def _cell_shares(
+    plan: Plan, kernel_offsets: jax.Array, scope: tuple[int, ...], dtype: Any
+) -> jax.Array:
+    """Each tap's weights on the scope, `(..., Gk, K, SH * SW)`.
+
+    A tap with a NaN offset has none: `mark_nans` puts the NaN in.
+    """
+    pairs = _by_tap(plan, kernel_offsets).astype(jnp.promote_types(kernel_offsets.dtype, dtype))
+    (height, width), tap = plan.kernel_size, jnp.arange(plan.taps)
+    rows, on_rows = _axis_shares(pairs[..., 0], tap // width, height, scope[0])
+    cols, on_cols = _axis_shares(pairs[..., 1], tap % width, width, scope[1])
+    touched = on_rows[..., :, None] & on_cols[..., None, :]
+    shares = jnp.where(touched, rows[..., :, None] * cols[..., None, :], 0).astype(dtype)
+    return shares.reshape(*shares.shape[:-2], scope[0] * scope[1])
+
+
+def per_image_kernels(plan: Plan, kernel_offsets: jax.Array, scope: jax.Array) -> jax.Array:
+    """Resamples the scope with global kernel offsets, to `(N, KH, KW, C // G, F)`."""
+    height, width, channels, features = scope.shape
+    batch, groups, wide = kernel_offsets.shape[0], plan.feature_groups, accumulator(scope.dtype)
+    shares = _cell_shares(plan, kernel_offsets[:, 0, 0], scope.shape, wide)
+    per_group = groups * channels // plan.scope_groups
+    shares = jnp.broadcast_to(shares[:, :, None], (*shares.shape[:2], per_group, *shares.shape[2:]))
+    kernels = jnp.einsum(
+        "ngcts,scgf->ntcgf",
+        shares.reshape(batch, groups, channels, plan.taps, height * width),
+        scope.reshape(height * width, channels, groups, features // groups).astype(wide),
+        precision=_EXACT,
+    )
+    return kernels.reshape(batch, *plan.kernel_size, channels, features).astype(scope.dtype)
+
+
+def spread_over_scope(
+    plan: Plan, samples: jax.Array, kernel_offsets: jax.Array, scope: tuple[int, ...]
+) -> jax.Array:
+    """Turns samples by tap, `(N, P, 1, K, C)`, into columns by cell, `(N, P, G, S, C // G)`."""
+    *pixels, _, taps, channels = samples.shape
+    wide, groups = accumulator(samples.dtype), plan.feature_groups
+    shares = _cell_shares(plan, kernel_offsets, scope, wide)
+    grouped = samples.reshape(*pixels, taps, plan.scope_groups, channels // plan.scope_groups)
+    cells = jnp.einsum("npgts,nptgc->npsgc", shares, grouped.astype(wide), precision=_EXACT)
+    cells = cells.reshape(*pixels, scope[0] * scope[1], groups, channels // groups)
+    return cells.swapaxes(2, 3).astype(samples.dtype)
+
+
+def _feeds(plan: Plan, features: int) -> jax.Array:
+    """Which kernel-offset groups feed which features, `(Gk, F)`."""
+    groups, scope_groups = plan.feature_groups, plan.scope_groups
+    k, g = jnp.arange(scope_groups)[:, None], jnp.arange(features) // (features // groups)
+    # Two blocks of channels overlap if each starts before the other ends.
+    return (k * groups < (g + 1) * scope_groups) & (g * scope_groups < (k + 1) * groups)
+
+
+def _mark_nans(plan: Plan, y: jax.Array, kernel_offsets: jax.Array) -> jax.Array:
+    spoilt = jnp.isnan(_by_tap(plan, kernel_offsets)).any((-2, -1))
+    return jnp.where((spoilt[..., None] & _feeds(plan, y.shape[-1])).any(-2), jnp.nan, y)
+
+
+def _mark_nans_backward(
+    plan: Plan, wanted: tuple[bool, ...], dy: jax.Array, y: jax.Array, kernel_offsets: jax.Array
+) -> Arrays:
+    live = dy != 0
+    if kernel_offsets.shape[1:3] != y.shape[1:3]:
+        live = live.any((1, 2), keepdims=True)
+    live = (live[..., None, :] & _feeds(plan, y.shape[-1])).any(-1)
+    pairs = _by_tap(plan, kernel_offsets)
+    spoilt = jnp.isnan(pairs).any(-1, keepdims=True) & live[..., None, None]
+    gradient = jnp.where(spoilt, jnp.nan, jnp.zeros_like(pairs)).reshape(kernel_offsets.shape)
+    return dy if wanted[0] else None, gradient if wanted[1] else None
+
+
+mark_nans = differentiable(_mark_nans, _mark_nans_backward)
+"""`(plan, y, kernel_offsets) -> y`, with NaN in the features that a NaN kernel offset feeds.
+
+That offset's gradient is NaN too, unless the cotangent of all those features is 0.
+"""

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "jaxops", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("jaxops")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.default_backend()}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if jax.default_backend() == "cpu":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
+        items[:] = [i for i in items if not i.get_closest_marker("large")]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with the golden vectors and real data, which are not part of the project."""
+    folder = Path(os.environ.get("JAXOPS_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "vectors").is_dir():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"no golden vectors in {folder}; JAXOPS_SHARED names another place")
+    return folder
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,115 @@
+"""The FFI targets check their calls again, since an exported program can hold anything."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.deform.cases import make
+from tests.helpers import assert_close
+
+GEOMETRY = {"taps": 3, "stride": 1, "dilation": 1, "low": 1, "high": 1}
+ATTRIBUTES = {
+    "batch_rank": 1,
+    "offset_groups": 1,
+    "scope_groups": 1,
+    **{f"{name}_{axis}": value for name, value in GEOMETRY.items() for axis in "yx"},
+}
+CASE = make("conv", (2, 4, 5, 8), mask=False)
+X, OFFSETS = CASE.arrays["x"], CASE.arrays["offsets"]
+KERNEL = CASE.arrays["kernel"].reshape(1, 3, 3, 8)
+COLUMNS = np.ones((2, 6, 1, 9, 8), np.float32)
+START = np.int32([0])
+SCRATCH = np.zeros((64 * KERNEL.size * 8 // 256, 256), np.uint8)
+
+
+def call(target, inputs, outputs, **attributes):
+    """`inputs` and `outputs` map slots to arrays; the slot "scratch" is in no mask."""
+    attributes = {
+        **ATTRIBUTES,
+        "operands": sum(1 << slot for slot in inputs),
+        "results": sum(1 << slot for slot in outputs if slot != "scratch"),
+        **attributes,
+    }
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs.values()]
+    function = jax.ffi.ffi_call(f"jaxops_deform_{target}_v1", types)
+    attributes = {key: np.int64(value) for key, value in attributes.items() if value is not None}
+    return jax.device_get(function(*inputs.values(), **attributes))
+
+
+GOOD = {
+    "depthwise_fwd": ({0: X, 1: OFFSETS, 4: KERNEL}, {0: X}),
+    "depthwise_bwd": ({0: X, 1: OFFSETS, 4: KERNEL, 5: X}, {0: X, 4: KERNEL, "scratch": SCRATCH}),
+    "columns_fwd": ({0: X, 1: OFFSETS, 3: START}, {0: COLUMNS}),
+    "columns_bwd": ({0: X, 1: OFFSETS, 3: START, 4: COLUMNS, 5: X}, {0: X, 3: COLUMNS}),
+}
+
+
+def test_the_calls_that_the_other_tests_damage_are_good():
+    expected = CASE.expected(X)
+    assert_close(call("depthwise_fwd", *GOOD["depthwise_fwd"])[0], expected["y"])
+    d_x, d_kernel, _ = call("depthwise_bwd", *GOOD["depthwise_bwd"])
+    assert_close((d_x, d_kernel.reshape(3, 3, 1, 8)), (expected["x"], expected["kernel"]))
+    (columns,) = call("columns_fwd", *GOOD["columns_fwd"])
+    y = (columns[:, :, 0] * KERNEL.reshape(9, 8)).sum(2)
+    assert_close(y, expected["y"].reshape(2, 20, 8)[:, :6])
+    assert_close(call("columns_bwd", *GOOD["columns_bwd"])[1], columns)
+
+
+def _damaged(array):
+    yield array.astype(np.int8)
+    yield array[..., None]
+    yield np.concatenate([array] * 3)
+    if array.ndim > 1:
+        yield array[..., 1:]
+
+
+@pytest.mark.parametrize("target", GOOD)
+def test_any_damaged_buffer_is_refused(target):
+    for side in (0, 1):
+        for slot in GOOD[target][side].keys() - {"scratch"}:
+            for array in _damaged(GOOD[target][side][slot]):
+                buffers = [dict(slots) for slots in GOOD[target]]
+                buffers[side][slot] = array
+                with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{target}"):
+                    call(target, *buffers)
+
+
+@pytest.mark.parametrize("target", GOOD)
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"stride_y": 0}, "attribute stride_y must lie in"),
+        ({"low_x": 2**40}, "attribute low_x must lie in"),
+        ({"taps_x": None}, "attribute taps_x is missing"),
+        ({"high_y": 2}, "must end in"),
+        ({"offset_groups": 3}, "offset_groups must divide"),
+        ({"batch_rank": 9}, "fewer than the 9"),
+        ({"operands": 1}, "expected 1 operands"),
+        ({"results": 255}, "expected 8 results"),
+    ],
+)
+def test_damaged_attributes_are_refused(target, attributes, message):
+    with pytest.raises(Exception, match=message):
+        call(target, *GOOD[target], **attributes)
+
+
+def test_a_result_may_not_share_the_batch():
+    with pytest.raises(Exception, match=r"y must start with \(2\)"):
+        call("depthwise_fwd", GOOD["depthwise_fwd"][0], {0: X[:1]})
+
+
+def test_a_gradient_needs_its_operand():
+    with pytest.raises(Exception, match="d_mask is asked for, but its operand is absent"):
+        call("depthwise_bwd", GOOD["depthwise_bwd"][0], {2: OFFSETS[..., :9]})
+
+
+def test_too_little_scratch_is_refused():
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="scratch has"):
+        call("depthwise_bwd", GOOD["depthwise_bwd"][0], {4: KERNEL, "scratch": SCRATCH[:1]})
+
+
+@pytest.mark.parametrize(("start", "nearest"), [(-(2**31), 0), (2**31 - 1, 14)])
+def test_a_wild_start_stays_in_the_image(start, nearest):
+    inputs, outputs = GOOD["columns_fwd"]
+    got, expected = (call("columns_fwd", {**inputs, 3: START + s}, outputs) for s in (start, nearest))
+    np.testing.assert_array_equal(got, expected)

@@ -1,0 +1,79 @@
+"""What the tests of all families share."""
+
+import dataclasses
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxops
+
+ROOT = Path(__file__).parents[1]
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
+# On the largest error in an array, relative to its largest expected value.
+TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+@dataclasses.dataclass
+class Case:
+    """A call of a public op: its arrays by name, and its options."""
+
+    op: str
+    arrays: dict
+    options: dict = dataclasses.field(default_factory=dict)
+    shared: tuple = ("kernel",)  # the arrays that have no batch axis
+
+    def function(self, module=jaxops):
+        """The op as a function of a dict of arrays."""
+        op = functools.partial(getattr(module, self.op), **self.options)
+        return lambda arrays: op(**arrays)
+
+    def replace(self, **arrays):
+        return dataclasses.replace(self, arrays={**self.arrays, **arrays})
+
+    def astype(self, dtype, names=None):
+        names = self.arrays if names is None else names
+        return self.replace(**{n: a.astype(dtype) for n, a in self.arrays.items() if n in names})
+
+    def value(self):
+        return np.asarray(jax.jit(self.function())(self.arrays))
+
+    def cotangent(self):
+        result = jax.eval_shape(self.function(), self.arrays)
+        return np.random.default_rng(1).normal(size=result.shape).astype(result.dtype)
+
+    def run(self, dy=None, module=jaxops):
+        """The value under "y", and each array's gradient under its name."""
+        dy = self.cotangent() if dy is None else dy
+
+        def both(arrays, dy):
+            y, pull_back = jax.vjp(self.function(module), arrays)
+            return {"y": y, **pull_back(dy)[0]}
+
+        return jax.device_get(jax.jit(both)(self.arrays, dy))
+
+    def expected(self, dy=None):
+        """`run`, by `jaxops.reference` in float64 on the CPU."""
+        dy = self.cotangent() if dy is None else dy
+        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+            return self.astype(np.float64).run(dy.astype(np.float64), jaxops.reference)
+
+
+def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
+    """Compares trees of arrays. Non-finite values must be the same ones in the same places."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
+        name = jax.tree_util.keystr(path)
+        assert a.shape == b.shape, name
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def run_python(*arguments, timeout=600):
+    """Runs a fresh interpreter in the checkout."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)

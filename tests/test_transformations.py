@@ -1,0 +1,237 @@
+"""Every op under every transformation. An op joins by adding a row to CASES."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from tests.deform.cases import on_path
+from tests.helpers import assert_close
+
+BATCH = 8
+CASES = {
+    path: on_path(path, shape=(BATCH, 4, 5, 8))
+    for path in (
+        "aggregate",
+        "conv_depthwise",
+        "conv_dense",
+        "kernel_depthwise_both",
+        "kernel_dense",
+        "kernel_global_depthwise",
+        "kernel_global_dense",
+    )
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+def with_gradients(function):
+    """`arrays -> (value, gradients)`, with a cotangent that differs from place to place."""
+
+    def both(arrays):
+        y, pull_back = jax.vjp(function, arrays)
+        return y, pull_back(jnp.cos(y))[0]
+
+    return both
+
+
+def plain(case, arrays=None):
+    return jax.jit(with_gradients(case.function()))(arrays or case.arrays)
+
+
+def stacked(case, names, size):
+    """Arrays with a new leading axis on `names`, and the axes for vmap."""
+    arrays = {
+        name: np.stack([array * (1 + i / 8) for i in range(size)]) if name in names else array
+        for name, array in case.arrays.items()
+    }
+    return arrays, {name: 0 if name in names else None for name in arrays}
+
+
+def looped(function, arrays, axes):
+    size = next(arrays[name].shape[0] for name in arrays if axes[name] == 0)
+    results = [
+        function({name: array if axes[name] is None else array[i] for name, array in arrays.items()})
+        for i in range(size)
+    ]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+
+def test_eager_and_jit_equal_the_reference(case):
+    expected = jax.jit(with_gradients(case.function(jaxops.reference)))(case.arrays)
+    assert_close(plain(case), expected)
+    assert_close(with_gradients(case.function())(case.arrays), expected)
+
+
+def test_x64_changes_nothing(case):
+    expected = plain(case)
+    with jax.enable_x64():
+        got = plain(case)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(got)} == {"float32"}
+    assert_close(got, expected)
+
+
+def test_vmap_over_each_array_and_over_all(case):
+    both = jax.jit(with_gradients(case.function()))
+    for names in [*([name] for name in case.arrays), list(case.arrays)]:
+        arrays, axes = stacked(case, names, 3)
+        assert_close(jax.jit(jax.vmap(both, (axes,)))(arrays), looped(both, arrays, axes))
+
+
+def test_vmap_is_one_native_call(case):
+    arrays, axes = stacked(case, list(case.arrays)[:1], 3)
+    text = jax.jit(jax.vmap(case.function(), (axes,))).lower(arrays).as_text()
+    assert text.count("custom_call @jaxops") == 1
+    assert "while" not in text
+
+
+def test_gradient_of_nested_vmap_on_other_axes(case):
+    """The levels alternate between two sets of arrays, so each set shares the axes between."""
+    odd, even = list(case.arrays)[::2], list(case.arrays)[1::2]
+    arrays = dict(case.arrays)
+    for names, size in ((odd, 2), (even, 3), (odd, 2)):
+        for name in names:
+            arrays[name] = np.stack([arrays[name] * (1 - i / 8) for i in range(size)], -1)
+
+    def nested(module):
+        function = case.function(module)
+        for names in (odd, even, odd):
+            function = jax.vmap(function, ({n: -1 if n in names else None for n in arrays},), 1)
+        return jax.jit(with_gradients(function))(arrays)
+
+    assert_close(nested(jaxops), nested(jaxops.reference))
+
+
+def test_vmap_over_nothing(case):
+    arrays = {name: array[None][:0] for name, array in case.arrays.items()}
+    got = jax.jit(jax.vmap(with_gradients(case.function())))(arrays)
+    assert_close(got, jax.tree.map(lambda leaf: leaf[None][:0], plain(case)))
+
+
+def test_scan(case):
+    arrays, axes = stacked(case, case.arrays, 3)
+    scanned = functools.partial(jax.lax.map, case.function())
+    assert_close(
+        jax.jit(with_gradients(scanned))(arrays), looped(functools.partial(plain, case), arrays, axes)
+    )
+
+
+def test_checkpoint(case):
+    assert_close(jax.jit(with_gradients(jax.checkpoint(case.function())))(case.arrays), plain(case))
+
+
+def test_forward_mode_and_second_derivatives_raise(case):
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(case.function(), (case.arrays,), (case.arrays,))
+    first = next(iter(case.arrays))
+    with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{case.op}"):
+        jax.grad(lambda a: with_gradients(case.function())(a)[1][first].sum())(case.arrays)
+
+
+@pytest.mark.parametrize("platform", [None, "cpu"])
+def test_the_last_device(case, platform):
+    device = jax.devices(platform)[-1]
+    got = plain(case, jax.device_put(case.arrays, device))
+    assert got[0].devices() == {device}
+    assert_close(got, plain(case))
+
+
+def make_mesh(axis_type, shape=(4,), names=("data",)):
+    devices = jax.devices() if jax.device_count() >= 4 else jax.devices("cpu")
+    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=devices[:4])
+
+
+def batch_specs(case, *mapped):
+    return {name: P(*mapped) if name in case.shared else P(*mapped, "data") for name in case.arrays}
+
+
+def place(arrays, mesh, specs):
+    return {name: jax.device_put(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()}
+
+
+def assert_no_gather(compiled):
+    assert not re.search("all-gather|all-to-all", compiled.as_text())
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_jit_sums_the_gradient_of_shared_weights(case, axis_type):
+    mesh = make_mesh(axis_type)
+    arrays, expected = place(case.arrays, mesh, batch_specs(case)), plain(case)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(with_gradients(case.function())).lower(arrays).compile()
+        got = compiled(arrays)
+    assert_close(got, expected)
+    assert_no_gather(compiled)
+    assert got[0].addressable_shards[0].data.shape[0] == BATCH // 4
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_vmap_and_batch_together(case, axis_type):
+    mesh = make_mesh(axis_type, (2, 2), ("model", "data"))
+    arrays, _ = stacked(case, case.arrays, 2)
+    function = jax.jit(jax.vmap(with_gradients(case.function())))
+    expected, arrays = function(arrays), place(arrays, mesh, batch_specs(case, "model"))
+    with jax.set_mesh(mesh):
+        compiled = function.lower(arrays).compile()
+        assert_close(compiled(arrays), expected)
+    assert_no_gather(compiled)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_sharded_channels_and_a_batch_that_does_not_divide(case, axis_type, batch):
+    arrays = {name: a if name in case.shared else a[:batch] for name, a in case.arrays.items()}
+    specs = dict.fromkeys(arrays, P())
+    first = next(iter(arrays))
+    specs[first] = P(*[None] * (arrays[first].ndim - 1), "model")
+    mesh = make_mesh(axis_type, (2, 2), ("model", "data"))
+    assert_close(plain(case, place(arrays, mesh, specs)), plain(case, arrays))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("gradient", ["inside", "outside"])
+def test_shard_map_sums_the_gradient_of_replicated_weights(case, axis_type, gradient):
+    mesh, specs = make_mesh(axis_type), batch_specs(case)
+    mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=(specs,))
+    if gradient == "inside":
+        function = mapped(with_gradients(case.function()), out_specs=(P("data"), specs))
+    else:
+        function = with_gradients(mapped(case.function(), out_specs=P("data")))
+    assert_close(jax.jit(function)(place(case.arrays, mesh, specs)), plain(case))
+
+
+def test_export_with_a_symbolic_batch(case):
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = {
+        name: jax.ShapeDtypeStruct(a.shape if name in case.shared else (batch, *a.shape[1:]), a.dtype)
+        for name, a in case.arrays.items()
+    }
+    exported = jax.export.export(
+        jax.jit(with_gradients(case.function())),
+        platforms=("cpu", "cuda"),
+        disabled_checks=jaxops.EXPORT_CHECKS,
+    )(types)
+    restored = jax.export.deserialize(exported.serialize())
+    for size in (1, 5):
+        arrays = {name: a if name in case.shared else a[:size] for name, a in case.arrays.items()}
+        assert_close(restored.call(arrays), plain(case, arrays))
+
+
+def test_an_export_keeps_its_gradient(case):
+    exported = jax.export.export(jax.jit(case.function()), disabled_checks=jaxops.EXPORT_CHECKS)
+    restored = jax.export.deserialize(exported(case.arrays).serialize(vjp_order=1))
+    assert_close(with_gradients(restored.call)(case.arrays), plain(case))
+
+
+def test_other_platforms_are_sent_to_the_reference(case):
+    with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{case.op}"):
+        jax.jit(case.function()).trace(case.arrays).lower(lowering_platforms=("tpu",))

@@ -1,0 +1,45 @@
+// Where each item of a call lies in a buffer.
+//
+// All buffers of a call have the same number of leading axes. Their broadcast is the call's batch,
+// whose elements, in row-major order, are its items. An axis of size 1 is shared by the items.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/portable.h"
+
+namespace jaxops {
+
+// A buffer as kernels see it. An absent one has a null `data`.
+struct Batched {
+  // A run of adjacent batch axes that the buffer does not share.
+  struct Run {
+    int64_t inner_items;  // items per step along the run
+    int64_t extent;
+    int64_t bytes;  // per step
+  };
+  static constexpr int kMaxRuns = 4;
+
+  char* data = nullptr;
+  DType dtype = DType::kOther;
+  int runs = 0;               // 0 when the buffer shares all axes or none
+  int64_t bytes_per_item = 0;  // 0 unless it shares none
+  Run run[kMaxRuns] = {};
+
+  JAXOPS_HD explicit operator bool() const { return data != nullptr; }
+
+  template <typename T>
+  JAXOPS_HD T* item(int64_t index) const {
+    int64_t offset = index * bytes_per_item;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int r = 0; r < runs; ++r) {
+      offset += index / run[r].inner_items % run[r].extent * run[r].bytes;
+    }
+    return reinterpret_cast<T*>(data + offset);
+  }
+
+  JAXOPS_HD AnyFloats floats(int64_t index) const { return {item<const char>(index), dtype}; }
+};
+
+}  // namespace jaxops

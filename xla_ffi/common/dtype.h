@@ -1,0 +1,140 @@
+// Element types, their conversions, and dispatch on them.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "common/error.h"
+#include "common/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace jaxops {
+
+enum class DType { kOther, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kUInt8 };
+
+inline std::ostream& operator<<(std::ostream& out, DType dtype) {
+  constexpr const char* kNames[] = {
+      "an unsupported dtype", "float16", "bfloat16", "float32", "float64", "int32", "uint8"};
+  return out << kNames[static_cast<int>(dtype)];
+}
+
+constexpr bool is_float(DType dtype) {
+  return dtype >= DType::kFloat16 && dtype <= DType::kFloat64;
+}
+
+constexpr int byte_width(DType dtype) {
+  constexpr int kWidths[] = {1, 2, 2, 4, 8, 4, 1};
+  return kWidths[static_cast<int>(dtype)];
+}
+
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The type in which elements of type T are multiplied and summed.
+template <typename T>
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+constexpr DType accumulator(DType dtype) {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+template <typename To, typename From>
+JAXOPS_HD To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+JAXOPS_HD double widen(double value) { return value; }
+JAXOPS_HD float widen(float value) { return value; }
+JAXOPS_HD float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+// The host conversions of float16 have no branch, so that they vectorise, and never touch a
+// subnormal float32, which XLA's threads flush to zero.
+JAXOPS_HD float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(value.bits));
+#else
+  const int32_t magnitude = value.bits & 0x7fff;
+  const uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+  const uint32_t sign = uint32_t{value.bits & 0x8000u} << 16;
+  return bit_cast<float>((magnitude < 0x400 ? subnormal : rebiased) | sign);
+#endif
+}
+
+// Rounds to the nearest T, ties to even.
+template <typename T>
+JAXOPS_HD T narrow(Accumulator<T> value) {
+  return value;
+}
+
+template <>
+JAXOPS_HD BFloat16 narrow<BFloat16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#else
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return {static_cast<uint16_t>(value != value ? 0x7fc0 : rounded)};
+#endif
+}
+
+template <>
+JAXOPS_HD Float16 narrow<Float16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {__half_as_ushort(__float2half_rn(value))};
+#else
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7fffffff;
+  const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Beside 0.5 a float32 has the spacing of float16's subnormals, so the sum does the rounding.
+  const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - (126u << 23);
+  const uint32_t finite = magnitude < 113u << 23 ? subnormal : normal;
+  const uint32_t special = value != value ? 0x7e00 : 0x7c00;
+  return {static_cast<uint16_t>((magnitude < 143u << 23 ? finite : special) | (bits >> 16 & 0x8000))};
+#endif
+}
+
+// An array of floats whose type is known only at run time: for side inputs, such as coordinates,
+// that are read too seldom to earn an instantiation of their own.
+struct AnyFloats {
+  const void* data;
+  DType dtype;
+
+  template <typename Real>
+  JAXOPS_HD Real load(int64_t index) const {
+    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+    if (dtype == DType::kFloat64) return static_cast<const double*>(data)[index];
+    const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+    return dtype == DType::kFloat16 ? widen(Float16{bits}) : widen(BFloat16{bits});
+  }
+};
+
+// Calls `body` with a value of the C++ type that stores `dtype`.
+template <typename Body>
+void dispatch_float(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return body(Float16{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat64:
+      return body(double{});
+    default:
+      require(false, "expected a floating dtype, got ", dtype);
+  }
+}
+
+}  // namespace jaxops

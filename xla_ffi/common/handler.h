@@ -1,0 +1,41 @@
+// The list of a module's FFI targets. Each family adds its own with JAXOPS_TARGET.
+#pragma once
+
+#include <vector>
+
+#include "common/call.h"
+#include "common/device.h"
+
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
+namespace xla::ffi {
+class Ffi;
+}
+
+namespace jaxops {
+
+using Handler = void(const Device&, Call&);
+
+struct Target {
+  const char* name;
+  XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*);
+};
+
+std::vector<Target>& targets();
+
+// Wraps `handler` in the decoding of a call frame and the translation of exceptions.
+const xla::ffi::Ffi* bind(const char* name, Handler* handler);
+XLA_FFI_Error* invoke(const xla::ffi::Ffi* bound, XLA_FFI_CallFrame* frame);
+
+template <Handler* handler>
+bool add_target(const char* name) {
+  static const xla::ffi::Ffi* const bound = bind(name, handler);
+  targets().push_back({name, [](XLA_FFI_CallFrame* frame) { return invoke(bound, frame); }});
+  return true;
+}
+
+// Exported programs store the name: keep a released target as it is, and add a new version.
+#define JAXOPS_TARGET(name, handler) \
+  [[maybe_unused]] static const bool handler##_added = ::jaxops::add_target<handler>(name)
+
+}  // namespace jaxops

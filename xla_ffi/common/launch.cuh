@@ -1,0 +1,70 @@
+// Checked kernel launches, and grids that cover any number of items.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "common/device.h"
+#include "common/error.h"
+#include "common/portable.h"
+
+namespace jaxops {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch on this thread would report it again
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+// A property of the device that XLA made current for this call.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int ordinal, value;
+  check_cuda(cudaGetDevice(&ordinal));
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, ordinal));
+  return value;
+}
+
+// A grid with `blocks` blocks along x for each item. It may hold a few items too many, so kernels
+// compare grid_item() with their count.
+inline dim3 item_grid(int64_t blocks, int64_t items) {
+  constexpr int64_t kMaxSide = 65535;
+  require(blocks <= INT32_MAX, "one item needs ", blocks, " blocks, more than a grid holds");
+  require(items <= kMaxSide * kMaxSide, "a batch of ", items, " is more than a grid holds");
+  const int64_t layers = std::max<int64_t>(ceil_div(items, kMaxSide), 1);
+  return dim3(blocks, ceil_div(items, layers), layers);
+}
+
+__device__ inline int64_t grid_item() { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
+
+// Launches on XLA's stream; an empty grid launches nothing.
+template <typename... Parameters, typename... Arguments>
+void launch(const Device& device, void (*kernel)(Parameters...), dim3 grid, int threads,
+            size_t shared_bytes, const Arguments&... arguments) {
+  constexpr size_t kSafeSharedBytes = 32 << 10;  // leaves room for static shared memory
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  if (shared_bytes > kSafeSharedBytes) {
+    // The limit belongs to the kernel, not the launch: ask for all there is, so that calls from
+    // other threads cannot lower it in between.
+    cudaFuncAttributes attributes;
+    check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+    const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    most - attributes.sharedSizeBytes));
+  }
+  kernel<<<grid, threads, shared_bytes, device.stream>>>(arguments...);
+  check_cuda(cudaGetLastError());
+}
+
+template <typename T>
+__device__ T* dynamic_shared() {
+  extern __shared__ __align__(16) char shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,120 @@
+// Several adjacent channels, moved with one instruction.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace jaxops {
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+// The machine word that holds N elements of T.
+template <typename T, int N>
+using PackBits = std::conditional_t<
+    sizeof(T) * N == 16, uint4,
+    std::conditional_t<sizeof(T) * N == 8, uint2,
+                       std::conditional_t<sizeof(T) * N == 4, uint32_t, uint16_t>>>;
+
+// Reads through the read-only cache; gives zeros, without touching memory, unless `wanted`.
+template <int N, typename T>
+__device__ __forceinline__ PackBits<T, N> load_bits(const T* address, bool wanted = true) {
+  PackBits<T, N> bits = {};
+  if (wanted) bits = __ldg(reinterpret_cast<const PackBits<T, N>*>(address));
+  return bits;
+}
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(const PackBits<T, N>& bits) {
+  Pack<Accumulator<T>, N> wide;
+  if constexpr (sizeof(T) == 2 && N > 1) {
+    const auto pairs = bit_cast<Pack<uint32_t, N / 2>>(bits);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const uint32_t pair = pairs.at[i];
+      const float2 both = std::is_same_v<T, Float16>
+                              ? __half22float2(reinterpret_cast<const __half2&>(pair))
+                              : float2{__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
+      wide.at[2 * i] = both.x;
+      wide.at[2 * i + 1] = both.y;
+    }
+  } else {
+    const auto stored = bit_cast<Pack<T, N>>(bits);
+#pragma unroll
+    for (int i = 0; i < N; ++i) wide.at[i] = widen(stored.at[i]);
+  }
+  return wide;
+}
+
+template <int N, typename T>
+__device__ __forceinline__ Pack<Accumulator<T>, N> load_pack(const T* address, bool wanted = true) {
+  return widen_bits<T, N>(load_bits<N>(address, wanted));
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store_pack(T* address, const Pack<Accumulator<T>, N>& values) {
+  Pack<T, N> stored;
+#pragma unroll
+  for (int i = 0; i < N; ++i) stored.at[i] = narrow<T>(values.at[i]);
+  *reinterpret_cast<PackBits<T, N>*>(address) = bit_cast<PackBits<T, N>>(stored);
+}
+
+// Adds to global memory; Hopper takes four floats in one instruction.
+template <typename Real, int N>
+__device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, N>& values) {
+  __builtin_assume(__isGlobal(address));
+#if __CUDA_ARCH__ >= 900
+  if constexpr (std::is_same_v<Real, float> && N == 4) {
+    atomicAdd(reinterpret_cast<float4*>(address), bit_cast<float4>(values));
+  } else
+#endif
+  {
+#pragma unroll
+    for (int i = 0; i < N; ++i) atomicAdd(address + i, values.at[i]);
+  }
+}
+
+template <typename Real, int N>
+__device__ __forceinline__ Pack<Real, N> operator*(Pack<Real, N> a, const Pack<Real, N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a.at[i] *= b.at[i];
+  return a;
+}
+
+// sum += a * b
+template <typename Real, int N>
+__device__ __forceinline__ void add_product(Pack<Real, N>& sum, const Pack<Real, N>& a,
+                                            const Pack<Real, N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum.at[i] += a.at[i] * b.at[i];
+}
+
+template <typename Real, int N>
+__device__ __forceinline__ void add_product(Pack<Real, N>& sum, Real a, const Pack<Real, N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum.at[i] += a * b.at[i];
+}
+
+template <typename Real, int N>
+__device__ __forceinline__ Real dot(const Pack<Real, N>& a, const Pack<Real, N>& b) {
+  Real sum = a.at[0] * b.at[0];
+#pragma unroll
+  for (int i = 1; i < N; ++i) sum += a.at[i] * b.at[i];
+  return sum;
+}
+
+template <typename Real, int N>
+__device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
+  bool found = false;
+#pragma unroll
+  for (int i = 0; i < N; ++i) found |= values.at[i] != 0;
+  return found;
+}
+
+// Asks for the line at `address` ahead of its use.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace jaxops

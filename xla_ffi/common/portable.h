@@ -1,0 +1,41 @@
+// Integer helpers, and the marker for code that both back ends run.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAXOPS_HD __host__ __device__ __forceinline__
+#else
+#define JAXOPS_HD inline
+#endif
+
+namespace jaxops {
+
+JAXOPS_HD constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+
+// The least k with 2^k >= n.
+constexpr int ceil_log2(int64_t n) {
+  int k = 0;
+  while ((int64_t{1} << k) < n) ++k;
+  return k;
+}
+
+// Divides numbers in [0, 2^31) by a fixed positive int with a multiplication and a shift.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int divisor)
+      : shift_(ceil_log2(divisor)),
+        multiplier_((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1) {}
+
+  JAXOPS_HD int divide(int n) const {
+    const uint32_t high = (uint64_t{multiplier_} * static_cast<uint32_t>(n)) >> 32;
+    return (high + n) >> shift_;
+  }
+
+ private:
+  int shift_ = 0;
+  uint32_t multiplier_ = 1;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,87 @@
+// The one computation behind every deformable op, and its checked arguments.
+//
+// Each tap of each output pixel takes a sample of x, channel by channel: bilinear if there are
+// offsets, else the tap's own pixel, and times the mask if there is one. Weighting says what
+// becomes of the samples.
+#pragma once
+
+#include "common/batched.h"
+#include "common/call.h"
+#include "common/device.h"
+
+namespace jaxops::deform {
+
+enum class Weighting {
+  kUnit,     // summed as they are
+  kFixed,    // summed with one weight for each tap and channel
+  kScope,    // summed with weights interpolated in a scope, at the kernel offsets
+  kColumns,  // written out one by one, for a matrix product
+};
+
+// The window along one image axis.
+struct Axis {
+  int size, out_size, taps, stride, dilation, padding;
+  int scope;  // the kernel array's extent
+
+  JAXOPS_HD int position(int out, int tap) const { return out * stride - padding + tap * dilation; }
+};
+
+// Shapes are those of one item. K is `taps`, and P is `pixels`.
+struct Problem {
+  Weighting weighting;
+  int64_t items;
+  Axis rows, cols;
+  Divisor tap_row;  // divides by cols.taps
+  int taps, channels;
+  int offset_groups, scope_groups;
+  int column_width;  // channels in a feature group; all of them unless kColumns
+  int run;           // the longest runs of channels that no boundary between groups cuts
+  int64_t pixels;    // output pixels that the call covers, in row-major order from `start`
+
+  Batched x;               // (H, W, C)
+  Batched offsets;         // (OH, OW, offset_groups * K * 2), or absent
+  Batched mask;            // (OH, OW, offset_groups * K), or absent
+  Batched kernel_offsets;  // (OH, OW, scope_groups * K * 2) for kScope
+  Batched kernel;          // (rows.scope, cols.scope, C) for kFixed and kScope
+  Batched start;           // int32 scalar for kColumns; otherwise the call covers every pixel
+
+  // The output is (P, C), or for kColumns (P, C / column_width, K, column_width).
+  JAXOPS_HD int64_t out_pixel_stride() const {
+    return weighting == Weighting::kColumns ? int64_t{taps} * channels : channels;
+  }
+  JAXOPS_HD int64_t out_channel_offset(int channel) const {
+    if (weighting != Weighting::kColumns) return channel;
+    return int64_t{channel / column_width} * (taps - 1) * column_width + channel;
+  }
+
+  JAXOPS_HD int64_t first_pixel(int64_t item) const {
+    if (!start) return 0;
+    const int64_t last = int64_t{rows.out_size} * cols.out_size - pixels;
+    const int64_t wanted = *start.item<const int32_t>(item);
+    return wanted < 0 ? 0 : wanted > last ? last : wanted;
+  }
+};
+
+// What a backward call reads and writes. A result that nobody asked for is absent. Gradients have
+// the accumulator's dtype; those of the offsets and the mask cover the call's P pixels.
+struct Gradients {
+  Batched d_out;  // the cotangent, shaped like the output
+  Batched d_x;    // added to
+  Batched d_offsets, d_mask, d_kernel_offsets;
+  Batched d_kernel;       // added to, by all the items that share it
+  int64_t kernel_items;   // how many kernels d_kernel holds
+  Batched clean_columns;  // kColumns: the columns again, with 0 for poisoned taps
+
+  bool needs_gather() const {
+    return d_offsets || d_mask || d_kernel_offsets || d_kernel || clean_columns;
+  }
+};
+
+// Each back end defines these three. None is called for an empty problem.
+void forward(const Device& device, const Problem& problem, const Batched& out);
+// Everything but d_x: the gradients that gather from x as the forward pass does.
+void gather_gradients(const Device& device, const Problem& problem, const Gradients& gradients,
+                      Call& call);
+void scatter_gradient(const Device& device, const Problem& problem, const Gradients& gradients);
+
+}  // namespace jaxops::deform

@@ -1,0 +1,162 @@
+// Taps in shared memory. One thread locates a tap and leaves a record of it; the threads that
+// cover its channels then need one load to know where to read and with which weights.
+#pragma once
+
+#include "common/pack.cuh"
+#include "deform/tap.h"
+
+namespace jaxops::deform {
+
+// Kernels keep this many taps of a pixel at a time, and take larger windows in several rounds.
+constexpr int kTapsPerRound = 9;
+
+template <typename V>
+struct alignas(V::kWidth == 1 ? 8 : 16) CellRecord {
+  using Real = typename V::Real;
+  using Index = typename V::Index;
+  static constexpr unsigned kPoisoned = 16;
+  static constexpr int kFlagBits = 5;
+
+  Index word;  // index() above the flags; the lowest four are Cell::inside
+  Real down, right, scale;
+
+  __device__ static CellRecord of(const Cell<Real>& cell, int plane_width, Real scale) {
+    const Index index = Index(cell.row + 1) * plane_width + (cell.col + 1);
+    return {cell.inside ? index << kFlagBits | cell.inside : 0, cell.down, cell.right, scale};
+  }
+
+  // The place of the bottom right corner, which is never negative.
+  __device__ Index index() const { return word >> kFlagBits; }
+  __device__ unsigned inside() const { return word & 15; }
+  __device__ Corners<Real> weights() const { return corner_weights(down, right, scale); }
+  __device__ Cell<Real> cell() const { return {0, 0, inside(), down, right}; }
+};
+
+// A thread's channels in an (H, W, C) array.
+template <typename V, typename Element>
+class Plane {
+ public:
+  using Index = typename V::Index;
+
+  __device__ Plane(Element* data, int width, int channels, int channel)
+      : origin_(reinterpret_cast<uintptr_t>(data) +
+                (channel - (width + int64_t{1}) * channels) * sizeof(Element)),
+        pixel_bytes_(channels * sizeof(Element)),
+        width_(width) {}
+
+  __device__ Element* corner(Index index, int k) const {
+    const Index pixel = index + (k & 2 ? width_ : 0) + (k & 1);
+    return reinterpret_cast<Element*>(origin_ + uint64_t{pixel} * pixel_bytes_);
+  }
+
+ private:
+  uintptr_t origin_;
+  Index pixel_bytes_, width_;
+};
+
+template <typename V>
+using Channels = Pack<typename V::Real, V::kWidth>;
+
+// The corners of a cell, as loaded: zero where outside. Without `bilinear` there is one.
+template <typename V, bool bilinear = true>
+struct Patch {
+  using T = typename V::T;
+  static constexpr int kCorners = bilinear ? 4 : 1;
+
+  PackBits<T, V::kWidth> bits[kCorners];
+
+  __device__ void load(const Plane<V, const T>& plane, const CellRecord<V>& record) {
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      bits[k] = load_bits<V::kWidth>(plane.corner(record.index(), k), record.word >> k & 1);
+    }
+  }
+
+  __device__ Channels<V> corner(int k) const { return widen_bits<T, V::kWidth>(bits[k]); }
+
+  __device__ void add_blend(Channels<V>& sum, const CellRecord<V>& record) const {
+    const Corners<typename V::Real> weights = record.weights();
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      add_product(sum, bilinear ? weights.at[k] : record.scale, corner(k));
+    }
+  }
+
+  __device__ Channels<V> blend(const CellRecord<V>& record) const {
+    Channels<V> sum{};
+    add_blend(sum, record);
+    return sum;
+  }
+
+  __device__ Corners<typename V::Real> dots(const Channels<V>& values) const {
+    Corners<typename V::Real> sums{};
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) sums.at[k] = dot(values, corner(k));
+    return sums;
+  }
+};
+
+template <typename V>
+struct TapRecord {
+  CellRecord<V> cells[V::kScoped ? 2 : 1];
+
+  __device__ static TapRecord of(const Problem& p, const Tap<typename V::Real>& tap,
+                                 typename V::Real scale) {
+    TapRecord record;
+    record.cells[0] = CellRecord<V>::of(tap.image, p.cols.size, scale);
+    if (tap.poisoned) record.cells[0].word = CellRecord<V>::kPoisoned;
+    if constexpr (V::kScoped) record.cells[1] = CellRecord<V>::of(tap.scope, p.cols.scope, 1);
+    return record;
+  }
+
+  __device__ const CellRecord<V>& image() const { return cells[0]; }
+  __device__ CellRecord<V> scope() const {
+    CellRecord<V> record = cells[V::kScoped];
+    record.scale = 1;
+    return record;
+  }
+
+  // The tap again, but for its cells' rows and columns.
+  __device__ Tap<typename V::Real> tap() const {
+    return {image().cell(), scope().cell(), image().scale,
+            (image().word & CellRecord<V>::kPoisoned) != 0};
+  }
+};
+
+template <typename V>
+__device__ __forceinline__ Tap<typename V::Real> locate(const TapLocator& taps, int row, int col,
+                                                        int tap) {
+  return taps.locate<typename V::Real>(row, col, tap, V::kDisplaced, V::kScoped);
+}
+
+// A thread's channels of the kernel array, and the weights that a tap takes from it.
+template <typename V>
+class Weights {
+ public:
+  using T = typename V::T;
+
+  __device__ Weights(const Problem& p, int64_t item, int channel)
+      : scope_(p.kernel.item<const T>(item), p.cols.scope, p.channels, channel),
+        fixed_(p.kernel.item<const T>(item) + channel),
+        channels_(p.channels),
+        last_tap_(p.taps - 1) {}
+
+  __device__ Patch<V> patch(const TapRecord<V>& record) const {
+    Patch<V> patch;
+    patch.load(scope_, record.scope());
+    return patch;
+  }
+
+  // `tap` may run past the window, to fill a round.
+  __device__ Channels<V> of(const TapRecord<V>& record, int tap) const {
+    if constexpr (V::kScoped) return patch(record).blend(record.scope());
+    return load_pack<V::kWidth>(fixed_ + int64_t{min(tap, last_tap_)} * channels_);
+  }
+
+ private:
+  Plane<V, const T> scope_;
+  const T* fixed_;
+  int channels_, last_tap_;
+};
+
+}  // namespace jaxops::deform

@@ -1,0 +1,133 @@
+// The mathematics of one tap, for both back ends: where it reads, and its own gradients.
+#pragma once
+
+#include <limits>
+
+#include "common/bilinear.h"
+#include "common/dtype.h"
+#include "deform/problem.h"
+
+namespace jaxops::deform {
+
+// A tap with a NaN offset, kernel offset or mask is poisoned. It reads nothing and its sample is
+// NaN. Backward it adds nothing to d_x or d_kernel, and its own gradients are NaN unless its
+// cotangent is 0, which lets callers mask it out.
+template <typename Real>
+struct Tap {
+  Cell<Real> image, scope;
+  Real mask;  // 0 if poisoned
+  bool poisoned;
+
+  // The factor on the forward pass's sample.
+  JAXOPS_HD Real forward_scale() const {
+    return poisoned ? std::numeric_limits<Real>::quiet_NaN() : mask;
+  }
+};
+
+// Reads a (dy, dx) pair and splits it. float64 is split before it is rounded to Real.
+template <typename Real>
+JAXOPS_HD void load_displacement(const AnyFloats& pairs, int64_t index, Real shift_y, Real shift_x,
+                                 Split<Real>& dy, Split<Real>& dx) {
+  if (pairs.dtype == DType::kFloat64) {
+    const double* pair = static_cast<const double*>(pairs.data) + 2 * index;
+    dy = split<Real>(pair[0] + shift_y);
+    dx = split<Real>(pair[1] + shift_x);
+    return;
+  }
+  Real y, x;
+  if (pairs.dtype == DType::kFloat32) {
+    const float* pair = static_cast<const float*>(pairs.data) + 2 * index;
+    y = pair[0];
+    x = pair[1];
+  } else {
+    const uint16_t* pair = static_cast<const uint16_t*>(pairs.data) + 2 * index;
+    const uint16_t first = pair[0], second = pair[1];
+    const bool half = pairs.dtype == DType::kFloat16;
+    y = half ? widen(Float16{first}) : widen(BFloat16{first});
+    x = half ? widen(Float16{second}) : widen(BFloat16{second});
+  }
+  dy = split<Real>(y + shift_y);
+  dx = split<Real>(x + shift_x);
+}
+
+// Finds the taps of one item for one run of channels.
+class TapLocator {
+ public:
+  JAXOPS_HD TapLocator(const Problem& p, int64_t item, int channel)
+      : p_(p),
+        offsets_(p.offsets.floats(item)),
+        mask_(p.mask.floats(item)),
+        kernel_offsets_(p.kernel_offsets.floats(item)),
+        offset_group_(channel / (p.channels / p.offset_groups)),
+        scope_group_(channel / (p.channels / p.scope_groups)) {}
+
+  // The place of a tap in the mask, and, times two, in the offsets.
+  JAXOPS_HD int64_t offset_index(int64_t pixel, int tap) const {
+    return (pixel * p_.offset_groups + offset_group_) * p_.taps + tap;
+  }
+  JAXOPS_HD int64_t scope_index(int64_t pixel, int tap) const {
+    return (pixel * p_.scope_groups + scope_group_) * p_.taps + tap;
+  }
+
+  // `displaced` and `scoped` say whether there are offsets and kernel offsets. Kernels pass
+  // constants.
+  template <typename Real>
+  JAXOPS_HD Tap<Real> locate(int out_row, int out_col, int tap, bool displaced, bool scoped) const {
+    const Axis &rows = p_.rows, &cols = p_.cols;
+    const int64_t pixel = int64_t{out_row} * cols.out_size + out_col;
+    const int i = p_.tap_row.divide(tap), j = tap - i * cols.taps;
+    const int row = rows.position(out_row, i), col = cols.position(out_col, j);
+    Tap<Real> t{};
+    t.mask = p_.mask ? mask_.load<Real>(offset_index(pixel, tap)) : 1;
+    Split<Real> dy, dx;
+    if (displaced) {
+      load_displacement<Real>(offsets_, offset_index(pixel, tap), -0.0, -0.0, dy, dx);
+      t.image = displaced_cell(row, col, dy, dx, rows.size, cols.size);
+    } else {
+      t.image = pixel_cell<Real>(row, col, rows.size, cols.size);
+    }
+    if (scoped) {
+      // The window is centred in the scope: half a cell off if their sizes differ by an odd number.
+      const int spare_y = rows.scope - rows.taps, spare_x = cols.scope - cols.taps;
+      load_displacement<Real>(kernel_offsets_, scope_index(pixel, tap), spare_y & 1 ? 0.5f : 0,
+                              spare_x & 1 ? 0.5f : 0, dy, dx);
+      t.scope =
+          displaced_cell(i + (spare_y >> 1), j + (spare_x >> 1), dy, dx, rows.scope, cols.scope);
+    }
+    const Real fractions = t.image.down + t.image.right + t.scope.down + t.scope.right;
+    if (fractions != fractions || t.mask != t.mask) return {{}, {}, 0, true};
+    // A tap that misses either array adds nothing, whatever the other one holds.
+    if (scoped && !(t.image.inside && t.scope.inside)) t.image.inside = t.scope.inside = 0;
+    return t;
+  }
+
+ private:
+  const Problem& p_;
+  AnyFloats offsets_, mask_, kernel_offsets_;
+  int offset_group_, scope_group_;
+};
+
+template <typename Real>
+struct TapGradient {
+  Real dy, dx, mask, scope_dy, scope_dx;
+};
+
+// With g the cotangent, w the weight and s the masked sample, all summed over channels:
+// image_dots[k] is the sum of g w x[corner k], and scope_dots[k] that of g s kernel[corner k].
+// Both are linear in the corners, so interpolating them gives the gradients. `live` says whether
+// any g is non-zero.
+template <typename Real>
+JAXOPS_HD TapGradient<Real> tap_gradient(const Tap<Real>& tap, const Corners<Real>& image_dots,
+                                         const Corners<Real>& scope_dots, bool live) {
+  if (tap.poisoned) {
+    const Real all = live ? std::numeric_limits<Real>::quiet_NaN() : 0;
+    return {all, all, all, all, all};
+  }
+  if (!tap.image.inside) return {};
+  const Interpolated<Real> image = interpolate(tap.image, image_dots);
+  const Interpolated<Real> scope = interpolate(tap.scope, scope_dots);
+  return {tap.mask * image.row_slope, tap.mask * image.col_slope, image.value, scope.row_slope,
+          scope.col_slope};
+}
+
+}  // namespace jaxops::deform

@@ -1,0 +1,3 @@
+#include "module.h"
+
+NB_MODULE(cpu, module) { jaxops::define_module(module); }

@@ -1,0 +1,3 @@
+#include "module.h"
+
+NB_MODULE(cuda, module) { jaxops::define_module(module); }
