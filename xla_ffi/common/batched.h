@@ -39,6 +39,12 @@ struct Batched {
     return reinterpret_cast<T*>(data + offset);
   }
 
+  // The same, faster, for a buffer that shares no axis, as a result that is not a sum.
+  template <typename T>
+  JAXOPS_HD T* own_item(int64_t index) const {
+    return reinterpret_cast<T*>(data + index * bytes_per_item);
+  }
+
   JAXOPS_HD AnyFloats floats(int64_t index) const { return {item<const char>(index), dtype}; }
 };
 

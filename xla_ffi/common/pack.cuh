@@ -18,11 +18,35 @@ using PackBits = std::conditional_t<
                        std::conditional_t<sizeof(T) * N == 4, uint32_t, uint16_t>>>;
 
 // Reads through the read-only cache; gives zeros, without touching memory, unless `wanted`.
+// Written in PTX because nvcc would move the address arithmetic under the condition, at twice the
+// instructions.
 template <int N, typename T>
-__device__ __forceinline__ PackBits<T, N> load_bits(const T* address, bool wanted = true) {
+__device__ __forceinline__ PackBits<T, N> load_bits(const T* address, unsigned wanted = 1) {
   PackBits<T, N> bits = {};
-  if (wanted) bits = __ldg(reinterpret_cast<const PackBits<T, N>*>(address));
+  if constexpr (sizeof(bits) == 16) {
+    asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
+        : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+        : "l"(address), "r"(wanted));
+  } else if constexpr (sizeof(bits) == 8) {
+    asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2];}"
+        : "+r"(bits.x), "+r"(bits.y)
+        : "l"(address), "r"(wanted));
+  } else if (wanted) {
+    bits = __ldg(reinterpret_cast<const PackBits<T, N>*>(address));
+  }
   return bits;
+}
+
+// origin + index * bytes: one instruction for a 32-bit index.
+template <typename T, typename Index>
+__device__ __forceinline__ T* stepped(T* origin, Index index, Index bytes) {
+  uint64_t address = reinterpret_cast<uint64_t>(origin);
+  if constexpr (sizeof(Index) == 4) {
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(bytes), "l"(address));
+  } else {
+    address += index * bytes;
+  }
+  return reinterpret_cast<T*>(address);
 }
 
 template <typename T, int N>
@@ -57,22 +81,27 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<Accumulator<T>
   Pack<T, N> stored;
 #pragma unroll
   for (int i = 0; i < N; ++i) stored.at[i] = narrow<T>(values.at[i]);
+  __builtin_assume(__isGlobal(address));
   *reinterpret_cast<PackBits<T, N>*>(address) = bit_cast<PackBits<T, N>>(stored);
 }
 
-// Adds to global memory; Hopper takes four floats in one instruction.
+// Adds to global memory if `wanted`. Hopper takes four floats in one instruction.
 template <typename Real, int N>
-__device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, N>& values) {
-  __builtin_assume(__isGlobal(address));
+__device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, N>& values,
+                                                unsigned wanted = 1) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (std::is_same_v<Real, float> && N == 4) {
-    atomicAdd(reinterpret_cast<float4*>(address), bit_cast<float4>(values));
-  } else
-#endif
-  {
-#pragma unroll
-    for (int i = 0; i < N; ++i) atomicAdd(address + i, values.at[i]);
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}"
+                 :
+                 : "l"(address), "f"(values.at[0]), "f"(values.at[1]), "f"(values.at[2]),
+                   "f"(values.at[3]), "r"(wanted));
+    return;
   }
+#endif
+  if (!wanted) return;
+  __builtin_assume(__isGlobal(address));
+#pragma unroll
+  for (int i = 0; i < N; ++i) atomicAdd(address + i, values.at[i]);
 }
 
 template <typename Real, int N>
@@ -110,11 +139,6 @@ __device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
 #pragma unroll
   for (int i = 0; i < N; ++i) found |= values.at[i] != 0;
   return found;
-}
-
-// Asks for the line at `address` ahead of its use.
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace jaxops

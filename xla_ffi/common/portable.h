@@ -25,16 +25,26 @@ class Divisor {
  public:
   Divisor() = default;
   explicit Divisor(int divisor)
-      : shift_(ceil_log2(divisor)),
+      : divisor_(divisor),
+        shift_(ceil_log2(divisor)),
         multiplier_((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1) {}
+
+  JAXOPS_HD int value() const { return divisor_; }
 
   JAXOPS_HD int divide(int n) const {
     const uint32_t high = (uint64_t{multiplier_} * static_cast<uint32_t>(n)) >> 32;
     return (high + n) >> shift_;
   }
 
+  // Divides `n` in place, and returns the remainder.
+  JAXOPS_HD int take(int& n) const {
+    const int whole = n;
+    n = divide(n);
+    return whole - n * divisor_;
+  }
+
  private:
-  int shift_ = 0;
+  int divisor_ = 1, shift_ = 0;
   uint32_t multiplier_ = 1;
 };
 

@@ -86,7 +86,7 @@ class Slice {
   static constexpr T kZeros[kMaxSlice] = {};
 
   int64_t out_offset(int64_t pixel, int tap) const {
-    const int64_t along = p_.weighting == Weighting::kColumns ? int64_t{tap} * p_.column_width : 0;
+    const int64_t along = p_.weighting == Weighting::kColumns ? int64_t{tap} * p_.column_width.value() : 0;
     return pixel * p_.out_pixel_stride() + out_channel_ + along;
   }
 

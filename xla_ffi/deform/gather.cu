@@ -20,6 +20,13 @@ constexpr int kWindow = 4;          // the side of the scope's part
 template <typename V>
 constexpr int kKernelCells = V::kScoped ? kWindow * kWindow : V::kFixed ? kTapsPerRound : 1;
 
+// The pixels that a team takes at once. A scope's sums leave registers for one.
+template <typename V>
+constexpr int kTeamPixels = V::kScoped ? 1 : 2;
+// Odd, to spread teams over the banks.
+template <typename V>
+constexpr int kTeamSlots = kTeamPixels<V> * kTapsPerRound | 1;
+
 // What a team keeps in shared memory for one tap.
 template <typename V, bool = V::kScoped>
 struct Slot {
@@ -57,14 +64,12 @@ __device__ __forceinline__ Real team_sums(const Corners<Real>& v, int lane, int 
 }
 
 // Chunks that share a group add their parts of its gradient.
-template <typename Real>
-__device__ void put(Real* address, Real value, bool shared) {
+template <typename Real, int N>
+__device__ void put(Real* address, const Pack<Real, N>& values, bool shared) {
+  if (shared) return atomic_add_pack(address, values);
   __builtin_assume(__isGlobal(address));
-  if (shared) {
-    atomicAdd(address, value);
-  } else {
-    *address = value;
-  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) address[i] = values.at[i];
 }
 
 struct Sharing {
@@ -73,7 +78,7 @@ struct Sharing {
 
 // Adds the block's sums to d_kernel. `cell_index` gives a cell's place there, or -1.
 template <typename V, typename CellIndex>
-__device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Place& place,
+__device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Place<V>& place,
                                 Channels<V> (&sums)[kKernelCells<V>], typename V::Real* d_kernel,
                                 CellIndex&& cell_index) {
   // Threads this far apart hold the same channels.
@@ -102,21 +107,21 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
                   const Tiling tiling, const Sharing sharing) {
   using T = typename V::T;
   using Real = typename V::Real;
+  constexpr int kPixels = kTeamPixels<V>;
   const int64_t item = grid_item();
   if (item >= p.items) return;
-  const Place place(p, tiling, item, V::kWidth);
+  const Place<V> place(p, tiling, item);
   const TapLocator taps(p, item, place.channel);
   const Plane<V, const T> x(p.x.item<const T>(item), p.cols.size, p.channels, place.channel);
   const Weights<V> weights(p, item, place.channel);
-  const int64_t channel_offset = p.out_channel_offset(place.channel);
-  const T* const d_out = g.d_out.item<const T>(item) + channel_offset;
-  T* const columns = g.clean_columns.item<T>(item) + channel_offset;
-  Real* const d_offsets = g.d_offsets.item<Real>(item);
-  Real* const d_mask = g.d_mask.item<Real>(item);
-  Real* const d_kernel_offsets = g.d_kernel_offsets.item<Real>(item);
-  Slot<V>* const slots = dynamic_shared<Slot<V>>() + place.team * kTapsPerRound;
+  const Output<V, const T> d_out(p, g.d_out.item<const T>(item), place.channel);
+  const Output<V, T> columns(p, g.clean_columns.own_item<T>(item), place.channel);
+  Slot<V>* const slots = dynamic_shared<Slot<V>>() + place.team * kTeamSlots<V>;
   const int lanes = 1 << tiling.lanes_log2;
-  const unsigned team_mask = ((1u << lanes) - 1) << (threadIdx.x % kWarpSize - place.lane);
+  const auto team_any = [&](bool value) {
+    const unsigned votes = __ballot_sync(kWholeWarp, value);
+    return (votes >> (threadIdx.x % kWarpSize - place.lane) & ((1u << lanes) - 1)) != 0;
+  };
 
   const int first_tap = V::kFixed ? place.pass * kTapsPerRound : 0;
   const int end_tap = V::kFixed ? min(first_tap + kTapsPerRound, p.taps) : p.taps;
@@ -126,93 +131,118 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
   const bool writes_taps = V::kFixed || place.pass == 0;
   Channels<V> kernel_sums[kKernelCells<V>] = {};
 
-  walk_tile(p, tiling, place, [&](int row, int col, bool covered) {
-    const int64_t pixel = place.pixel(p, row, col);
-    const int64_t out_offset = pixel * p.out_pixel_stride();
-    const bool active = covered && place.has_channels;
-    Channels<V> cotangent = load_pack<V::kWidth>(d_out + out_offset, active && !V::kColumns);
+  walk_tile<kPixels>(p, tiling, place, [&](int row, int col) {
+    // This thread locates, and later finishes, every `lanes`-th slot: all of one pixel.
+    const int own_row = row + place.lane % kPixels;
+    const bool own_covered = place.covers(p, own_row, col);
+    bool active[kPixels];
+    Channels<V> cotangents[kPixels];
+#pragma unroll
+    for (int b = 0; b < kPixels; ++b) {
+      active[b] = place.has_channels && place.covers(p, row + b, col);
+      if constexpr (!V::kColumns) {
+        cotangents[b] = load_pack<V::kWidth>(d_out.at(place.pixel(p, row + b, col)), active[b]);
+      }
+    }
 
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
 #pragma unroll 1
-      for (int k = place.lane; k < kTapsPerRound; k += lanes) {
+      for (unsigned s = place.lane; s < kPixels * count; s += lanes) {
         Tap<Real> tap{};
-        if (covered && k < count) tap = locate<V>(taps, row, col, first + k);
-        slots[k].record = TapRecord<V>::of(p, tap, tap.mask);
+        if (own_covered) tap = locate<V>(taps, own_row, col, first + s / kPixels);
+        slots[s].record = TapRecord<V>::of(p, tap, tap.mask);
         if constexpr (V::kScoped) {
           const Cell<Real> cell = tap.scope.inside ? tap.scope : Cell<Real>{};
-          slots[k].row_shares = shares(cell.row - window_top, cell.down);
-          slots[k].col_shares = shares(cell.col - window_left, cell.right);
+          slots[s].row_shares = shares(cell.row - window_top, cell.down);
+          slots[s].col_shares = shares(cell.col - window_left, cell.right);
         }
       }
       __syncwarp();
 
-      unsigned live = __ballot_sync(kWholeWarp, any_nonzero(cotangent)) & team_mask ? ~0u : 0;
-      const auto gather_tap = [&](int k, const TapRecord<V>& record,
-                                  const Patch<V, V::kDisplaced>& patch, Channels<V>& fixed_sum) {
-        const Channels<V> sample = patch.blend(record.image());
-        Channels<V> weighted = cotangent;
-        if constexpr (V::kColumns) {
-          const int64_t offset = out_offset + int64_t{first + k} * p.column_width;
-          weighted = load_pack<V::kWidth>(d_out + offset, active && k < count);
-          if (__ballot_sync(kWholeWarp, any_nonzero(weighted)) & team_mask) live |= 1u << k;
-          if (g.clean_columns && active && k < count) store_pack(columns + offset, sample);
-        } else if constexpr (V::kFixed) {
-          add_product(fixed_sum, cotangent, sample);
-          weighted = cotangent * weights.of(record, first + k);
-        } else if constexpr (V::kScoped) {
-          const Channels<V> term = cotangent * sample;
-          const Patch<V> scope = weights.patch(record);
-          const auto row_shares = slots[k].row_shares, col_shares = slots[k].col_shares;
-#pragma unroll
-          for (int cell = 0; cell < kKernelCells<V>; ++cell) {
-            add_product(kernel_sums[cell],
-                        row_shares.at[cell / kWindow] * col_shares.at[cell % kWindow], term);
-          }
-          const Real sum = team_sums(scope.dots(term), place.lane, tiling.lanes_log2);
-          if (place.lane < 4) slots[k].scope_dots.at[place.lane] = sum;
-          if (!V::kDisplaced && !g.d_mask) return;
-          weighted = cotangent * scope.blend(record.scope());
-        }
-        const Real sum = team_sums(patch.dots(weighted), place.lane, tiling.lanes_log2);
-        if (place.lane < 4) slots[k].image_dots.at[place.lane] = sum;
+      unsigned live = 0;  // bit k: tap k of this thread's own pixel has a non-zero cotangent
+      const auto note_live = [&](int b, unsigned bits) {
+        if (team_any(any_nonzero(cotangents[b])) && b == place.lane % kPixels) live |= bits;
       };
+#pragma unroll
+      for (int b = 0; b < kPixels && !V::kColumns; ++b) note_live(b, ~0u);
 
-      // Only an unrolled loop keeps a fixed kernel's sums in registers.
-      constexpr int kInFlight = V::kScoped ? 1 : 3;
-#pragma unroll(V::kFixed ? kTapsPerRound / kInFlight : 1)
-      for (int base = 0; base < kTapsPerRound; base += kInFlight) {
-        if (base >= count) break;
-        TapRecord<V> record[kInFlight];
-        Patch<V, V::kDisplaced> patch[kInFlight];
+      const auto gather_tap = [&](int k, Channels<V>& fixed_sum) {
+        TapRecord<V> record[kPixels];
+        Patch<V, V::kDisplaced> patch[kPixels];
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) {
-          record[k] = slots[base + k].record;
-          patch[k].load(x, record[k].image());
+        for (int b = 0; b < kPixels; ++b) {
+          record[b] = slots[k * kPixels + b].record;
+          patch[b].load(x, record[b].image());
+          if constexpr (V::kColumns) {
+            cotangents[b] =
+                load_pack<V::kWidth>(d_out.at(place.pixel(p, row + b, col), first + k), active[b]);
+          }
         }
+        Channels<V> weight;
+        if constexpr (V::kFixed) weight = weights.fixed(first + k);
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) {
-          gather_tap(base + k, record[k], patch[k], kernel_sums[V::kFixed ? base + k : 0]);
+        for (int b = 0; b < kPixels; ++b) {
+          Slot<V>& slot = slots[k * kPixels + b];
+          const Channels<V> sample = patch[b].blend(record[b].image());
+          Channels<V> weighted = cotangents[b];
+          if constexpr (V::kColumns) {
+            note_live(b, 1u << k);
+            if (g.clean_columns && active[b]) {
+              store_pack(columns.at(place.pixel(p, row + b, col), first + k), sample);
+            }
+          } else if constexpr (V::kFixed) {
+            add_product(fixed_sum, cotangents[b], sample);
+            weighted = weighted * weight;
+          } else if constexpr (V::kScoped) {
+            const Channels<V> term = cotangents[b] * sample;
+            const Patch<V> scope = weights.patch(record[b]);
+            const auto row_shares = slot.row_shares, col_shares = slot.col_shares;
+#pragma unroll
+            for (int cell = 0; cell < kKernelCells<V>; ++cell) {
+              add_product(kernel_sums[cell],
+                          row_shares.at[cell / kWindow] * col_shares.at[cell % kWindow], term);
+            }
+            const Real sum = team_sums(scope.dots(term), place.lane, tiling.lanes_log2);
+            if (place.lane < 4) slot.scope_dots.at[place.lane] = sum;
+            if (!V::kDisplaced && !g.d_mask) continue;
+            weighted = weighted * scope.blend(record[b].scope());
+          }
+          const Real sum = team_sums(patch[b].dots(weighted), place.lane, tiling.lanes_log2);
+          if (place.lane < 4) slot.image_dots.at[place.lane] = sum;
         }
+      };
+      if constexpr (V::kFixed) {
+        // Only an unrolled loop keeps the sums in registers.
+#pragma unroll
+        for (int k = 0; k < kTapsPerRound; ++k) {
+          if (k < count) gather_tap(k, kernel_sums[k]);
+        }
+      } else {
+#pragma unroll 1
+        for (int k = 0; k < count; ++k) gather_tap(k, kernel_sums[0]);
       }
       __syncwarp();
 
+      if (!own_covered || !writes_taps) continue;
+      const auto pixel = place.pixel(p, own_row, col);
 #pragma unroll 1
-      for (int k = place.lane; covered && writes_taps && k < count; k += lanes) {
+      for (unsigned s = place.lane; s < kPixels * count; s += lanes) {
+        const int k = s / kPixels;
         Corners<Real> scope_dots{};
-        if constexpr (V::kScoped) scope_dots = slots[k].scope_dots;
+        if constexpr (V::kScoped) scope_dots = slots[s].scope_dots;
         const TapGradient<Real> d =
-            tap_gradient(slots[k].record.tap(), slots[k].image_dots, scope_dots, live >> k & 1);
+            tap_gradient(slots[s].record.tap(), slots[s].image_dots, scope_dots, live >> k & 1);
         const int64_t index = taps.offset_index(pixel, first + k);
-        if (g.d_mask) put(d_mask + index, d.mask, sharing.offset_groups);
+        if (g.d_mask) {
+          put<Real, 1>(g.d_mask.own_item<Real>(item) + index, {d.mask}, sharing.offset_groups);
+        }
         if (V::kDisplaced && g.d_offsets) {
-          put(d_offsets + 2 * index, d.dy, sharing.offset_groups);
-          put(d_offsets + 2 * index + 1, d.dx, sharing.offset_groups);
+          put<Real, 2>(g.d_offsets.own_item<Real>(item) + 2 * index, {d.dy, d.dx}, sharing.offset_groups);
         }
         if (V::kScoped && g.d_kernel_offsets) {
-          Real* const pair = d_kernel_offsets + 2 * taps.scope_index(pixel, first + k);
-          put(pair, d.scope_dy, sharing.scope_groups);
-          put(pair + 1, d.scope_dx, sharing.scope_groups);
+          put<Real, 2>(g.d_kernel_offsets.own_item<Real>(item) + 2 * taps.scope_index(pixel, first + k),
+              {d.scope_dy, d.scope_dx}, sharing.scope_groups);
         }
       }
     }
@@ -241,10 +271,10 @@ void gather_gradients(const Device& device, const Problem& p, const Gradients& g
       passes = ceil_div(p.rows.scope, kWindow) * ceil_div(p.cols.scope, kWindow);
     }
     require(passes <= INT32_MAX, "the kernel needs ", passes, " passes, more than a grid holds");
-    tiling.passes = passes;
-    tiling.set_walk(p, kThreads, knob("K_GW", kTileWidthLog2), knob("K_GH", kTileHeight));
+    tiling.passes = Divisor(passes);
+    tiling.set_walk(p, kThreads, kTeamPixels<V>, knob("K_GW", kTileWidthLog2), knob("K_GH", kTileHeight));
 
-    const int chunks = tiling.chunk_blocks << tiling.chunks_log2;
+    const int chunks = tiling.chunk_blocks.value() << tiling.chunks_log2;
     const Sharing sharing{chunks > p.offset_groups, chunks > p.scope_groups};
     const auto zero_if = [&](bool shared, const Batched& result) {
       if (shared && result) device.zero(result.data, p.items * result.bytes_per_item);
@@ -253,7 +283,7 @@ void gather_gradients(const Device& device, const Problem& p, const Gradients& g
     zero_if(sharing.offset_groups, g.d_mask);
     zero_if(sharing.scope_groups, g.d_kernel_offsets);
 
-    const size_t shared = (kThreads >> tiling.lanes_log2) * kTapsPerRound * sizeof(Slot<V>);
+    const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamSlots<V> * sizeof(Slot<V>);
     launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads, shared, p, g,
            tiling, sharing);
   });

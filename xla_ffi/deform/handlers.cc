@@ -51,10 +51,12 @@ Problem read_sampling(const Call& call) {
   require(taps <= kMaxSize, "the window must have at most ", kMaxSize, " taps, got ", taps);
   p.taps = taps;
   p.tap_row = Divisor(p.cols.taps);
-  p.channels = p.column_width = image[2];
+  p.channels = image[2];
   p.offset_groups = read_groups(call, "offset_groups", p.channels);
   p.scope_groups = 1;
   p.run = p.channels / p.offset_groups;
+  p.offset_width = Divisor(p.run);
+  p.scope_width = p.column_width = Divisor(p.channels);
   p.pixels = int64_t{p.rows.out_size} * p.cols.out_size;
   p.x = x.view(x.dtype(), image);
   p.offsets = call.operand(1, "offsets")
@@ -81,7 +83,8 @@ Problem read_depthwise(const Call& call) {
     p.rows.scope = scope[0];
     p.cols.scope = scope[1];
     p.scope_groups = read_groups(call, "scope_groups", p.channels);
-    p.run = std::gcd(p.run, p.channels / p.scope_groups);
+    p.scope_width = Divisor(p.channels / p.scope_groups);
+    p.run = std::gcd(p.run, p.scope_width.value());
     p.kernel_offsets = kernel_offsets.optional_floats(
         {p.rows.out_size, p.cols.out_size, int64_t{p.scope_groups} * p.taps * 2});
   }
@@ -98,15 +101,15 @@ Problem read_columns(const Call& call, const Buffer& columns) {
           " groups must divide the ", p.channels, " channels");
   p.weighting = Weighting::kColumns;
   p.pixels = shape[0];
-  p.column_width = p.channels / shape[1];
-  p.run = std::gcd(p.run, p.column_width);
+  p.column_width = Divisor(p.channels / shape[1]);
+  p.run = std::gcd(p.run, p.column_width.value());
   p.start = call.operand(3, "start").view(DType::kInt32, {});
   return p;
 }
 
 Shape out_shape(const Problem& p) {
   if (p.weighting != Weighting::kColumns) return {p.rows.out_size, p.cols.out_size, p.channels};
-  return {p.pixels, p.channels / p.column_width, p.taps, p.column_width};
+  return {p.pixels, p.column_width.divide(p.channels), p.taps, p.column_width.value()};
 }
 
 // The shape of `width` values for each tap, group and pixel of the call.

@@ -34,7 +34,8 @@ struct Problem {
   Divisor tap_row;  // divides by cols.taps
   int taps, channels;
   int offset_groups, scope_groups;
-  int column_width;  // channels in a feature group; all of them unless kColumns
+  Divisor offset_width, scope_width;  // channels in such a group
+  Divisor column_width;  // channels in a feature group; all of them unless kColumns
   int run;           // the longest runs of channels that no boundary between groups cuts
   int64_t pixels;    // output pixels that the call covers, in row-major order from `start`
 
@@ -51,7 +52,7 @@ struct Problem {
   }
   JAXOPS_HD int64_t out_channel_offset(int channel) const {
     if (weighting != Weighting::kColumns) return channel;
-    return int64_t{channel / column_width} * (taps - 1) * column_width + channel;
+    return int64_t{column_width.divide(channel)} * (taps - 1) * column_width.value() + channel;
   }
 
   JAXOPS_HD int64_t first_pixel(int64_t item) const {

@@ -39,19 +39,38 @@ class Plane {
   using Index = typename V::Index;
 
   __device__ Plane(Element* data, int width, int channels, int channel)
-      : origin_(reinterpret_cast<uintptr_t>(data) +
-                (channel - (width + int64_t{1}) * channels) * sizeof(Element)),
-        pixel_bytes_(channels * sizeof(Element)),
-        width_(width) {}
+      : bottom_(data + channel - channels),
+        top_(bottom_ - int64_t{width} * channels),
+        pixel_bytes_(channels * sizeof(Element)) {}
 
   __device__ Element* corner(Index index, int k) const {
-    const Index pixel = index + (k & 2 ? width_ : 0) + (k & 1);
-    return reinterpret_cast<Element*>(origin_ + uint64_t{pixel} * pixel_bytes_);
+    return stepped<Element, Index>(k & 2 ? bottom_ : top_, index + (k & 1), pixel_bytes_);
   }
 
  private:
-  uintptr_t origin_;
-  Index pixel_bytes_, width_;
+  Element *bottom_, *top_;  // the left corners of the cell with index 0, which lie outside
+  Index pixel_bytes_;
+};
+
+// A thread's channels in the output or its cotangent.
+template <typename V, typename Element>
+class Output {
+ public:
+  using Index = typename V::Index;
+
+  __device__ Output(const Problem& p, Element* data, int channel)
+      : data_(data + (V::kColumns ? p.out_channel_offset(channel) : channel)),
+        pixel_bytes_((V::kColumns ? Index(p.taps) : 1) * p.channels * sizeof(Element)),
+        tap_bytes_(p.column_width.value() * sizeof(Element)) {}
+
+  __device__ Element* at(Index pixel, int tap = 0) const {
+    Element* const first = stepped(data_, pixel, pixel_bytes_);
+    return V::kColumns ? stepped<Element, Index>(first, tap, tap_bytes_) : first;
+  }
+
+ private:
+  Element* data_;
+  Index pixel_bytes_, tap_bytes_;
 };
 
 template <typename V>
@@ -68,7 +87,7 @@ struct Patch {
   __device__ void load(const Plane<V, const T>& plane, const CellRecord<V>& record) {
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      bits[k] = load_bits<V::kWidth>(plane.corner(record.index(), k), record.word >> k & 1);
+      bits[k] = load_bits<V::kWidth>(plane.corner(record.index(), k), record.word & (1 << k));
     }
   }
 
@@ -129,17 +148,19 @@ __device__ __forceinline__ Tap<typename V::Real> locate(const TapLocator& taps, 
   return taps.locate<typename V::Real>(row, col, tap, V::kDisplaced, V::kScoped);
 }
 
-// A thread's channels of the kernel array, and the weights that a tap takes from it.
+// A thread's channels of the kernel array.
 template <typename V>
 class Weights {
  public:
   using T = typename V::T;
+  using Index = typename V::Index;
 
   __device__ Weights(const Problem& p, int64_t item, int channel)
-      : scope_(p.kernel.item<const T>(item), p.cols.scope, p.channels, channel),
-        fixed_(p.kernel.item<const T>(item) + channel),
-        channels_(p.channels),
-        last_tap_(p.taps - 1) {}
+      : Weights(p, p.kernel.item<const T>(item), channel) {}
+
+  __device__ Channels<V> fixed(int tap) const {
+    return load_pack<V::kWidth>(stepped<const T, Index>(fixed_, tap, tap_bytes_));
+  }
 
   __device__ Patch<V> patch(const TapRecord<V>& record) const {
     Patch<V> patch;
@@ -147,16 +168,19 @@ class Weights {
     return patch;
   }
 
-  // `tap` may run past the window, to fill a round.
-  __device__ Channels<V> of(const TapRecord<V>& record, int tap) const {
-    if constexpr (V::kScoped) return patch(record).blend(record.scope());
-    return load_pack<V::kWidth>(fixed_ + int64_t{min(tap, last_tap_)} * channels_);
+  __device__ Channels<V> scoped(const TapRecord<V>& record) const {
+    return patch(record).blend(record.scope());
   }
 
  private:
+  __device__ Weights(const Problem& p, const T* kernel, int channel)
+      : scope_(kernel, p.cols.scope, p.channels, channel),
+        fixed_(kernel + channel),
+        tap_bytes_(p.channels * sizeof(T)) {}
+
   Plane<V, const T> scope_;
   const T* fixed_;
-  int channels_, last_tap_;
+  Index tap_bytes_;
 };
 
 }  // namespace jaxops::deform

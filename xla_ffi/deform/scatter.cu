@@ -20,7 +20,6 @@ constexpr int kTilePixels = 1 << kTilePixelsLog2;
 constexpr int kBinSide = 32;
 constexpr int kBins = kBinSide * kBinSide;
 constexpr uint16_t kNoBin = 0xffff;
-constexpr int kInFlight = 4;
 constexpr int kSharedBudget = 100 << 10;  // two blocks to a multiprocessor
 constexpr int kStaticShared = 8 << 10;    // a bound on the bins and the scan's storage
 
@@ -56,7 +55,7 @@ class OpenCell {
     const unsigned leaving = word_ & writable_ & (neighbour ? 5 : 15);
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      if (leaving >> k & 1) atomic_add_pack(d_x_.corner(index, k), sums_[k]);
+      atomic_add_pack(d_x_.corner(index, k), sums_[k], leaving & (1 << k));
     }
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
@@ -80,6 +79,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
                    const Tiling tiling, const int taps_per_pass) {
   using T = typename V::T;
   using Real = typename V::Real;
+  constexpr int kInFlight = V::kScoped ? 1 : V::kFixed ? 2 : 3;
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Pack<int, kBins / kThreads> thread_bins[kThreads];
   __shared__ typename Scan::TempStorage scan_storage;
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
 
   const int64_t item = grid_item();
   if (item >= p.items) return;
-  const Place place(p, tiling, item, V::kWidth);
+  const Place<V> place(p, tiling, item);
   const int first_tap = place.pass * taps_per_pass;
   // An entry is a tap of this pass, above a pixel of the tile.
   const int entries = min(taps_per_pass, p.taps - first_tap) * kTilePixels;
@@ -127,10 +127,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
   __syncthreads();
 
   const Weights<V> weights(p, item, place.channel);
-  const T* const d_out = g.d_out.item<const T>(item) + p.out_channel_offset(place.channel) +
-                         place.pixel(p, place.top, place.left) * p.out_pixel_stride();
-  const int64_t col_stride = p.out_pixel_stride(), row_stride = col_stride * p.cols.out_size;
-  OpenCell<V> cell({g.d_x.item<Real>(item), p.cols.size, p.channels, place.channel},
+  const Output<V, const T> d_out(p, g.d_out.item<const T>(item), place.channel);
+  const typename V::Index corner = place.pixel(p, place.top, place.left);
+  OpenCell<V> cell({g.d_x.own_item<Real>(item), p.cols.size, p.channels, place.channel},
                    place.has_channels);
   const int teams_log2 = ceil_log2(kThreads) - tiling.lanes_log2;
   const int end = (place.team + 1) * total >> teams_log2;
@@ -139,19 +138,19 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
     Channels<V> values[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      const int entry = sorted[min(next + k, end - 1)];
+      const unsigned entry = sorted[k == 0 ? next : min(next + k, end - 1)];
       const int pixel = entry % kTilePixels, tap = first_tap + entry / kTilePixels;
       const TapRecord<V> record = records[entry];
       image[k] = record.image();
-      values[k] = load_pack<V::kWidth>(d_out + (pixel >> tiling.width_log2) * row_stride +
-                                       (pixel & col_mask) * col_stride +
-                                       (V::kColumns ? int64_t{tap} * p.column_width : 0));
-      if constexpr (V::kFixed || V::kScoped) values[k] = values[k] * weights.of(record, tap);
+      if (k > 0 && next + k >= end) image[k].scale = 0;
+      const typename V::Index down = pixel >> tiling.width_log2;
+      values[k] =
+          load_pack<V::kWidth>(d_out.at(corner + down * p.cols.out_size + (pixel & col_mask), tap));
+      if constexpr (V::kFixed) values[k] = values[k] * weights.fixed(tap);
+      if constexpr (V::kScoped) values[k] = values[k] * weights.scoped(record);
     }
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (next + k < end) cell.add(image[k], values[k]);
-    }
+    for (int k = 0; k < kInFlight; ++k) cell.add(image[k], values[k]);
   }
   cell.close();
 }
@@ -165,8 +164,8 @@ void scatter_gradient(const Device& device, const Problem& p, const Gradients& g
         std::min(kSharedBudget, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
     const int fitting = (budget - kStaticShared) / (kTilePixels * kBytesPerTap<V>);
     Tiling tiling = Tiling::of_channels<V>(p, 0, false);
-    tiling.passes = ceil_div(p.taps, std::min(fitting, kTapsPerRound));
-    const int taps_per_pass = ceil_div(p.taps, tiling.passes);
+    tiling.passes = Divisor(ceil_div(p.taps, std::min(fitting, kTapsPerRound)));
+    const int taps_per_pass = ceil_div(p.taps, tiling.passes.value());
     // A square tile, unless the output is too low or too narrow for one.
     const int height_log2 = std::min(kTilePixelsLog2 / 2, ceil_log2(Tiling::rows_covered(p)));
     const int width_log2 = std::min(kTilePixelsLog2 - height_log2, ceil_log2(p.cols.out_size));

@@ -58,8 +58,8 @@ class TapLocator {
         offsets_(p.offsets.floats(item)),
         mask_(p.mask.floats(item)),
         kernel_offsets_(p.kernel_offsets.floats(item)),
-        offset_group_(channel / (p.channels / p.offset_groups)),
-        scope_group_(channel / (p.channels / p.scope_groups)) {}
+        offset_group_(p.offset_width.divide(channel)),
+        scope_group_(p.scope_width.divide(channel)) {}
 
   // The place of a tap in the mask, and, times two, in the offsets.
   JAXOPS_HD int64_t offset_index(int64_t pixel, int tap) const {

@@ -28,7 +28,8 @@ inline bool can_pack(const Problem& p, int width, std::initializer_list<Batched>
   for (const Batched& buffer : buffers) {
     if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0) return false;
   }
-  return p.run % width == 0 && p.channels < kMaxPackedIndex &&
+  return p.run % width == 0 && p.out_pixel_stride() < kMaxPackedIndex &&
+         int64_t{p.rows.out_size} * p.cols.out_size <= INT32_MAX &&
          (p.rows.size + int64_t{1}) * (p.cols.size + 1) <= kMaxPackedIndex &&
          (p.rows.scope + int64_t{1}) * (p.cols.scope + 1) <= kMaxPackedIndex;
 }

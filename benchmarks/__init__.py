@@ -1,0 +1,1 @@
+"""Times jaxops beside its peers. Run `python -m benchmarks --help`."""

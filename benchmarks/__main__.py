@@ -1,0 +1,94 @@
+"""Times jaxops beside jaxops.reference, torchvision (if installed) and plain convolutions."""
+
+import argparse
+import fnmatch
+import importlib
+import itertools
+import json
+import os
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
+
+import jax
+
+import benchmarks
+import jaxops
+from benchmarks import timing
+from benchmarks.case import Case, Size
+
+_ROW = "{:<24} {:<9} {:<8} {:>9} {:>9} {:>9}  {}"
+
+
+def all_cases() -> list[Case]:
+    """The `CASES` of every module in this package that has them."""
+    names = [m.name for m in pkgutil.iter_modules(benchmarks.__path__) if m.name != "__main__"]
+    modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
+    return [case for module in modules for case in getattr(module, "CASES", [])]
+
+
+def format_row(row: dict[str, Any]) -> str:
+    peers = dict(row["figures"])
+    ours = peers.pop("jaxops")
+    notes = [f"{name} {figures['wall_ms']:.3f}" for name, figures in peers.items()]
+    if row["neighbour"]:
+        notes.append(f"{row['time_per_element_ratio']:.2f}x the case's time per element")
+    return _ROW.format(
+        row["case"] + (" neighbour" if row["neighbour"] else ""),
+        row["dtype"],
+        row["pass"],
+        f"{ours['wall_ms']:.3f}",
+        f"{ours['device_ms']:.3f}" if "device_ms" in ours else "-",
+        f"{ours['temp_mib']:.1f}",
+        ", ".join(notes),
+    )
+
+
+def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    rows, per_element = [], {}
+    for neighbour in (False, True) if options.neighbours else (False,):
+        problem = case.build(dtype, Size(jax.default_backend() == "cpu", neighbour))
+        for pass_ in case.passes:
+            peers = options.peers and not neighbour
+            figures = timing.measure(problem, dtype, pass_, options.seconds, peers)
+            row = {"case": case.name, "dtype": dtype, "pass": pass_, "neighbour": neighbour}
+            cost = figures["jaxops"]["wall_ms"] / problem.elements
+            row |= {"time_per_element_ratio": cost / per_element.setdefault(pass_, cost)}
+            rows.append(row | {"figures": figures})
+            print(format_row(rows[-1]), flush=True)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("cases", nargs="*", default=["*"], help="names, or patterns like 'unet_*'")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
+    parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
+    parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
+    options = parser.parse_args()
+
+    cases = {case.name: case for case in all_cases()}
+    matches = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
+    for pattern in (pattern for pattern, names in matches.items() if not names):
+        parser.error(f"no case matches {pattern!r}. The cases are: {', '.join(cases)}")
+
+    report: dict[str, Any] = {
+        "device": jax.devices()[0].device_kind,
+        "versions": {"jaxops": jaxops.__version__, "jax": jax.__version__},
+        "rows": [],
+    }
+    print(f"{report['device']}, jax {jax.__version__}; times in ms")
+    print(_ROW.format("case", "dtype", "pass", "wall", "device", "temp MiB", "peers (wall)"))
+    for name in dict.fromkeys(itertools.chain(*matches.values())):
+        for dtype in cases[name].dtypes:
+            report["rows"] += run_case(cases[name], dtype, options)
+            if options.json:
+                options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""What a family's benchmark file provides: a list `CASES` of these."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
+Arrays = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class JaxContender:
+    """A function of a dict of arrays. With backward, every array gets its gradient."""
+
+    function: Callable[[Arrays], Any]
+    arrays: Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchContender:
+    """The same in PyTorch. `build` runs only if PyTorch is installed."""
+
+    build: Callable[[], tuple[Callable[..., Any], list[Any]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One input, and who is timed on it. `ours` is checked against `reference`, if there is one."""
+
+    elements: int  # for comparing a case with its neighbour
+    ours: JaxContender
+    reference: JaxContender | None
+    peers: dict[str, JaxContender | TorchContender]
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    small: bool  # for the CPU
+    neighbour: bool  # odd sizes, another batch, fewer channels, wider offsets
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    dtypes: tuple[str, ...]
+    build: Callable[[str, Size], Problem]
+    passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")

@@ -1,0 +1,132 @@
+"""Compiles, checks and times the contenders of one problem."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.case import Arrays, JaxContender, Pass, Problem, TorchContender
+
+_BATCHES = 5
+_MAX_CALLS = 200
+# Relative to the largest value. float32 runs at default precision, so products may use TF32.
+_TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+def wall_ms(call: Callable[[], Any], wait: Callable[[Any], Any], seconds: float) -> float:
+    """Warms up, then queues many calls and waits once; the median of several such batches."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        wait(result)
+        return (time.perf_counter() - start) / calls
+
+    batch(2)
+    calls = max(1, min(_MAX_CALLS, int(seconds / _BATCHES / batch(1))))
+    return 1e3 * statistics.median(batch(calls) for _ in range(_BATCHES))
+
+
+class Compiled:
+    """A contender under `jax.jit`, with every array an argument and every result returned."""
+
+    def __init__(self, contender: JaxContender, pass_: Pass) -> None:
+        def with_gradients(arrays: Arrays, dy: jax.Array) -> Any:
+            y, pull_back = jax.vjp(contender.function, arrays)
+            return y, pull_back(dy)
+
+        self.arguments: tuple[Any, ...] = (contender.arrays,)
+        function: Callable[..., Any] = contender.function
+        if pass_ == "fwd+bwd":
+            y = jax.eval_shape(function, contender.arrays)
+            self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
+            function = with_gradients
+        self.executable = jax.jit(function).lower(*self.arguments).compile()
+
+    def __call__(self) -> Any:
+        return self.executable(*self.arguments)
+
+    def measure(self, seconds: float) -> dict[str, Any]:
+        memory = self.executable.memory_analysis()
+        assert memory is not None
+        return {
+            "wall_ms": wall_ms(self, jax.block_until_ready, seconds),
+            "temp_mib": memory.temp_size_in_bytes / 2**20,
+        }
+
+    def kernel_ms(self) -> dict[str, float]:
+        """Device time by kernel, from CUPTI. It leaves out memsets and copies."""
+        from jax.experimental.mosaic.gpu import profiler
+
+        calls, times = 5, {}
+        events: Any = profiler.measure(lambda: [self() for _ in range(calls)], aggregate=False)()[1]
+        for name, ms in events or []:
+            times[name] = times.get(name, 0.0) + ms / calls
+        return times
+
+
+@jax.jit
+def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    return jnp.abs(got - expected).max() / jnp.abs(expected).max()
+
+
+def _check(ours: Compiled, reference: Compiled, dtype: str) -> None:
+    errors = jax.tree.map(_relative_error, ours(), reference())
+    for path, error in jax.tree.leaves_with_path(errors):
+        if not error <= _TOLERANCE[dtype]:
+            raise AssertionError(f"result{jax.tree_util.keystr(path)} is off by {error:.2g}")
+
+
+def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> dict[str, Any] | None:
+    if importlib.util.find_spec("torchvision") is None:
+        return None
+    import torch
+
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and not torch.cuda.is_available():
+        return None
+    torch.set_float32_matmul_precision("high")  # TF32, as JAX's default allows
+    function, tensors = contender.build()
+    tensors = [t.to("cuda" if on_gpu else "cpu").requires_grad_(pass_ != "fwd") for t in tensors]
+    try:
+        dy = torch.randn_like(function(*tensors))
+    except NotImplementedError:  # it has no kernel for this dtype
+        return None
+
+    def call() -> Any:
+        y = function(*tensors)
+        return y if pass_ == "fwd" else torch.autograd.grad(y, tensors, dy)
+
+    figures = {"wall_ms": wall_ms(call, lambda _: on_gpu and torch.cuda.synchronize(), seconds)}
+    torch.cuda.empty_cache()
+    return figures
+
+
+def measure(
+    problem: Problem, dtype: str, pass_: Pass, seconds: float, peers: bool
+) -> dict[str, dict[str, Any]]:
+    """The figures of each contender that can run here, by name."""
+    ours = Compiled(problem.ours, pass_)
+    reference = problem.reference and Compiled(problem.reference, pass_)
+    if reference:
+        _check(ours, reference, dtype)
+    figures = {"jaxops": ours.measure(seconds)}
+    if jax.default_backend() == "gpu":
+        kernels = ours.kernel_ms()
+        figures["jaxops"] |= {"device_ms": sum(kernels.values()), "kernels": kernels}
+    if not peers:
+        return figures
+    if reference:
+        figures["reference"] = reference.measure(seconds)
+    for name, peer in problem.peers.items():
+        if isinstance(peer, JaxContender):
+            figures[name] = Compiled(peer, pass_).measure(seconds)
+        elif measured := _measure_torch(peer, pass_, seconds):
+            figures[name] = measured
+    return figures

@@ -1,0 +1,1 @@
+"""Programs that use jaxops. Run each with `python -m examples.<name>`."""

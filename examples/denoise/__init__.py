@@ -1,0 +1,1 @@
+"""A UNet with a deformable last layer learns to denoise raw photographs."""

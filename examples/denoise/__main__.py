@@ -1,0 +1,110 @@
+"""Trains a UNet with a deformable last layer to denoise photographs packed as Bayer planes."""
+
+import argparse
+import functools
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+from matplotlib.figure import Figure
+from tqdm import trange
+
+from examples.denoise import photos, training
+from examples.denoise.unet import LAYERS, UNet
+
+_GPU_DEFAULTS = {"crop": 512, "batch": 4, "steps": 1000}
+_CPU_DEFAULTS = {"crop": 32, "batch": 4, "steps": 300}
+_MAX_HELD_OUT_SIDE = 512
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m examples.denoise", description=__doc__)
+    parser.add_argument("--layer", choices=LAYERS, default="DeformConv", help="the last 3x3 layer")
+    parser.add_argument("--images", type=Path, metavar="FOLDER", help="instead of scikit-image's")
+    parser.add_argument("--output", type=Path, default=Path("demo.png"), help="the picture")
+    for name, default in _GPU_DEFAULTS.items():
+        text = f"default: {default} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
+        parser.add_argument(f"--{name}", type=_positive, help=text)
+    parser.set_defaults(**(_CPU_DEFAULTS if jax.default_backend() == "cpu" else _GPU_DEFAULTS))
+    options = parser.parse_args()
+    if options.images and not options.images.is_dir():
+        parser.error(f"--images: {options.images} is not a folder")
+    # Better now than after the training.
+    if not options.output.parent.is_dir() or options.output.is_dir():
+        parser.error(f"--output: {options.output} must be a file in a folder that exists")
+    if options.output.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
+        parser.error(f"--output: {options.output} needs a picture's suffix, such as .png")
+    return options
+
+
+def load_photos(folder: Path | None) -> tuple[list[np.ndarray], np.ndarray]:
+    """Returns the photographs to train on, and the middle of the last one, which is held out."""
+    found = photos.read_all(photos.files_in(folder) if folder else photos.bundled_files())
+    if len(found) < 2:
+        sys.exit(f"Found {len(found)} readable images in {folder}; one is held out, so two are needed.")
+    name, held_out = found.popitem()
+    print(f"Training on {len(found)} photographs; {name.name} is held out.")
+    top, left = (max(0, size - _MAX_HELD_OUT_SIDE) // 2 for size in held_out.shape[:2])
+    middle = held_out[top : top + _MAX_HELD_OUT_SIDE, left : left + _MAX_HELD_OUT_SIDE]
+    return list(found.values()), photos.to_float(middle)
+
+
+def train(model: UNet, images: list[np.ndarray], options: argparse.Namespace) -> UNet:
+    graph, state = nnx.split((model, training.optimizer_for(model, options.steps)))
+    step = jax.jit(functools.partial(training.step, graph), donate_argnums=0)
+    rng = np.random.default_rng(0)
+    with trange(options.steps, desc="Training", unit="step") as progress:
+        for index in progress:
+            clean = photos.random_crops(images, options.batch, options.crop, rng)
+            state, loss = step(state, clean, jax.random.key(1 + index))
+            if index % 10 == 0:
+                progress.set_postfix(loss=f"{loss:.4f}")
+    return nnx.merge(graph, state)[0]
+
+
+def save_picture(path: Path, images: dict[str, jax.Array], offsets: dict[str, jax.Array]) -> None:
+    count = len(images) + len(offsets)
+    figure = Figure(figsize=(4.5 * count, 3.8), layout="constrained")
+    panels = iter(figure.subplots(1, count, subplot_kw={"xticks": [], "yticks": []}))
+    for (title, image), panel in zip(images.items(), panels, strict=False):
+        panel.set_title(title)
+        panel.imshow(photos.to_rgb(np.asarray(image[0])))
+    for (title, field), panel in zip(offsets.items(), panels, strict=True):
+        panel.set_title(f"Mean length of learned {title}")
+        figure.colorbar(panel.imshow(np.linalg.norm(field[0], axis=-1).mean(-1)), shrink=0.7)
+    figure.savefig(path)
+
+
+def main() -> None:
+    options = parse_options()
+    device = jax.devices()[0]
+    print(f"Back end: {'CPU' if device.platform == 'cpu' else f'CUDA, on {device.device_kind}'}")
+    images, held_out = load_photos(options.images)
+    print(f"Last layer: {options.layer}; batches of {options.batch} crops, {options.crop} a side.")
+
+    clean = jax.numpy.asarray(held_out[None])
+    noisy = training.add_noise(clean, jax.random.key(0))
+    model, denoise = nnx.jit(lambda: UNet(options.layer, nnx.Rngs(0)))(), nnx.jit(UNet.__call__)
+    noisy_psnr = training.psnr(noisy, clean)
+    print(f"PSNR of the noisy input: {noisy_psnr:.2f} dB")
+    print(f"PSNR before training: {training.psnr(denoise(model, noisy), clean):.2f} dB")
+    model = train(model, images, options)
+    result = denoise(model, noisy)
+    result_psnr = training.psnr(result, clean)
+    print(f"PSNR after training: {result_psnr:.2f} dB")
+
+    panels = {f"Input, {noisy_psnr:.1f} dB": noisy, f"Result, {result_psnr:.1f} dB": result}
+    save_picture(options.output, {**panels, "Truth": clean}, nnx.jit(UNet.offsets)(model, noisy))
+    print(f"Saved {options.output}")
+
+
+if __name__ == "__main__":
+    main()
