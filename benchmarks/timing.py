@@ -1,6 +1,8 @@
 """Compiles, checks and times the contenders of one problem."""
 
+import collections
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -63,10 +65,10 @@ class Compiled:
         """Device time by kernel, from CUPTI. It leaves out memsets and copies."""
         from jax.experimental.mosaic.gpu import profiler
 
-        calls, times = 5, {}
-        events: Any = profiler.measure(lambda: [self() for _ in range(calls)], aggregate=False)()[1]
-        for name, ms in events or []:
-            times[name] = times.get(name, 0.0) + ms / calls
+        calls, times = 5, collections.defaultdict[str, float](float)
+        timed: Any = profiler.measure(self.executable, aggregate=False, iterations=calls)
+        for name, ms in itertools.chain(*timed(*self.arguments)[1]):
+            times[name] += ms / calls
         return times
 
 

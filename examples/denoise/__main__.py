@@ -15,7 +15,7 @@ from examples.denoise import photos, training
 from examples.denoise.unet import LAYERS, UNet
 
 _GPU_DEFAULTS = {"crop": 512, "batch": 4, "steps": 1000}
-_CPU_DEFAULTS = {"crop": 32, "batch": 4, "steps": 300}
+_CPU_DEFAULTS = {"crop": 64, "batch": 1, "steps": 300}
 _MAX_HELD_OUT_SIDE = 512
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 from examples.denoise.unet import UNet
 
 SHOT_NOISE, READ_NOISE = 0.02, 0.002  # the variance is SHOT_NOISE * signal + READ_NOISE
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 4e-4
 
 
 def add_noise(clean: jax.Array, key: jax.Array) -> jax.Array:

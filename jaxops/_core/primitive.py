@@ -23,6 +23,7 @@ from jaxops._core import native
 
 Size = Any  # an int, or a symbolic dimension under `jax.export`
 Shape = tuple[Size, ...]
+Slots = tuple[bool, ...]  # which operands are present
 Arrays = Sequence[jax.Array | None]
 
 _SCRATCH_ROW_BYTES = 256  # symbolic sizes are int32, so a flat scratch would wrap at 2 GiB
@@ -47,6 +48,7 @@ class Op:
     """
 
     name: str  # the public function, for messages
+    in_place: ClassVar[dict[int, int]] = {}  # operand slot -> the result slot that reuses it
 
     def results(self, *operands: Any) -> Items:
         """The results' types, given an `Item` or `None` for each operand."""
@@ -58,7 +60,6 @@ class NativeOp(Op):
     """An op that is one call of an FFI target."""
 
     target: ClassVar[str]
-    in_place: ClassVar[dict[int, int]] = {}  # operand slot -> the result slot that reuses it
 
     def attributes(self) -> dict[str, int]:
         return {}
@@ -100,6 +101,21 @@ def vary_alike(*arrays: Any) -> list[Any]:
     ]
 
 
+def batchwise(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Calls plain JAX code that knows nothing of Explicit meshes.
+
+    The compiler shards its inside, and the result's batch axis is sharded like that of `arrays[0]`.
+    """
+    shardings = [jax.typeof(array).sharding for array in arrays]
+    explicit = next((sharding for sharding in shardings if sharding.mesh.explicit_axes), None)
+    if explicit is None:
+        return function(*arrays)
+    out_sharding = explicit.update(spec=PartitionSpec(shardings[0].spec[0]))
+    axes = explicit.mesh.explicit_axes
+    with jax.sharding.use_abstract_mesh(explicit.mesh):
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_sharding)(*arrays)
+
+
 def _present(slots: Sequence[Any]) -> list[Any]:
     return [value for value in slots if value is not None]
 
@@ -111,6 +127,11 @@ def _spread(values: Sequence[Any], slots: Sequence[bool]) -> list[Any]:
 
 def _items(arrays: Sequence[Any], slots: Sequence[bool], rank: int) -> Items:
     return _spread([Item(array.shape[rank:], array.dtype) for array in arrays], slots)
+
+
+def _aliased_operands(op: Op, slots: Slots) -> dict[int, int]:
+    """`op.in_place`, by position among the operands that are present."""
+    return {sum(slots[:slot]): result for slot, result in op.in_place.items() if slots[slot]}
 
 
 def _batch_shape(arrays: Sequence[Any], rank: int) -> Shape:
@@ -127,7 +148,7 @@ _call_p.def_impl(functools.partial(xla.apply_primitive, _call_p))
 
 
 @_call_p.def_abstract_eval
-def _result_types(*avals: Any, op: Op, slots: tuple[bool, ...], rank: int, split: int) -> list[Any]:
+def _result_types(*avals: Any, op: Op, slots: Slots, rank: int, split: int) -> list[Any]:
     batch = _batch_shape(avals, rank)
     # Updating an operand's type keeps its mesh and the manual axes that it varies over.
     model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
@@ -149,13 +170,16 @@ def _result_types(*avals: Any, op: Op, slots: tuple[bool, ...], rank: int, split
 
 
 def _add_mapped_axis(
-    arrays: Sequence[Any], axes: Sequence[int | None], *, rank: int, **params: Any
+    arrays: Sequence[Any], axes: Sequence[Any], *, op: Op, slots: Slots, rank: int, split: int
 ) -> tuple[list[Any], list[int]]:
     arrays = [
         array[None] if axis is None else jnp.moveaxis(array, axis, 0)
         for array, axis in zip(arrays, axes, strict=True)
     ]
-    results = _call_p.bind(*arrays, rank=rank + 1, **params)
+    for index in _aliased_operands(op, slots):  # it becomes a result, which is never shared
+        shape = (*_batch_shape(arrays, 1), *arrays[index].shape[1:])
+        arrays[index] = jnp.broadcast_to(arrays[index], shape)
+    results = _call_p.bind(*arrays, op=op, slots=slots, rank=rank + 1, split=split)
     return results, [0] * len(results)
 
 
@@ -186,7 +210,7 @@ def _lower_function(ctx: Any, function: Callable[..., Any], values: Sequence[Any
 
 
 def _lower_in_shards(
-    ctx: Any, values: Sequence[Any], op: Op, slots: tuple[bool, ...], rank: int, shards: int
+    ctx: Any, values: Sequence[Any], op: Op, slots: Slots, rank: int, shards: int
 ) -> Any:
     """Rewrites a call so that XLA can cut it along its leading axes.
 
@@ -241,7 +265,7 @@ def _lower_native(
     values: Sequence[Any],
     platform: str,
     op: NativeOp,
-    slots: tuple[bool, ...],
+    slots: Slots,
     rank: int,
     split: int,
 ) -> Any:
@@ -259,10 +283,6 @@ def _lower_native(
         rows = (scratch + _SCRATCH_ROW_BYTES - 1) // _SCRATCH_ROW_BYTES
         results.append(jax.core.ShapedArray((*batch[:split], rows, _SCRATCH_ROW_BYTES), np.uint8))
 
-    reused = {
-        sum(slots[:operand]): sum(result_slots[:result]) for operand, result in op.in_place.items()
-        if slots[operand]
-    }
     attributes = {
         "batch_rank": rank,
         "operands": sum(present << slot for slot, present in enumerate(slots)),
@@ -273,7 +293,7 @@ def _lower_native(
         op.target,
         extra_attributes=_partitioning_attributes(ctx.avals_in, results, split) if split else None,
         operand_output_aliases={
-            i: j for i, j in reused.items() if ctx.avals_in[i].shape == results[j].shape
+            index: sum(result_slots[:slot]) for index, slot in _aliased_operands(op, slots).items()
         },
     )
     outputs: Any = rule(
@@ -289,7 +309,7 @@ def _lower_composite(
     values: Sequence[Any],
     platform: str,
     op: CompositeOp,
-    slots: tuple[bool, ...],
+    slots: Slots,
     rank: int,
 ) -> Any:
     sizes = [size for size in _batch_shape(ctx.avals_in, rank) if isinstance(size, int)]
@@ -314,7 +334,7 @@ def _lower_composite(
 
 
 def _lower(
-    platform: str, ctx: Any, *values: Any, op: Op, slots: tuple[bool, ...], rank: int, split: int
+    platform: str, ctx: Any, *values: Any, op: Op, slots: Slots, rank: int, split: int
 ) -> Any:
     # An exported program may run elsewhere, on a build that has the kernels.
     if platform not in native.backends() and not ctx.module_context.lowering_parameters.for_export:

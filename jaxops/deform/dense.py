@@ -19,7 +19,9 @@ from jaxops.deform import scope
 from jaxops.deform.depthwise import PlannedOp, gradient_types
 from jaxops.deform.shapes import Operands, Plan
 
-_CHUNK_BYTES = {"cuda": 32 << 20, "cpu": 8 << 20}
+_CHUNK_BYTES = {"cuda": 31 << 20, "cpu": 8 << 20}  # XLA adds 32 MiB for cuBLAS on Hopper
+_MOST_UNROLLED = {"cuda": 32, "cpu": 1}  # XLA does not capture a loop in a CUDA graph
+_ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _MAX_PIXELS = 2**31 - 1  # a chunk's start is an int32
 
 
@@ -63,12 +65,9 @@ class _Chunks:
         # XLA's CPU back end lacks some 16-bit products, and is no faster at the others.
         self.product_dtype = self.wide if platform == "cpu" else operands.x.dtype
         kernels, height, width, channels, features = operands.kernel.shape
-        self.shared_kernel = kernels == 1
-        self.groups = self.plan.feature_groups
-        self.cells = height * width
+        self.groups, self.cells = self.plan.feature_groups, height * width
         self.kernel = operands.kernel.reshape(
-            *(() if self.shared_kernel else (kernels,)),
-            *(self.cells, channels, self.groups, features // self.groups),
+            kernels, self.cells * channels, self.groups, features // self.groups
         )
 
     def loop(self, step: Callable[[jax.Array, int, Any], Any], carry: Any) -> Any:
@@ -80,15 +79,24 @@ class _Chunks:
         if self.scoped:
             shares = self.plan.scope_groups * self.plan.taps
             row += self.cells * (2 * channels + shares) * self.wide.itemsize
+        row += self.operands.kernel.shape[-1] * self.wide.itemsize
         most = max(1, _CHUNK_BYTES[self.platform] // (row * max(self.items, 1)))
-        size = math.ceil(pixels / math.ceil(pixels / most))
+        unit = _ROW_UNIT if most >= 4 * _ROW_UNIT else 1
+        size = min(pixels, unit * math.ceil(pixels / math.ceil(pixels / (most - most % unit)) / unit))
         whole, rest = divmod(pixels, size)
-        if whole == 1:
-            carry = step(jnp.int32(0), size, carry)
+
+        def ordered(start: Any, size: int, carry: Any) -> Any:
+            # Otherwise XLA may begin every chunk, and hold all their columns, before it ends one.
+            start, carry = jax.lax.optimization_barrier((jnp.int32(start), carry))
+            return step(start, size, carry)
+
+        if whole <= _MOST_UNROLLED[self.platform]:
+            for index in range(whole):
+                carry = ordered(index * size, size, carry)
         else:
             starts = jnp.arange(whole, dtype=jnp.int32) * size
             carry, _ = jax.lax.scan(lambda c, start: (step(start, size, c), None), carry, starts)
-        return step(jnp.int32(whole * size), rest, carry) if rest else carry
+        return ordered(whole * size, rest, carry) if rest else carry
 
     def cut(self, array: jax.Array, start: jax.Array, size: int) -> jax.Array:
         flat = array.reshape(array.shape[0], self.plan.pixels, array.shape[-1])
@@ -107,18 +115,26 @@ class _Chunks:
         )
 
     def product(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        """An einsum in which `k` is the kernel's leading axis: the batch, or nothing if shared."""
         return jnp.einsum(
-            subscripts.replace("k", "" if self.shared_kernel else "n"),
+            subscripts,
             a.astype(self.product_dtype),
             b.astype(self.product_dtype),
             precision=self.precision,
             preferred_element_type=self.wide,
         )
 
+    def as_rows(self, chunk: jax.Array) -> jax.Array:
+        """`(N, P, ...)` as `(kernels, rows, G, width)`: a shared kernel sees one tall matrix."""
+        (batch, size), kernels = chunk.shape[:2], self.kernel.shape[0]
+        rows = batch * size if kernels == 1 else size
+        return chunk.reshape(kernels, rows, self.groups, math.prod(chunk.shape[2:]) // self.groups)
+
+    def as_chunk(self, rows: jax.Array, size: int, *tail: int) -> jax.Array:
+        return rows.reshape(self.operands.x.shape[0], size, *tail)
+
 
 def _paste(whole: jax.Array, chunk: jax.Array, start: jax.Array) -> jax.Array:
-    chunk = chunk.reshape(*chunk.shape[:2], whole.shape[2]).astype(whole.dtype)
+    chunk = chunk.astype(whole.dtype)
     return jax.lax.dynamic_update_slice_in_dim(whole, chunk, start, 1, allow_negative_indices=False)
 
 
@@ -141,7 +157,8 @@ class _Forward(_Dense):
             columns = chunks.sample(start, size)
             if chunks.scoped:
                 columns = chunks.spread(columns, chunks.cut(operands.kernel_offsets, start, size))
-            return _paste(y, chunks.product("npgtc,ktcgf->npgf", columns, chunks.kernel), start)
+            rows = chunks.product("krgc,kcgf->krgf", chunks.as_rows(columns), chunks.kernel)
+            return _paste(y, chunks.as_chunk(rows, size, y.shape[2]), start)
 
         y = chunks.loop(step, chunks.zeros(operands.kernel.shape[-1], operands.x.dtype))
         return [y.reshape(y.shape[0], *self.plan.out_size, y.shape[2])]
@@ -163,11 +180,10 @@ class _Backward(_Dense):
         sample_backward = _ColumnsBackward(self.name, self.plan, wanted)
 
         def step(start: jax.Array, size: int, sums: Operands) -> Operands:
-            dy_chunk = chunks.cut(dy, start, size).reshape(
-                dy.shape[0], size, *chunks.kernel.shape[-2:]
-            )
-            d_columns = chunks.product("npgf,ktcgf->npgtc", dy_chunk, chunks.kernel)
-            d_samples = d_columns = d_columns.astype(dy.dtype)
+            dy_rows = chunks.as_rows(chunks.cut(dy, start, size))
+            d_columns = chunks.product("krgf,kcgf->krgc", dy_rows, chunks.kernel).astype(dy.dtype)
+            tail = (chunks.groups, chunks.cells, operands.kernel.shape[3])
+            d_samples = d_columns = chunks.as_chunk(d_columns, size, *tail)
             if chunks.scoped:
                 kernel_offsets = chunks.cut(operands.kernel_offsets, start, size)
                 shape = (dy.shape[0], size, 1, self.plan.taps, operands.x.shape[-1])
@@ -183,7 +199,7 @@ class _Backward(_Dense):
                 columns, pull_back = jax.vjp(lambda k: chunks.spread(samples, k), kernel_offsets)
                 (d_kernel_offsets,) = pull_back(d_columns)
             if want_kernel:
-                d_kernel += chunks.product("npgtc,npgf->ktcgf", columns, dy_chunk)
+                d_kernel += chunks.product("krgc,krgf->kcgf", chunks.as_rows(columns), dy_rows)
             per_tap = [
                 None if total is None else _paste(total, part, start)
                 for total, part in zip(sums[1:4], (d_offsets, d_mask, d_kernel_offsets), strict=True)

@@ -11,7 +11,7 @@ from jaxops._core.checks import accumulator
 from jaxops._core.primitive import Arrays, Item, Items, NativeOp, Shape, Size, call
 from jaxops.deform.shapes import Plan
 
-_LEAST_KERNEL_SUMS = 64  # float64 partial sums of d_kernel; also in xla_ffi/deform/cpu.cc
+_LEAST_KERNEL_SUMS = 64  # partial sums of d_kernel, in float64: see xla_ffi/deform/problem.h
 
 
 def gradient_types(operands: Items, wanted: tuple[bool, ...], shared_kernel: bool) -> Items:
@@ -53,7 +53,7 @@ class _Backward(PlannedOp):
         return gradient_types(operands[:5], self.wanted, self.shared_kernel)
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
-        if platform != "cpu" or not self.wanted[4]:
+        if not self.wanted[4] or (platform == "cuda" and operands[3] is None):
             return None
         kernels = math.prod(batch[:-1] if self.shared_kernel else batch)
         return jax.core.max_dim(kernels, _LEAST_KERNEL_SUMS) * (8 * math.prod(operands[4].shape))

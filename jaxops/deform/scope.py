@@ -1,5 +1,6 @@
 """Interpolation in a kernel's scope, for the paths that do it in JAX: the global and the dense."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
-from jaxops._core.primitive import Arrays
+from jaxops._core.primitive import Arrays, batchwise
 from jaxops.deform.shapes import Plan
 
 _EXACT = jax.lax.Precision.HIGHEST  # interpolation is sampling, so TF32 is never allowed
@@ -44,8 +45,13 @@ def _cell_shares(
     return shares.reshape(*shares.shape[:-2], scope[0] * scope[1])
 
 
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def per_image_kernels(plan: Plan, kernel_offsets: jax.Array, scope: jax.Array) -> jax.Array:
     """Resamples the scope with global kernel offsets, to `(N, KH, KW, C // G, F)`."""
+    return batchwise(functools.partial(_resample, plan), kernel_offsets, scope)
+
+
+def _resample(plan: Plan, kernel_offsets: jax.Array, scope: jax.Array) -> jax.Array:
     height, width, channels, features = scope.shape
     batch, groups, wide = kernel_offsets.shape[0], plan.feature_groups, accumulator(scope.dtype)
     shares = _cell_shares(plan, kernel_offsets[:, 0, 0], scope.shape, wide)

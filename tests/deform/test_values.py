@@ -53,7 +53,8 @@ def test_dense_path_in_several_chunks(path, chunk_bytes, monkeypatch):
     monkeypatch.setattr(dense, "_CHUNK_BYTES", dict.fromkeys(dense._CHUNK_BYTES, chunk_bytes))
     jax.clear_caches()
     case = on_path(path, shape=(2, 7, 11, 8), features=6)
-    assert "while" in jax.jit(case.function()).lower(case.arrays).as_text()
+    text = jax.jit(case.function()).lower(case.arrays).as_text()
+    assert "while" in text or text.count("optimization_barrier") > 1
     assert_close(case.run(), case.expected())
     jax.clear_caches()
 

@@ -26,9 +26,10 @@ constexpr bool is_float(DType dtype) {
   return dtype >= DType::kFloat16 && dtype <= DType::kFloat64;
 }
 
-constexpr int byte_width(DType dtype) {
-  constexpr int kWidths[] = {1, 2, 2, 4, 8, 4, 1};
-  return kWidths[static_cast<int>(dtype)];
+JAXOPS_HD constexpr int byte_width(DType dtype) {
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kFloat64 ? 8 : 1;
 }
 
 struct Float16 {
@@ -110,6 +111,10 @@ JAXOPS_HD Float16 narrow<Float16>(float value) {
 struct AnyFloats {
   const void* data;
   DType dtype;
+
+  JAXOPS_HD const void* address(int64_t index) const {
+    return static_cast<const char*>(data) + index * byte_width(dtype);
+  }
 
   template <typename Real>
   JAXOPS_HD Real load(int64_t index) const {

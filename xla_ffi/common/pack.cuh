@@ -37,18 +37,6 @@ __device__ __forceinline__ PackBits<T, N> load_bits(const T* address, unsigned w
   return bits;
 }
 
-// origin + index * bytes: one instruction for a 32-bit index.
-template <typename T, typename Index>
-__device__ __forceinline__ T* stepped(T* origin, Index index, Index bytes) {
-  uint64_t address = reinterpret_cast<uint64_t>(origin);
-  if constexpr (sizeof(Index) == 4) {
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(bytes), "l"(address));
-  } else {
-    address += index * bytes;
-  }
-  return reinterpret_cast<T*>(address);
-}
-
 template <typename T, int N>
 __device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(const PackBits<T, N>& bits) {
   Pack<Accumulator<T>, N> wide;
@@ -139,6 +127,19 @@ __device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
 #pragma unroll
   for (int i = 0; i < N; ++i) found |= values.at[i] != 0;
   return found;
+}
+
+// Hides how a pointer was made, so that the compiler keeps it whole rather than adding up its
+// parts again at each use.
+template <typename T>
+__device__ __forceinline__ T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Asks for the line at `address` ahead of its use.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 }  // namespace jaxops

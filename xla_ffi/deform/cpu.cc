@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kMaxSlice = 256;              // channels in flight, in arrays on the stack
 constexpr int64_t kWorkPerTask = 1 << 17;   // channel-taps
-constexpr int64_t kLeastKernelSums = 64;    // partial sums of d_kernel; also in depthwise.py
 
 // One item's arrays, restricted to `width` channels from `channel` on, all within one run.
 template <typename T>
@@ -192,6 +191,12 @@ void forward_pixels(const Problem& p, T* out, int64_t item, int64_t begin, int64
   });
 }
 
+template <typename Real>
+void add_slopes(const Interpolated<Real>& gradient, Real* pair) {
+  pair[0] += gradient.row_slope;
+  pair[1] += gradient.col_slope;
+}
+
 // `kernel_sum` is null unless d_kernel is wanted.
 template <typename T>
 void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int64_t item,
@@ -215,7 +220,6 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
       slice.cotangent(d_out, pixel.index, t, cotangent);
       const bool live = !tap.poisoned || std::any_of(cotangent, cotangent + slice.width,
                                                      [](Real value) { return value != 0; });
-      Corners<Real> image_dots{}, scope_dots{};
       if (columns || kernel_sum || d_kernel_offsets) {
         slice.sample(tap, tap.mask, sample);
         if (columns) slice.store(sample, columns, pixel.index, t);
@@ -226,22 +230,16 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
             p.kernel_offsets ? tap.scope : pixel_cell<Real>(0, t, 1, p.taps);
         slice.spread(cell, cell.inside, 1, sample, kernel_sum, p.cols.scope);
       }
-      if (d_kernel_offsets) scope_dots = slice.scope_dots(tap, sample);
+      if (d_kernel_offsets) {
+        const Interpolated<Real> d = scope_gradient(tap, slice.scope_dots(tap, sample), live);
+        add_slopes(d, d_kernel_offsets + 2 * slice.taps.scope_index(pixel.index, t));
+      }
       if (d_offsets || d_mask) {
         slice.weigh(tap, t, cotangent);
-        image_dots = slice.image_dots(tap, cotangent);
-      }
-      const TapGradient<Real> d = tap_gradient(tap, image_dots, scope_dots, live);
-      const int64_t index = slice.taps.offset_index(pixel.index, t);
-      if (d_mask) d_mask[index] += d.mask;
-      if (d_offsets) {
-        d_offsets[2 * index] += d.dy;
-        d_offsets[2 * index + 1] += d.dx;
-      }
-      if (d_kernel_offsets) {
-        Real* pair = d_kernel_offsets + 2 * slice.taps.scope_index(pixel.index, t);
-        pair[0] += d.scope_dy;
-        pair[1] += d.scope_dx;
+        const Interpolated<Real> d = image_gradient(tap, slice.image_dots(tap, cotangent), live);
+        const int64_t index = slice.taps.offset_index(pixel.index, t);
+        if (d_mask) d_mask[index] += d.value;
+        if (d_offsets) add_slopes(d, d_offsets + 2 * index);
       }
     }
   });
@@ -278,9 +276,9 @@ void gather(const Device& device, const Problem& p, const Gradients& g, Call& ca
   if (!g.d_kernel) return parallel_pixels(device, p, visit(nullptr));
 
   // Each kernel's pixels are cut into parts with a sum of their own, added up in a fixed order.
-  const int64_t size = int64_t{p.rows.scope} * p.cols.scope * p.channels;
+  const int64_t size = p.kernel_size();
   const int64_t items = p.items / g.kernel_items, pixels = items * p.pixels;
-  const int64_t parts = std::min(std::max<int64_t>(kLeastKernelSums / g.kernel_items, 1),
+  const int64_t parts = std::min(g.sums_per_kernel(),
                                  ceil_div(pixels, pixels_per_task(p)));
   const int64_t step = ceil_div(pixels, parts);
   double* sums = call.scratch<double>(g.kernel_items * parts * size);
@@ -309,12 +307,12 @@ void forward(const Device& device, const Problem& p, const Batched& out) {
   });
 }
 
-void gather_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
+void other_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
   dispatch_float(p.x.dtype, [&](auto element) { gather<decltype(element)>(device, p, g, call); });
 }
 
 // A task owns a band of rows of one item's d_x, so no two tasks write to the same place.
-void scatter_gradient(const Device& device, const Problem& p, const Gradients& g) {
+void input_gradient(const Device& device, const Problem& p, const Gradients& g) {
   const int64_t bands = std::min({ceil_div(device.threads(), p.items), int64_t{p.rows.size},
                                   ceil_div(p.pixels, pixels_per_task(p))});
   dispatch_float(p.x.dtype, [&](auto element) {

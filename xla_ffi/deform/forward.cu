@@ -9,12 +9,14 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTileWidthLog2 = 3;
 constexpr int kTileHeight = 64;
-constexpr int kPixels = 2;  // that a team takes at once; they share a fixed kernel's weights
-constexpr int kTeamRecords = kPixels * kTapsPerRound + 1;  // odd, to spread teams over the banks
 constexpr size_t kSharedBudget = 40 << 10;
 
+// As many as leave a thread the registers for the corners that it has in flight.
 template <typename V>
-__global__ void __launch_bounds__(kThreads, V::kWidth == 4 && !V::kScoped ? 4 : 3)
+constexpr int kResidentBlocks = V::kScoped && V::kDisplaced ? 2 : V::kScoped || V::kWidth != 4 ? 3 : 4;
+
+template <typename V>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<V>)
     forward_kernel(const __grid_constant__ Problem p, const Tiling tiling,
                    const __grid_constant__ Batched out) {
   using T = typename V::T;
@@ -28,37 +30,40 @@ __global__ void __launch_bounds__(kThreads, V::kWidth == 4 && !V::kScoped ? 4 : 
   TapRecord<V>* const records =
       dynamic_shared<TapRecord<V>>() + place.team * kTeamRecords;
 
-  walk_tile<kPixels>(p, tiling, place, [&](int row, int col) {
+  walk_tile(p, tiling, place, [&](int row, int col, int next_row) {
+    const int own = place.lane % kTeamPixels;  // the pixel whose taps this thread locates
+    if (tiling.pf && place.covers(p, next_row + own, col)) {
+      prefetch_taps<V>(taps, next_row + own, col, min(place.lane, p.taps - 1));
+    }
     const auto store = [&](int b, int tap, const Channels<V>& values) {
       if (place.has_channels && place.covers(p, row + b, col)) {
         store_pack(y.at(place.pixel(p, row + b, col), tap), values);
       }
     };
-    Channels<V> sums[kPixels] = {};
+    Channels<V> sums[kTeamPixels] = {};
     for (int first = 0; first < p.taps; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, p.taps - first);
-      const int own_row = row + place.lane % kPixels;
       __syncwarp();
 #pragma unroll 1
-      for (int k = place.lane; k < kPixels * count; k += 1 << tiling.lanes_log2) {
+      for (int k = place.lane; k < kTeamPixels * count; k += 1 << tiling.lanes_log2) {
         Tap<typename V::Real> tap{};
-        if (place.covers(p, own_row, col)) tap = locate<V>(taps, own_row, col, first + unsigned(k) / kPixels);
+        if (place.covers(p, row + own, col)) tap = locate<V>(taps, row + own, col, first + unsigned(k) / kTeamPixels);
         records[k] = TapRecord<V>::of(p, tap, tap.forward_scale());
       }
       __syncwarp();
 #pragma unroll 1
       for (int k = 0; k < count; ++k) {
-        TapRecord<V> record[kPixels];
-        Patch<V, V::kDisplaced> patch[kPixels];
+        TapRecord<V> record[kTeamPixels];
+        Patch<V, V::kDisplaced> patch[kTeamPixels];
 #pragma unroll
-        for (int b = 0; b < kPixels; ++b) {
-          record[b] = records[k * kPixels + b];
+        for (int b = 0; b < kTeamPixels; ++b) {
+          record[b] = records[k * kTeamPixels + b];
           patch[b].load(x, record[b].image());
         }
         Channels<V> weight;
         if constexpr (V::kFixed) weight = weights.fixed(first + k);
 #pragma unroll
-        for (int b = 0; b < kPixels; ++b) {
+        for (int b = 0; b < kTeamPixels; ++b) {
           if constexpr (V::kScoped) weight = weights.scoped(record[b]);
           if constexpr (V::kColumns) {
             store(b, first + k, patch[b].blend(record[b].image()));
@@ -71,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, V::kWidth == 4 && !V::kScoped ? 4 : 
       }
     }
 #pragma unroll
-    for (int b = 0; b < kPixels && !V::kColumns; ++b) store(b, 0, sums[b]);
+    for (int b = 0; b < kTeamPixels && !V::kColumns; ++b) store(b, 0, sums[b]);
   });
 }
 
@@ -80,11 +85,11 @@ __global__ void __launch_bounds__(kThreads, V::kWidth == 4 && !V::kScoped ? 4 : 
 void forward(const Device& device, const Problem& p, const Batched& out) {
   dispatch_variant<8>(p, {p.x, p.kernel, out}, [&](auto variant) {
     using V = decltype(variant);
-    Tiling tiling = Tiling::of_channels<V>(p, ceil_log2(kPixels), true);
+    Tiling tiling = Tiling::of_channels<V>(p, ceil_log2(kTeamPixels), true);
     int threads = knob("K_FT", kThreads);
     const auto shared = [&] { return (threads >> tiling.lanes_log2) * kTeamRecords * sizeof(TapRecord<V>); };
     while (shared() > kSharedBudget) threads /= 2;
-    tiling.set_walk(p, threads, kPixels, knob("K_FW", kTileWidthLog2), knob("K_FH", kTileHeight));
+    tiling.set_walk(p, threads, knob("K_FW", kTileWidthLog2), knob("K_FH", kTileHeight));
     launch(device, forward_kernel<V>, item_grid(tiling.blocks(), p.items), threads, shared(), p,
            tiling, out);
   });

@@ -1,11 +1,10 @@
-// Every gradient but d_x, in one kernel: parallel over items, output pixels and chunks of channels.
+// d_offsets, d_mask and a fixed kernel's gradient: parallel as the forward kernel is.
 //
-// It reads the corners as the forward kernel does. Their dot products with the cotangent are
-// summed over a team by shuffles, and the thread that located a tap turns them into its gradients.
-// Each thread sums a part of d_kernel in registers while it walks its tile: kTapsPerRound taps of
-// a fixed kernel, or a square window of a scope. A larger kernel takes one pass for each part.
-#include "deform/record.cuh"
-#include "deform/tiling.cuh"
+// The corners' dot products with the cotangent are summed over a team by shuffles, and the thread
+// that located a tap turns them into its gradients. Each thread sums kTapsPerRound taps of d_kernel
+// in registers while it walks its tile; a larger kernel takes several passes.
+#include "deform/scope.cuh"
+#include "deform/team.cuh"
 #include "deform/variant.cuh"
 
 namespace jaxops::deform {
@@ -14,100 +13,42 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kTileWidthLog2 = 3;
 constexpr int kTileHeight = 64;
-constexpr int kLeastLanesLog2 = 2;  // one thread for each corner
-constexpr int kWindow = 4;          // the side of the scope's part
 
 template <typename V>
-constexpr int kKernelCells = V::kScoped ? kWindow * kWindow : V::kFixed ? kTapsPerRound : 1;
-
-// The pixels that a team takes at once. A scope's sums leave registers for one.
-template <typename V>
-constexpr int kTeamPixels = V::kScoped ? 1 : 2;
-// Odd, to spread teams over the banks.
-template <typename V>
-constexpr int kTeamSlots = kTeamPixels<V> * kTapsPerRound | 1;
-
-// What a team keeps in shared memory for one tap.
-template <typename V, bool = V::kScoped>
 struct Slot {
   TapRecord<V> record;
-  Corners<typename V::Real> image_dots;
+  Corners<typename V::Real> dots;
 };
 
+// Adds the block's sums for `count` taps to d_kernel.
 template <typename V>
-struct Slot<V, true> : Slot<V, false> {
-  Corners<typename V::Real> scope_dots;
-  // The tap's weight on the window's cell (a, b) is row_shares.at[a] * col_shares.at[b].
-  Pack<typename V::Real, kWindow> row_shares, col_shares;
-};
-
-template <typename Real>
-__device__ Pack<Real, kWindow> shares(int cell, Real fraction) {
-  Pack<Real, kWindow> weights;
-#pragma unroll
-  for (int a = 0; a < kWindow; ++a) weights.at[a] = cell == a ? 1 - fraction : cell == a - 1 ? fraction : 0;
-  return weights;
-}
-
-// Sums four numbers over a team in three or four shuffles: at each step a thread keeps half of
-// its numbers and hands over the rest. Thread k < 4 of the team gets the sum of number k.
-template <typename Real>
-__device__ __forceinline__ Real team_sums(const Corners<Real>& v, int lane, int lanes_log2) {
-  const bool odd = lane & 1, upper = lane & 2;
-  const Real low =
-      (odd ? v.at[1] : v.at[0]) + __shfl_xor_sync(kWholeWarp, odd ? v.at[0] : v.at[1], 1);
-  const Real high =
-      (odd ? v.at[3] : v.at[2]) + __shfl_xor_sync(kWholeWarp, odd ? v.at[2] : v.at[3], 1);
-  const Real sum = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, 2);
-  const Real other = __shfl_xor_sync(kWholeWarp, sum, 4);
-  return lanes_log2 > 2 ? sum + other : sum;
-}
-
-// Chunks that share a group add their parts of its gradient.
-template <typename Real, int N>
-__device__ void put(Real* address, const Pack<Real, N>& values, bool shared) {
-  if (shared) return atomic_add_pack(address, values);
-  __builtin_assume(__isGlobal(address));
-#pragma unroll
-  for (int i = 0; i < N; ++i) address[i] = values.at[i];
-}
-
-struct Sharing {
-  bool offset_groups, scope_groups;
-};
-
-// Adds the block's sums to d_kernel. `cell_index` gives a cell's place there, or -1.
-template <typename V, typename CellIndex>
 __device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Place<V>& place,
-                                Channels<V> (&sums)[kKernelCells<V>], typename V::Real* d_kernel,
-                                CellIndex&& cell_index) {
+                                const Channels<V> (&sums)[kTapsPerRound], int count,
+                                typename V::Real* d_kernel) {
   // Threads this far apart hold the same channels.
-  const int period = 1 << (tiling.lanes_log2 + tiling.chunks_log2);
+  const int period_log2 = tiling.lanes_log2 + tiling.chunks_log2, period = 1 << period_log2;
   __shared__ Channels<V> partial[kThreads];
 #pragma unroll
-  for (int cell = 0; cell < kKernelCells<V>; ++cell) {
-    const int64_t index = cell_index(cell);
-    if (index < 0) continue;
+  for (int k = 0; k < kTapsPerRound; ++k) {
     __syncthreads();
-    partial[threadIdx.x] = sums[cell];
+    partial[threadIdx.x] = sums[k];
     __syncthreads();
-    if (threadIdx.x / period != cell % (kThreads / kWarpSize) || !place.has_channels) continue;
+    if (threadIdx.x >= period || !place.has_channels || k >= count) continue;
     Channels<V> total{};
-#pragma unroll 1
-    for (int thread = threadIdx.x % period; thread < kThreads; thread += period) {
+#pragma unroll 4
+    for (int thread = threadIdx.x; thread < kThreads; thread += period) {
       add_product(total, typename V::Real{1}, partial[thread]);
     }
-    atomic_add_pack(d_kernel + index * p.channels + place.channel, total);
+    atomic_add_pack(d_kernel + int64_t{k} * p.channels + place.channel, total);
   }
 }
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
     gather_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                  const Tiling tiling, const Sharing sharing) {
+                  const Tiling tiling, const PerTapResult d_offsets, const PerTapResult d_mask) {
   using T = typename V::T;
   using Real = typename V::Real;
-  constexpr int kPixels = kTeamPixels<V>;
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const Place<V> place(p, tiling, item);
@@ -116,29 +57,24 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
   const Weights<V> weights(p, item, place.channel);
   const Output<V, const T> d_out(p, g.d_out.item<const T>(item), place.channel);
   const Output<V, T> columns(p, g.clean_columns.own_item<T>(item), place.channel);
-  Slot<V>* const slots = dynamic_shared<Slot<V>>() + place.team * kTeamSlots<V>;
+  Slot<V>* const slots = dynamic_shared<Slot<V>>() + place.team * kTeamRecords;
   const int lanes = 1 << tiling.lanes_log2;
-  const auto team_any = [&](bool value) {
-    const unsigned votes = __ballot_sync(kWholeWarp, value);
-    return (votes >> (threadIdx.x % kWarpSize - place.lane) & ((1u << lanes) - 1)) != 0;
-  };
-
   const int first_tap = V::kFixed ? place.pass * kTapsPerRound : 0;
   const int end_tap = V::kFixed ? min(first_tap + kTapsPerRound, p.taps) : p.taps;
-  const int windows_across = (p.cols.scope + kWindow - 1) / kWindow;
-  const int window_top = place.pass / windows_across * kWindow;
-  const int window_left = place.pass % windows_across * kWindow;
-  const bool writes_taps = V::kFixed || place.pass == 0;
-  Channels<V> kernel_sums[kKernelCells<V>] = {};
+  Channels<V> kernel_sums[kTapsPerRound] = {};
 
-  walk_tile<kPixels>(p, tiling, place, [&](int row, int col) {
+  walk_tile(p, tiling, place, [&](int row, int col, int next_row) {
     // This thread locates, and later finishes, every `lanes`-th slot: all of one pixel.
-    const int own_row = row + place.lane % kPixels;
-    const bool own_covered = place.covers(p, own_row, col);
-    bool active[kPixels];
-    Channels<V> cotangents[kPixels];
+    const int own = place.lane % kTeamPixels;
+    const bool own_covered = place.covers(p, row + own, col);
+    if (tiling.pf && place.covers(p, next_row + own, col)) {
+      prefetch_taps<V>(taps, next_row + own, col, min(first_tap + place.lane, p.taps - 1));
+      if (!V::kColumns) prefetch(d_out.at(place.pixel(p, next_row + own, col)));
+    }
+    bool active[kTeamPixels];
+    Channels<V> cotangents[kTeamPixels];
 #pragma unroll
-    for (int b = 0; b < kPixels; ++b) {
+    for (int b = 0; b < kTeamPixels; ++b) {
       active[b] = place.has_channels && place.covers(p, row + b, col);
       if constexpr (!V::kColumns) {
         cotangents[b] = load_pack<V::kWidth>(d_out.at(place.pixel(p, row + b, col)), active[b]);
@@ -148,31 +84,28 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
 #pragma unroll 1
-      for (unsigned s = place.lane; s < kPixels * count; s += lanes) {
+      for (unsigned s = place.lane; s < kTeamPixels * count; s += lanes) {
         Tap<Real> tap{};
-        if (own_covered) tap = locate<V>(taps, own_row, col, first + s / kPixels);
+        if (own_covered) tap = locate<V>(taps, row + own, col, first + s / kTeamPixels);
         slots[s].record = TapRecord<V>::of(p, tap, tap.mask);
-        if constexpr (V::kScoped) {
-          const Cell<Real> cell = tap.scope.inside ? tap.scope : Cell<Real>{};
-          slots[s].row_shares = shares(cell.row - window_top, cell.down);
-          slots[s].col_shares = shares(cell.col - window_left, cell.right);
-        }
       }
       __syncwarp();
 
       unsigned live = 0;  // bit k: tap k of this thread's own pixel has a non-zero cotangent
       const auto note_live = [&](int b, unsigned bits) {
-        if (team_any(any_nonzero(cotangents[b])) && b == place.lane % kPixels) live |= bits;
+        const unsigned votes = __ballot_sync(kWholeWarp, any_nonzero(cotangents[b]));
+        const unsigned team_votes = votes >> (threadIdx.x % kWarpSize - place.lane) & ((1 << lanes) - 1);
+        if (team_votes && b == own) live |= bits;
       };
 #pragma unroll
-      for (int b = 0; b < kPixels && !V::kColumns; ++b) note_live(b, ~0u);
+      for (int b = 0; b < kTeamPixels && !V::kColumns; ++b) note_live(b, ~0u);
 
-      const auto gather_tap = [&](int k, Channels<V>& fixed_sum) {
-        TapRecord<V> record[kPixels];
-        Patch<V, V::kDisplaced> patch[kPixels];
+      const auto gather_tap = [&](int k, Channels<V>& kernel_sum) {
+        TapRecord<V> record[kTeamPixels];
+        Patch<V, V::kDisplaced> patch[kTeamPixels];
 #pragma unroll
-        for (int b = 0; b < kPixels; ++b) {
-          record[b] = slots[k * kPixels + b].record;
+        for (int b = 0; b < kTeamPixels; ++b) {
+          record[b] = slots[k * kTeamPixels + b].record;
           patch[b].load(x, record[b].image());
           if constexpr (V::kColumns) {
             cotangents[b] =
@@ -181,35 +114,24 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
         }
         Channels<V> weight;
         if constexpr (V::kFixed) weight = weights.fixed(first + k);
+        Corners<Real> dots[kTeamPixels];
 #pragma unroll
-        for (int b = 0; b < kPixels; ++b) {
-          Slot<V>& slot = slots[k * kPixels + b];
+        for (int b = 0; b < kTeamPixels; ++b) {
           const Channels<V> sample = patch[b].blend(record[b].image());
-          Channels<V> weighted = cotangents[b];
           if constexpr (V::kColumns) {
             note_live(b, 1u << k);
             if (g.clean_columns && active[b]) {
               store_pack(columns.at(place.pixel(p, row + b, col), first + k), sample);
             }
-          } else if constexpr (V::kFixed) {
-            add_product(fixed_sum, cotangents[b], sample);
-            weighted = weighted * weight;
-          } else if constexpr (V::kScoped) {
-            const Channels<V> term = cotangents[b] * sample;
-            const Patch<V> scope = weights.patch(record[b]);
-            const auto row_shares = slot.row_shares, col_shares = slot.col_shares;
-#pragma unroll
-            for (int cell = 0; cell < kKernelCells<V>; ++cell) {
-              add_product(kernel_sums[cell],
-                          row_shares.at[cell / kWindow] * col_shares.at[cell % kWindow], term);
-            }
-            const Real sum = team_sums(scope.dots(term), place.lane, tiling.lanes_log2);
-            if (place.lane < 4) slot.scope_dots.at[place.lane] = sum;
-            if (!V::kDisplaced && !g.d_mask) continue;
-            weighted = weighted * scope.blend(record[b].scope());
           }
-          const Real sum = team_sums(patch[b].dots(weighted), place.lane, tiling.lanes_log2);
-          if (place.lane < 4) slot.image_dots.at[place.lane] = sum;
+          if constexpr (V::kFixed) add_product(kernel_sum, cotangents[b], sample);
+          if constexpr (V::kScoped) weight = weights.scoped(record[b]);
+          dots[b] = patch[b].dots(V::kFixed || V::kScoped ? cotangents[b] * weight : cotangents[b]);
+        }
+#pragma unroll
+        for (int b = 0; b < kTeamPixels; ++b) {
+          const Real sum = team_sums(dots[b], place.lane, tiling.lanes_log2);
+          if (place.lane < 4) slots[k * kTeamPixels + b].dots.at[place.lane] = sum;
         }
       };
       if constexpr (V::kFixed) {
@@ -224,68 +146,42 @@ __global__ void __launch_bounds__(kThreads, V::kScoped ? 3 : 4)
       }
       __syncwarp();
 
-      if (!own_covered || !writes_taps) continue;
-      const auto pixel = place.pixel(p, own_row, col);
 #pragma unroll 1
-      for (unsigned s = place.lane; s < kPixels * count; s += lanes) {
-        const int k = s / kPixels;
-        Corners<Real> scope_dots{};
-        if constexpr (V::kScoped) scope_dots = slots[s].scope_dots;
-        const TapGradient<Real> d =
-            tap_gradient(slots[s].record.tap(), slots[s].image_dots, scope_dots, live >> k & 1);
-        const int64_t index = taps.offset_index(pixel, first + k);
-        if (g.d_mask) {
-          put<Real, 1>(g.d_mask.own_item<Real>(item) + index, {d.mask}, sharing.offset_groups);
-        }
-        if (V::kDisplaced && g.d_offsets) {
-          put<Real, 2>(g.d_offsets.own_item<Real>(item) + 2 * index, {d.dy, d.dx}, sharing.offset_groups);
-        }
-        if (V::kScoped && g.d_kernel_offsets) {
-          put<Real, 2>(g.d_kernel_offsets.own_item<Real>(item) + 2 * taps.scope_index(pixel, first + k),
-              {d.scope_dy, d.scope_dx}, sharing.scope_groups);
-        }
+      for (unsigned s = place.lane; own_covered && s < kTeamPixels * count; s += lanes) {
+        const int k = s / kTeamPixels;
+        const CellRecord<V> image = slots[s].record.image();
+        const Tap<Real> tap{image.cell(), {}, image.scale, image.poisoned()};
+        const Interpolated<Real> d = image_gradient(tap, slots[s].dots, live >> k & 1);
+        const int64_t index = taps.offset_index(place.pixel(p, row + own, col), first + k);
+        d_mask.put<V, 1>(item, index, {d.value});
+        if (V::kDisplaced) d_offsets.put<V, 2>(item, index, {d.row_slope, d.col_slope});
       }
     }
   });
 
-  if constexpr (V::kFixed || V::kScoped) {
-    if (!g.d_kernel) return;
-    add_kernel_sums<V>(p, tiling, place, kernel_sums, g.d_kernel.item<Real>(item),
-                       [&](int cell) -> int64_t {
-                         if (V::kFixed) return first_tap + cell < p.taps ? first_tap + cell : -1;
-                         const int a = window_top + cell / kWindow, b = window_left + cell % kWindow;
-                         const bool inside = a < p.rows.scope && b < p.cols.scope;
-                         return inside ? int64_t{a} * p.cols.scope + b : -1;
-                       });
+  if (V::kFixed && g.d_kernel) {
+    add_kernel_sums(p, tiling, place, kernel_sums, end_tap - first_tap,
+                    g.d_kernel.item<Real>(item) + int64_t{first_tap} * p.channels);
   }
 }
 
 }  // namespace
 
-void gather_gradients(const Device& device, const Problem& p, const Gradients& g, Call&) {
-  dispatch_variant<4>(p, {p.x, p.kernel, g.d_out, g.d_kernel, g.clean_columns}, [&](auto variant) {
+void other_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
+  if (p.weighting == Weighting::kScope) {
+    if (g.d_kernel || g.d_kernel_offsets) scope_gradients(device, p, g, call);
+    if (!g.d_offsets && !g.d_mask) return;
+  }
+  const auto packed = {p.x, p.kernel, g.d_out, g.d_offsets, g.d_kernel, g.clean_columns};
+  dispatch_variant<4>(p, packed, [&](auto variant) {
     using V = decltype(variant);
-    Tiling tiling = Tiling::of_channels<V>(p, kLeastLanesLog2, true);
-    int64_t passes = V::kFixed ? ceil_div(p.taps, kTapsPerRound) : 1;
-    if (V::kScoped && g.d_kernel) {
-      passes = ceil_div(p.rows.scope, kWindow) * ceil_div(p.cols.scope, kWindow);
-    }
-    require(passes <= INT32_MAX, "the kernel needs ", passes, " passes, more than a grid holds");
-    tiling.passes = Divisor(passes);
-    tiling.set_walk(p, kThreads, kTeamPixels<V>, knob("K_GW", kTileWidthLog2), knob("K_GH", kTileHeight));
-
-    const int chunks = tiling.chunk_blocks.value() << tiling.chunks_log2;
-    const Sharing sharing{chunks > p.offset_groups, chunks > p.scope_groups};
-    const auto zero_if = [&](bool shared, const Batched& result) {
-      if (shared && result) device.zero(result.data, p.items * result.bytes_per_item);
-    };
-    zero_if(sharing.offset_groups, g.d_offsets);
-    zero_if(sharing.offset_groups, g.d_mask);
-    zero_if(sharing.scope_groups, g.d_kernel_offsets);
-
-    const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamSlots<V> * sizeof(Slot<V>);
+    Tiling tiling = Tiling::of_channels<V>(p, kLeastSummingLanesLog2, true);
+    tiling.passes = Divisor(V::kFixed ? ceil_div(p.taps, kTapsPerRound) : 1);
+    tiling.set_walk(p, kThreads, knob("K_GW", kTileWidthLog2), knob("K_GH", kTileHeight));
+    const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamRecords * sizeof(Slot<V>);
     launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads, shared, p, g,
-           tiling, sharing);
+           tiling, PerTapResult(device, p, tiling, g.d_offsets, p.offset_groups),
+           PerTapResult(device, p, tiling, g.d_mask, p.offset_groups));
   });
 }
 

@@ -145,8 +145,8 @@ void run_forward(const Device& device, const Call& call, const Problem& p, const
 
 void run_backward(const Device& device, Call& call, const Problem& p, const Gradients& g) {
   if (p.items == 0 || p.pixels == 0) return;
-  if (g.d_x) scatter_gradient(device, p, g);
-  if (g.needs_gather()) gather_gradients(device, p, g, call);
+  if (g.d_x) input_gradient(device, p, g);
+  if (g.has_others()) other_gradients(device, p, g, call);
 }
 
 // (x, offsets?, mask?, kernel_offsets?, kernel?) -> y
@@ -165,7 +165,7 @@ void depthwise_bwd(const Device& device, Call& call) {
                            .optional_view(wide, per_tap_shape(p, p.scope_groups, 2));
   const Buffer d_kernel = gradient_of(call, 4, "d_kernel");
   g.d_kernel = d_kernel.optional_sum(wide, {p.rows.scope, p.cols.scope, p.channels});
-  g.kernel_items = d_kernel.bytes() / byte_width(wide) / p.rows.scope / p.cols.scope / p.channels;
+  g.kernel_items = g.d_kernel ? d_kernel.bytes() / byte_width(wide) / p.kernel_size() : 0;
   device.zero(g.d_x.data, call.result(0, "d_x").bytes());
   device.zero(g.d_kernel.data, d_kernel.bytes());
   run_backward(device, call, p, g);

@@ -55,6 +55,8 @@ struct Problem {
     return int64_t{column_width.divide(channel)} * (taps - 1) * column_width.value() + channel;
   }
 
+  int64_t kernel_size() const { return int64_t{rows.scope} * cols.scope * channels; }
+
   JAXOPS_HD int64_t first_pixel(int64_t item) const {
     if (!start) return 0;
     const int64_t last = int64_t{rows.out_size} * cols.out_size - pixels;
@@ -73,16 +75,18 @@ struct Gradients {
   int64_t kernel_items;   // how many kernels d_kernel holds
   Batched clean_columns;  // kColumns: the columns again, with 0 for poisoned taps
 
-  bool needs_gather() const {
+  // How many partial sums of each kernel the scratch has room for, in float64: see depthwise.py.
+  int64_t sums_per_kernel() const { return kernel_items && kernel_items < 64 ? 64 / kernel_items : 1; }
+
+  bool has_others() const {
     return d_offsets || d_mask || d_kernel_offsets || d_kernel || clean_columns;
   }
 };
 
 // Each back end defines these three. None is called for an empty problem.
 void forward(const Device& device, const Problem& problem, const Batched& out);
-// Everything but d_x: the gradients that gather from x as the forward pass does.
-void gather_gradients(const Device& device, const Problem& problem, const Gradients& gradients,
-                      Call& call);
-void scatter_gradient(const Device& device, const Problem& problem, const Gradients& gradients);
+void input_gradient(const Device& device, const Problem& problem, const Gradients& gradients);
+void other_gradients(const Device& device, const Problem& problem, const Gradients& gradients,
+                     Call& call);
 
 }  // namespace jaxops::deform

@@ -7,9 +7,6 @@
 
 namespace jaxops::deform {
 
-// Kernels keep this many taps of a pixel at a time, and take larger windows in several rounds.
-constexpr int kTapsPerRound = 9;
-
 template <typename V>
 struct alignas(V::kWidth == 1 ? 8 : 16) CellRecord {
   using Real = typename V::Real;
@@ -28,9 +25,16 @@ struct alignas(V::kWidth == 1 ? 8 : 16) CellRecord {
   // The place of the bottom right corner, which is never negative.
   __device__ Index index() const { return word >> kFlagBits; }
   __device__ unsigned inside() const { return word & 15; }
+  __device__ bool poisoned() const { return word & kPoisoned; }
   __device__ Corners<Real> weights() const { return corner_weights(down, right, scale); }
   __device__ Cell<Real> cell() const { return {0, 0, inside(), down, right}; }
 };
+
+// The address `packs` vectors after `origin`. With a 32-bit index it takes one instruction.
+template <typename V, typename Element>
+__device__ __forceinline__ Element* advance(Element* origin, typename V::Index packs) {
+  return origin + uint64_t{packs} * V::kWidth;
+}
 
 // A thread's channels in an (H, W, C) array.
 template <typename V, typename Element>
@@ -39,17 +43,17 @@ class Plane {
   using Index = typename V::Index;
 
   __device__ Plane(Element* data, int width, int channels, int channel)
-      : bottom_(data + channel - channels),
-        top_(bottom_ - int64_t{width} * channels),
-        pixel_bytes_(channels * sizeof(Element)) {}
+      : origin_(opaque(data + channel - (width + int64_t{1}) * channels)),
+        pixel_(channels / V::kWidth),
+        row_(pixel_ * width) {}
 
   __device__ Element* corner(Index index, int k) const {
-    return stepped<Element, Index>(k & 2 ? bottom_ : top_, index + (k & 1), pixel_bytes_);
+    return advance<V>(origin_, index * pixel_ + (k & 1 ? pixel_ : 0) + (k & 2 ? row_ : 0));
   }
 
  private:
-  Element *bottom_, *top_;  // the left corners of the cell with index 0, which lie outside
-  Index pixel_bytes_;
+  Element* origin_;    // the first corner of the cell with index 0, which lies outside
+  Index pixel_, row_;  // in vectors
 };
 
 // A thread's channels in the output or its cotangent.
@@ -59,18 +63,17 @@ class Output {
   using Index = typename V::Index;
 
   __device__ Output(const Problem& p, Element* data, int channel)
-      : data_(data + (V::kColumns ? p.out_channel_offset(channel) : channel)),
-        pixel_bytes_((V::kColumns ? Index(p.taps) : 1) * p.channels * sizeof(Element)),
-        tap_bytes_(p.column_width.value() * sizeof(Element)) {}
+      : data_(opaque(data + (V::kColumns ? p.out_channel_offset(channel) : channel))),
+        pixel_(Index(V::kColumns ? p.taps : 1) * (p.channels / V::kWidth)),
+        tap_(V::kColumns ? p.column_width.value() / V::kWidth : 0) {}
 
   __device__ Element* at(Index pixel, int tap = 0) const {
-    Element* const first = stepped(data_, pixel, pixel_bytes_);
-    return V::kColumns ? stepped<Element, Index>(first, tap, tap_bytes_) : first;
+    return advance<V>(data_, pixel * pixel_ + tap * tap_);
   }
 
  private:
   Element* data_;
-  Index pixel_bytes_, tap_bytes_;
+  Index pixel_, tap_;  // in vectors
 };
 
 template <typename V>
@@ -123,8 +126,8 @@ struct TapRecord {
                                  typename V::Real scale) {
     TapRecord record;
     record.cells[0] = CellRecord<V>::of(tap.image, p.cols.size, scale);
-    if (tap.poisoned) record.cells[0].word = CellRecord<V>::kPoisoned;
     if constexpr (V::kScoped) record.cells[1] = CellRecord<V>::of(tap.scope, p.cols.scope, 1);
+    for (CellRecord<V>& cell : record.cells) cell.word = tap.poisoned ? CellRecord<V>::kPoisoned : cell.word;
     return record;
   }
 
@@ -134,18 +137,18 @@ struct TapRecord {
     record.scale = 1;
     return record;
   }
-
-  // The tap again, but for its cells' rows and columns.
-  __device__ Tap<typename V::Real> tap() const {
-    return {image().cell(), scope().cell(), image().scale,
-            (image().word & CellRecord<V>::kPoisoned) != 0};
-  }
 };
 
 template <typename V>
 __device__ __forceinline__ Tap<typename V::Real> locate(const TapLocator& taps, int row, int col,
                                                         int tap) {
   return taps.locate<typename V::Real>(row, col, tap, V::kDisplaced, V::kScoped);
+}
+
+template <typename V>
+__device__ __forceinline__ void prefetch_taps(const TapLocator& taps, int row, int col, int tap) {
+  taps.for_each_input(row, col, tap, V::kDisplaced, V::kScoped,
+                      [](const void* address) { prefetch(address); });
 }
 
 // A thread's channels of the kernel array.
@@ -159,7 +162,7 @@ class Weights {
       : Weights(p, p.kernel.item<const T>(item), channel) {}
 
   __device__ Channels<V> fixed(int tap) const {
-    return load_pack<V::kWidth>(stepped<const T, Index>(fixed_, tap, tap_bytes_));
+    return load_pack<V::kWidth>(advance<V>(fixed_, tap * tap_));
   }
 
   __device__ Patch<V> patch(const TapRecord<V>& record) const {
@@ -175,12 +178,12 @@ class Weights {
  private:
   __device__ Weights(const Problem& p, const T* kernel, int channel)
       : scope_(kernel, p.cols.scope, p.channels, channel),
-        fixed_(kernel + channel),
-        tap_bytes_(p.channels * sizeof(T)) {}
+        fixed_(opaque(kernel + channel)),
+        tap_(p.channels / V::kWidth) {}
 
   Plane<V, const T> scope_;
   const T* fixed_;
-  Index tap_bytes_;
+  Index tap_;  // in vectors
 };
 
 }  // namespace jaxops::deform

@@ -101,33 +101,48 @@ class TapLocator {
     return t;
   }
 
+  // Calls visit(address) for each value that `locate` would read.
+  template <typename Visit>
+  JAXOPS_HD void for_each_input(int out_row, int out_col, int tap, bool displaced, bool scoped,
+                                Visit&& visit) const {
+    const int64_t pixel = int64_t{out_row} * p_.cols.out_size + out_col;
+    if (p_.mask) visit(mask_.address(offset_index(pixel, tap)));
+    if (displaced) visit(offsets_.address(2 * offset_index(pixel, tap)));
+    if (scoped) visit(kernel_offsets_.address(2 * scope_index(pixel, tap)));
+  }
+
  private:
   const Problem& p_;
   AnyFloats offsets_, mask_, kernel_offsets_;
   int offset_group_, scope_group_;
 };
 
+// A tap's term is linear in the corners of either of its cells. So its gradients follow from
+// interpolating, in their place, the corners' dot products over the channels with the other factors.
+// `live` says whether the cotangent g is non-zero in any of those channels.
 template <typename Real>
-struct TapGradient {
-  Real dy, dx, mask, scope_dy, scope_dx;
-};
-
-// With g the cotangent, w the weight and s the masked sample, all summed over channels:
-// image_dots[k] is the sum of g w x[corner k], and scope_dots[k] that of g s kernel[corner k].
-// Both are linear in the corners, so interpolating them gives the gradients. `live` says whether
-// any g is non-zero.
-template <typename Real>
-JAXOPS_HD TapGradient<Real> tap_gradient(const Tap<Real>& tap, const Corners<Real>& image_dots,
-                                         const Corners<Real>& scope_dots, bool live) {
-  if (tap.poisoned) {
-    const Real all = live ? std::numeric_limits<Real>::quiet_NaN() : 0;
-    return {all, all, all, all, all};
+JAXOPS_HD Interpolated<Real> cell_gradient(const Cell<Real>& cell, const Corners<Real>& dots,
+                                           Real scale, bool poisoned, bool live) {
+  if (!cell.inside) {
+    const Real all = poisoned && live ? std::numeric_limits<Real>::quiet_NaN() : 0;
+    return {all, all, all};
   }
-  if (!tap.image.inside) return {};
-  const Interpolated<Real> image = interpolate(tap.image, image_dots);
-  const Interpolated<Real> scope = interpolate(tap.scope, scope_dots);
-  return {tap.mask * image.row_slope, tap.mask * image.col_slope, image.value, scope.row_slope,
-          scope.col_slope};
+  const Interpolated<Real> at = interpolate(cell, dots);
+  return {at.value, scale * at.row_slope, scale * at.col_slope};
+}
+
+// The gradients of the mask and of (dy, dx), from dots[k] = sum(g * weight * x[corner k]).
+template <typename Real>
+JAXOPS_HD Interpolated<Real> image_gradient(const Tap<Real>& tap, const Corners<Real>& dots,
+                                            bool live) {
+  return cell_gradient(tap.image, dots, tap.mask, tap.poisoned, live);
+}
+
+// The gradient of the kernel offset as slopes, from dots[k] = sum(g * sample * kernel[corner k]).
+template <typename Real>
+JAXOPS_HD Interpolated<Real> scope_gradient(const Tap<Real>& tap, const Corners<Real>& dots,
+                                            bool live) {
+  return cell_gradient(tap.scope, dots, Real{1}, tap.poisoned, live);
 }
 
 }  // namespace jaxops::deform

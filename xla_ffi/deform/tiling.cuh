@@ -13,6 +13,12 @@ namespace jaxops::deform {
 
 inline int knob(const char* name, int value) { const char* s = getenv(name); return s ? atoi(s) : value; }  // KNOB
 
+// Kernels keep this many taps of a pixel at a time, and take larger windows in several rounds.
+constexpr int kTapsPerRound = 9;
+// A team that walks a tile takes this many pixels at once; they share a fixed kernel's weights.
+constexpr int kTeamPixels = 2;
+// Its room for their records. An odd number spreads the teams over the banks.
+constexpr int kTeamRecords = kTeamPixels * kTapsPerRound + 1;
 constexpr int kMaxLanesLog2 = 3;
 constexpr int kCacheLineBytes = 128;
 
@@ -23,10 +29,12 @@ struct Tiling {
   Divisor chunks_per_run, chunk_blocks, tiles_across;
   Divisor passes;  // blocks that share a tile and its chunks, for the kernel to tell apart
   int tiles_down;
+  int pf;  // KNOB
 
   template <typename V>
   static Tiling of_channels(const Problem& p, int least_lanes_log2, bool fill_lines) {
     Tiling t{};
+    t.pf = knob("K_PF", 1);  // KNOB
     t.lanes_log2 = std::clamp(ceil_log2(p.run / V::kWidth), least_lanes_log2, kMaxLanesLog2);
     t.chunks_per_run = Divisor(ceil_div(p.run, V::kWidth << t.lanes_log2));
     const int chunks = p.channels / p.run * t.chunks_per_run.value();
@@ -54,13 +62,13 @@ struct Tiling {
 
   // For kernels whose teams each walk down one column of the tile. Tiles are as tall as they can
   // be while every multiprocessor still gets several blocks.
-  void set_walk(const Problem& p, int threads, int team_pixels, int max_width_log2, int max_height) {
+  void set_walk(const Problem& p, int threads, int max_width_log2, int max_height) {
     const int blocks_wanted = knob("K_BLOCKS", 12) * device_attribute(cudaDevAttrMultiProcessorCount);
     const int pixels_log2 = ceil_log2(threads) - lanes_log2 - chunks_log2;
     const int rows = rows_covered(p);
-    const int tile_width_log2 = std::min({std::max(max_width_log2, pixels_log2 - ceil_log2(ceil_div(rows, team_pixels))),
+    const int tile_width_log2 = std::min({std::max(max_width_log2, pixels_log2 - ceil_log2(ceil_div(rows, kTeamPixels))),
                                           ceil_log2(p.cols.out_size), pixels_log2});
-    const int step = team_pixels << (pixels_log2 - tile_width_log2);
+    const int step = kTeamPixels << (pixels_log2 - tile_width_log2);
     for (int most = std::max(max_height, step);; most /= 2) {
       set_tile(p, tile_width_log2, ceil_div(ceil_div(rows, ceil_div(rows, most)), step) * step);
       if (most <= step || blocks() * p.items >= blocks_wanted) return;
@@ -105,20 +113,21 @@ struct Place {
   }
 };
 
-// Walks a team down its column of the tile, `pixels` rows at a time: visit(first row, col).
+// Walks a team down its column of the tile, kTeamPixels rows at a time, and calls
+// visit(first row, col, first row of the next call).
 // All threads of a warp make the same calls, so `visit` may use whole-warp operations.
-template <int pixels, typename V, typename Visit>
+template <typename V, typename Visit>
 __device__ __forceinline__ void walk_tile(const Problem& p, const Tiling& t, const Place<V>& place,
                                           Visit&& visit) {
   const int slot = place.team >> t.chunks_log2;
-  const int step = pixels * (blockDim.x >> (t.lanes_log2 + t.chunks_log2 + t.width_log2));
+  const int step = kTeamPixels * (blockDim.x >> (t.lanes_log2 + t.chunks_log2 + t.width_log2));
   const int col = place.left + (slot & ((1 << t.width_log2) - 1));
   for (int down = 0; down < t.height; down += step) {
-    const int row = place.top + down + pixels * (slot >> t.width_log2);
+    const int row = place.top + down + kTeamPixels * (slot >> t.width_log2);
     bool covered = false;
 #pragma unroll
-    for (int b = 0; b < pixels; ++b) covered |= place.covers(p, row + b, col);
-    if (__any_sync(kWholeWarp, covered)) visit(row, col);
+    for (int b = 0; b < kTeamPixels; ++b) covered |= place.covers(p, row + b, col);
+    if (__any_sync(kWholeWarp, covered)) visit(row, col, row + step);
   }
 }
 

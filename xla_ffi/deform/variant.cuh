@@ -21,17 +21,18 @@ struct Variant {
   static constexpr bool kColumns = weighting == Weighting::kColumns;
 };
 
-// What a 32-bit index has left beside a record's flags.
-constexpr int64_t kMaxPackedIndex = int64_t{1} << 27;
-
 inline bool can_pack(const Problem& p, int width, std::initializer_list<Batched> buffers) {
   for (const Batched& buffer : buffers) {
     if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0) return false;
   }
-  return p.run % width == 0 && p.out_pixel_stride() < kMaxPackedIndex &&
+  // Records count cells in what their flags leave of 32 bits, and addresses count vectors in 32.
+  const auto fits = [&](int64_t height, int64_t breadth) {
+    const int64_t cells = (height + 2) * (breadth + 2);
+    return cells <= 1 << 27 && cells * (p.channels / width) <= UINT32_MAX;
+  };
+  return p.run % width == 0 && fits(p.rows.size, p.cols.size) && fits(p.rows.scope, p.cols.scope) &&
          int64_t{p.rows.out_size} * p.cols.out_size <= INT32_MAX &&
-         (p.rows.size + int64_t{1}) * (p.cols.size + 1) <= kMaxPackedIndex &&
-         (p.rows.scope + int64_t{1}) * (p.cols.scope + 1) <= kMaxPackedIndex;
+         p.pixels * (p.out_pixel_stride() / width) <= UINT32_MAX;
 }
 
 template <typename T, int width, Weighting weighting, typename Body>

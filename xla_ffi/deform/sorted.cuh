@@ -1,0 +1,159 @@
+// Scattering with few atomics: a block sorts its tile's taps by the cell that they add to.
+//
+// Each team then takes an equal stretch of the sorted list. It sums in registers while the cell
+// stays the same, keeps the shared column when the next cell is the right-hand neighbour, and adds
+// to memory only what it leaves behind. Cells are sorted by row and column modulo kBinSide, so any
+// offset has a bin, and cells that share one cost time, not accuracy.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "deform/record.cuh"
+#include "deform/tiling.cuh"
+
+namespace jaxops::deform {
+
+// The taps of one pass over a tile of 2^pixels_log2 pixels. An entry is a tap of the pass, above a
+// pixel of the tile.
+template <typename V, int threads, int pixels_log2>
+class SortedTaps {
+ public:
+  using Real = typename V::Real;
+  static constexpr int kPixels = 1 << pixels_log2;
+
+  // Chooses the tile and the passes, and launches kernel(p, tiling, taps_per_pass, arguments...).
+  template <typename Kernel, typename... Arguments>
+  static void launch(const Device& device, Kernel kernel, const Problem& p, Tiling tiling,
+                     const Arguments&... arguments) {
+    const int budget =
+        std::min(kSharedBudget, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    const int fitting = (budget - kStaticShared) / (kPixels * kBytesPerEntry);
+    tiling.passes = Divisor(ceil_div(p.taps, std::min(fitting, kTapsPerRound)));
+    const int taps_per_pass = ceil_div(p.taps, tiling.passes.value());
+    // A square tile, unless the output is too low or too narrow for one.
+    const int height_log2 = std::min(pixels_log2 / 2, ceil_log2(Tiling::rows_covered(p)));
+    const int width_log2 = std::min(pixels_log2 - height_log2, ceil_log2(p.cols.out_size));
+    tiling.set_tile(p, width_log2, kPixels >> width_log2);
+    jaxops::launch(device, kernel, item_grid(tiling.blocks(), p.items), threads,
+                   taps_per_pass * kPixels * kBytesPerEntry, p, tiling, taps_per_pass, arguments...);
+  }
+
+  // The whole block records its taps, and sorts those that read anything by `key`.
+  __device__ SortedTaps(const Problem& p, const Tiling& tiling, const Place<V>& place,
+                        const TapLocator& taps, int taps_per_pass, Cell<Real> Tap<Real>::*key)
+      : first_tap(place.pass * taps_per_pass),
+        entries(min(taps_per_pass, p.taps - first_tap) * kPixels),
+        records(dynamic_shared<TapRecord<V>>()),
+        sorted_(reinterpret_cast<uint16_t*>(records + entries)),
+        width_log2_(tiling.width_log2),
+        out_width_(p.cols.out_size),
+        corner_(place.pixel(p, place.top, place.left)) {
+    using Scan = cub::BlockScan<int, threads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Pack<int, kBinSide * kBinSide / threads> thread_bins[threads];
+    __shared__ typename Scan::TempStorage scan_storage;
+    static_assert(sizeof(thread_bins) + sizeof(scan_storage) <= kStaticShared);
+    static_assert(threads % kPixels == 0 && kBinSide * kBinSide % threads == 0);
+    int* const bins = reinterpret_cast<int*>(thread_bins);
+    uint16_t* const bin_of = sorted_ + entries;
+
+    const int row = place.top + down(threadIdx.x), col = place.left + across(threadIdx.x);
+    own_pixel_covered = place.covers(p, row, col);
+    if (tiling.pf && own_pixel_covered) prefetch_taps<V>(taps, row, col, first_tap + entries / kPixels - 1);
+    thread_bins[threadIdx.x] = {};
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
+      const Tap<Real> found = locate<V>(taps, row, col, tap(entry));
+      const Cell<Real> cell = found.*key;
+      const int bin = (cell.row & (kBinSide - 1)) * kBinSide + (cell.col & (kBinSide - 1));
+      records[entry] = TapRecord<V>::of(p, found, found.mask);
+      bin_of[entry] = cell.inside ? bin : kNoBin;
+      if (cell.inside) atomicAdd(bins + bin, 1);
+    }
+    __syncthreads();
+    auto counts = thread_bins[threadIdx.x];
+    Scan(scan_storage).ExclusiveSum(counts.at, counts.at, total);
+    thread_bins[threadIdx.x] = counts;
+    __syncthreads();
+    for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
+      if (bin_of[entry] != kNoBin) sorted_[atomicAdd(bins + bin_of[entry], 1)] = entry;
+    }
+    __syncthreads();
+  }
+
+  __device__ unsigned entry(int rank) const { return sorted_[rank]; }
+  __device__ int tap(unsigned entry) const { return first_tap + entry / kPixels; }
+  // The entry's place among the call's pixels.
+  __device__ typename V::Index pixel(unsigned entry) const {
+    return corner_ + typename V::Index(down(entry)) * out_width_ + across(entry);
+  }
+
+  const int first_tap, entries;
+  TapRecord<V>* const records;  // by entry
+  int total;                    // of the sorted entries
+  bool own_pixel_covered;       // the pixel of the entries threadIdx.x + n * threads
+
+ private:
+  static constexpr int kBinSide = 32;
+  static constexpr uint16_t kNoBin = 0xffff;
+  static constexpr int kBytesPerEntry = sizeof(TapRecord<V>) + 2 * sizeof(uint16_t);
+  static constexpr int kSharedBudget = 100 << 10;  // two blocks to a multiprocessor
+  static constexpr int kStaticShared = 8 << 10;    // a bound on the bins and the scan's storage
+
+  __device__ int down(unsigned entry) const { return entry % kPixels >> width_log2_; }
+  __device__ int across(unsigned entry) const { return entry & ((1 << width_log2_) - 1); }
+
+  uint16_t* const sorted_;
+  const int width_log2_, out_width_;
+  const typename V::Index corner_;
+};
+
+// The sums that a team has not yet added to the corners of its current cell.
+template <typename V, bool bilinear>
+class OpenCell {
+ public:
+  using Real = typename V::Real;
+  using Record = CellRecord<V>;
+
+  __device__ OpenCell(const Plane<V, Real>& target, bool writes)
+      : target_(target), writable_(writes ? 15 : 0) {}
+
+  __device__ bool is(const Record& record) const { return record.word == word_; }
+
+  __device__ void move_to(const Record& record) {
+    const auto index = word_ >> Record::kFlagBits;
+    // Indices also follow each other across the end of a row, but there the flags disagree.
+    const bool neighbour =
+        bilinear && record.index() == index + 1 && (record.word & 5) == (word_ >> 1 & 5);
+    const unsigned leaving = word_ & writable_ & (neighbour ? 5 : 15);
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      atomic_add_pack(target_.corner(index, k), sums_[k], leaving & (1 << k));
+    }
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      sums_[k] = k % 2 == 0 && neighbour ? sums_[(k + 1) % kCorners] : Channels<V>{};
+    }
+    word_ = record.word;
+  }
+
+  __device__ void add(const Record& record, const Channels<V>& values) {
+    const Corners<Real> weights = record.weights();
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      add_product(sums_[k], bilinear ? weights.at[k] : record.scale, values);
+    }
+  }
+
+  __device__ void close() { move_to({}); }
+
+ private:
+  static constexpr int kCorners = bilinear ? 4 : 1;
+
+  const Plane<V, Real> target_;
+  const unsigned writable_;
+  typename V::Index word_ = 0;
+  Channels<V> sums_[kCorners] = {};
+};
+
+}  // namespace jaxops::deform
