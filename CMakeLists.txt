@@ -41,6 +41,9 @@ endif()
 if(JAXOPS_CUDA)
   include(cmake/Cuda.cmake)
   add_backend(cuda ${cuda_sources})
+  find_in_python_package(nvidia-cutlass cutlass_library/source/include/cute/tensor.hpp
+                         cutlass_site cutlass_version)
+  target_include_directories(cuda SYSTEM PRIVATE ${cutlass_site}/cutlass_library/source/include)
   target_compile_definitions(cuda PRIVATE JAXOPS_CUDA_MODULE)
   target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   # Keep the static CUDA runtime's symbols apart from those of the runtime that JAX loads.

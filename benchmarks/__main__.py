@@ -47,7 +47,8 @@ def format_row(row: dict[str, Any]) -> str:
 
 
 def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    rows, per_element = [], {}
+    rows = []
+    per_element: dict[str, float] = {}
     for neighbour in (False, True) if options.neighbours else (False,):
         problem = case.build(dtype, Size(jax.default_backend() == "cpu", neighbour))
         for pass_ in case.passes:

@@ -60,7 +60,9 @@ def stacked(case, names, size):
 def looped(function, arrays, axes):
     size = next(arrays[name].shape[0] for name in arrays if axes[name] == 0)
     results = [
-        function({name: array if axes[name] is None else array[i] for name, array in arrays.items()})
+        function(
+            {name: array if axes[name] is None else array[i] for name, array in arrays.items()}
+        )
         for i in range(size)
     ]
     return jax.tree.map(lambda *parts: np.stack(parts), *results)
@@ -121,7 +123,8 @@ def test_scan(case):
     arrays, axes = stacked(case, case.arrays, 3)
     scanned = functools.partial(jax.lax.map, case.function())
     assert_close(
-        jax.jit(with_gradients(scanned))(arrays), looped(functools.partial(plain, case), arrays, axes)
+        jax.jit(with_gradients(scanned))(arrays),
+        looped(functools.partial(plain, case), arrays, axes),
     )
 
 
@@ -212,7 +215,9 @@ def test_shard_map_sums_the_gradient_of_replicated_weights(case, axis_type, grad
 def test_export_with_a_symbolic_batch(case):
     (batch,) = jax.export.symbolic_shape("batch")
     types = {
-        name: jax.ShapeDtypeStruct(a.shape if name in case.shared else (batch, *a.shape[1:]), a.dtype)
+        name: jax.ShapeDtypeStruct(
+            a.shape if name in case.shared else (batch, *a.shape[1:]), a.dtype
+        )
         for name, a in case.arrays.items()
     }
     exported = jax.export.export(

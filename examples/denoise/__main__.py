@@ -49,7 +49,9 @@ def load_photos(folder: Path | None) -> tuple[list[np.ndarray], np.ndarray]:
     """Returns the photographs to train on, and the middle of the last one, which is held out."""
     found = photos.read_all(photos.files_in(folder) if folder else photos.bundled_files())
     if len(found) < 2:
-        sys.exit(f"Found {len(found)} readable images in {folder}; one is held out, so two are needed.")
+        sys.exit(
+            f"Found {len(found)} readable images in {folder}; one is held out, so two are needed."
+        )
     name, held_out = found.popitem()
     print(f"Training on {len(found)} photographs; {name.name} is held out.")
     top, left = (max(0, size - _MAX_HELD_OUT_SIDE) // 2 for size in held_out.shape[:2])

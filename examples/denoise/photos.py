@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import skimage.data
-import skimage.util
+from skimage.util import img_as_float32
 
 _BUNDLED = (
     "astronaut.png",
@@ -36,7 +36,7 @@ def read_planes(path: Path) -> np.ndarray:
     bgr = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH) if data.size else None
     if bgr is None:
         raise ValueError("not an image in a format that OpenCV reads")
-    bgr = np.nan_to_num(skimage.util.img_as_float32(bgr)).clip(0, 1)
+    bgr = np.nan_to_num(img_as_float32(bgr)).clip(0, 1)
     bgr = np.pad(bgr, ((0, bgr.shape[0] % 2), (0, bgr.shape[1] % 2), (0, 0)), "edge")
     planes = [bgr[::2, ::2, 2], bgr[::2, 1::2, 1], bgr[1::2, ::2, 1], bgr[1::2, 1::2, 0]]
     return np.rint(np.stack(planes, -1) * _WHITE).astype(np.uint16)

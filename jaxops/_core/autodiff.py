@@ -53,6 +53,6 @@ def differentiable(
     def apply(options: Hashable, *operands: jax.Array | None) -> jax.Array:
         # Outside the rule, so that the cast's transpose sums a replicated operand's gradient.
         arrays, tree = jax.tree.flatten(operands)
-        return function(options, *tree.unflatten(vary_alike(*arrays)))
+        return function(options, *jax.tree.unflatten(tree, vary_alike(*arrays)))
 
     return apply

@@ -320,7 +320,9 @@ def _lower_composite(
             return _present(op.expand(platform, items, *_spread(arrays, slots)))
         (size,) = _batch_shape(arrays, 1)
         axes = [0 if array.shape[0] == size else None for array in arrays]
-        inner = [array[0] if axis is None else array for array, axis in zip(arrays, axes, strict=True)]
+        inner = [
+            array[0] if axis is None else array for array, axis in zip(arrays, axes, strict=True)
+        ]
         return jax.vmap(functools.partial(expand, mapped_axes - 1), tuple(axes))(*inner)
 
     # All operands vary alike, so their manual axes can be forgotten, and `expand` needs no casts.

@@ -15,12 +15,11 @@ import jax.numpy as jnp
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
 from jaxops._core.primitive import Arrays, CompositeOp, Item, Items, call
-from jaxops.deform import scope
+from jaxops.deform import fused, scope
 from jaxops.deform.depthwise import PlannedOp, gradient_types
 from jaxops.deform.shapes import Operands, Plan
 
-_CHUNK_BYTES = {"cuda": 31 << 20, "cpu": 8 << 20}  # XLA adds 32 MiB for cuBLAS on Hopper
-_MOST_UNROLLED = {"cuda": 32, "cpu": 1}  # XLA does not capture a loop in a CUDA graph
+_CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _MAX_PIXELS = 2**31 - 1  # a chunk's start is an int32
 
@@ -82,21 +81,21 @@ class _Chunks:
         row += self.operands.kernel.shape[-1] * self.wide.itemsize
         most = max(1, _CHUNK_BYTES[self.platform] // (row * max(self.items, 1)))
         unit = _ROW_UNIT if most >= 4 * _ROW_UNIT else 1
-        size = min(pixels, unit * math.ceil(pixels / math.ceil(pixels / (most - most % unit)) / unit))
+        size = min(
+            pixels, unit * math.ceil(pixels / math.ceil(pixels / (most - most % unit)) / unit)
+        )
         whole, rest = divmod(pixels, size)
 
-        def ordered(start: Any, size: int, carry: Any) -> Any:
-            # Otherwise XLA may begin every chunk, and hold all their columns, before it ends one.
-            start, carry = jax.lax.optimization_barrier((jnp.int32(start), carry))
-            return step(start, size, carry)
-
-        if whole <= _MOST_UNROLLED[self.platform]:
-            for index in range(whole):
-                carry = ordered(index * size, size, carry)
+        if whole == 1:
+            carry = step(jnp.int32(0), size, carry)
         else:
             starts = jnp.arange(whole, dtype=jnp.int32) * size
             carry, _ = jax.lax.scan(lambda c, start: (step(start, size, c), None), carry, starts)
-        return ordered(whole * size, rest, carry) if rest else carry
+        if rest:
+            # Otherwise XLA may hold the last chunk's columns while it works on the others.
+            start, carry = jax.lax.optimization_barrier((jnp.int32(whole * size), carry))
+            carry = step(start, rest, carry)
+        return carry
 
     def cut(self, array: jax.Array, start: jax.Array, size: int) -> jax.Array:
         flat = array.reshape(array.shape[0], self.plan.pixels, array.shape[-1])
@@ -151,6 +150,8 @@ class _Forward(_Dense):
 
     def expand(self, platform: str, items: int, *arrays: Any) -> Arrays:
         operands = Operands(*arrays)
+        if platform == "cuda" and fused.fits(self.plan, self.precision, operands):
+            return [fused.forward(self.plan, operands)]
         chunks = _Chunks(self, platform, items, operands)
 
         def step(start: jax.Array, size: int, y: jax.Array) -> jax.Array:
@@ -201,10 +202,12 @@ class _Backward(_Dense):
             if want_kernel:
                 d_kernel += chunks.product("krgc,krgf->kcgf", chunks.as_rows(columns), dy_rows)
             per_tap = [
-                None if total is None else _paste(total, part, start)
-                for total, part in zip(sums[1:4], (d_offsets, d_mask, d_kernel_offsets), strict=True)
+                None if total is None or part is None else _paste(total, part, start)
+                for total, part in zip(
+                    sums[1:4], (d_offsets, d_mask, d_kernel_offsets), strict=True
+                )
             ]
-            return Operands(d_x, *per_tap, d_kernel)
+            return Operands._make([d_x, *per_tap, d_kernel])
 
         def zeros(slot: int) -> jax.Array:
             if slot in (0, 4):

@@ -311,7 +311,9 @@ class CondConv:
             kernels = jnp.tensordot(weights, experts, 1, precision=window.precision)
             # vmap makes one group of each image, and a convolution cannot have none.
             if x.shape[0] == 0:
-                y = jax.eval_shape(convolve_one, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), experts[0])
+                y = jax.eval_shape(
+                    convolve_one, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), experts[0]
+                )
                 return jnp.zeros((0, *y.shape), y.dtype)
             return jax.vmap(convolve_one)(x, kernels.astype(x.dtype))
 

@@ -178,7 +178,9 @@ def _check_per_tap(plan: Plan, x: jax.Array, name: str, value: Any) -> jax.Array
     scoped = name == "kernel_offsets"
     option = "kernel_offset_group_count" if scoped else "offset_group_count"
     groups = plan.scope_groups if scoped else plan.offset_groups
-    per_group, factors = (plan.taps, "KH * KW") if name == "mask" else (2 * plan.taps, "KH * KW * 2")
+    per_group, factors = (
+        (plan.taps, "KH * KW") if name == "mask" else (2 * plan.taps, "KH * KW * 2")
+    )
     size = (1, 1) if scoped and array.shape[1:3] == (1, 1) else plan.out_size
     want = (x.shape[0], *size, groups * per_group)
     if array.shape != want:

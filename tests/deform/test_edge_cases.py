@@ -10,6 +10,7 @@ FAR = [np.inf, -np.inf, 1e32, -1e32, 2.0**31, -(2.0**31), 2.0**30, -(2.0**30), 2
 SIDE_INPUTS = [(a, p) for a in ("offsets", "kernel_offsets", "mask") for p in paths_with(a)]
 
 
+@pytest.mark.hostile
 @pytest.mark.parametrize(("name", "path"), [pair for pair in SIDE_INPUTS if pair[0] != "mask"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_far_taps_add_nothing_and_have_no_gradient(name, path, axis):
@@ -21,7 +22,7 @@ def test_far_taps_add_nothing_and_have_no_gradient(name, path, axis):
 
 
 def _poisoned(name, path):
-    """A case with one NaN in the second of two groups, its clean twin, and the features it feeds."""
+    """A case with a NaN in the second of two groups, its clean twin, its place and its features."""
     case = on_path(path, offset_groups=2, scope_groups=2)
     array = case.arrays[name].copy()
     pixel = (0, 0, 0) if array.shape[1] == 1 else (0, 2, 3)
@@ -131,7 +132,8 @@ def test_16_bit_gradients_are_summed_in_float32():
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
-    ("shape", "out"), [((0, 5, 6, 8), (0, 3, 4)), ((2, 2, 6, 8), (2, 0, 4)), ((2, 5, 1, 8), (2, 3, 0))]
+    ("shape", "out"),
+    [((0, 5, 6, 8), (0, 3, 4)), ((2, 2, 6, 8), (2, 0, 4)), ((2, 5, 1, 8), (2, 3, 0))],
 )
 def test_empty_results_have_zero_gradients(path, shape, out):
     case = on_path(path, shape=shape, padding="VALID")
@@ -140,6 +142,7 @@ def test_empty_results_have_zero_gradients(path, shape, out):
     assert_close(got, {name: np.zeros_like(array) for name, array in case.arrays.items()})
 
 
+@pytest.mark.hostile
 def test_the_largest_padding_and_stride_do_not_overflow():
     case = make("conv", (1, 2, 2, 4), strides=2**29 - 8, padding=2**29 - 8)
     offsets = case.arrays["offsets"].copy()

@@ -7,6 +7,8 @@ import pytest
 from tests.deform.cases import make
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.hostile
+
 GEOMETRY = {"taps": 3, "stride": 1, "dilation": 1, "low": 1, "high": 1}
 ATTRIBUTES = {
     "batch_rank": 1,
@@ -93,6 +95,16 @@ def test_damaged_attributes_are_refused(target, attributes, message):
         call(target, *GOOD[target], **attributes)
 
 
+def test_the_fused_dense_target_checks_its_call():
+    kernel = np.ones((1, 1, 8, 9, 8), np.float32)
+    inputs = {0: X, 1: OFFSETS, 3: kernel}
+    for array in _damaged(kernel):
+        with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis)"):
+            call("dense_fwd", {**inputs, 3: array}, {0: X})
+    with pytest.raises(Exception, match=r"pairs of features|CUDA only"):
+        call("dense_fwd", {**inputs, 3: kernel[:, :, :7]}, {0: X[..., :7]})
+
+
 def test_a_result_may_not_share_the_batch():
     with pytest.raises(Exception, match=r"y must start with \(2\)"):
         call("depthwise_fwd", GOOD["depthwise_fwd"][0], {0: X[:1]})
@@ -111,5 +123,7 @@ def test_too_little_scratch_is_refused():
 @pytest.mark.parametrize(("start", "nearest"), [(-(2**31), 0), (2**31 - 1, 14)])
 def test_a_wild_start_stays_in_the_image(start, nearest):
     inputs, outputs = GOOD["columns_fwd"]
-    got, expected = (call("columns_fwd", {**inputs, 3: START + s}, outputs) for s in (start, nearest))
+    got, expected = (
+        call("columns_fwd", {**inputs, 3: START + s}, outputs) for s in (start, nearest)
+    )
     np.testing.assert_array_equal(got, expected)

@@ -63,7 +63,11 @@ def test_parameter_names_and_shapes():
         "params": {**scope, "kernel_offset_predictor": {"kernel": (4, 18), "bias": (18,)}}
     }
     assert shapes("cond") == {
-        "params": {"kernel": (3, 3, 3, 2, 4), "bias": (4,), "gate": {"kernel": (4, 3), "bias": (3,)}}
+        "params": {
+            "kernel": (3, 3, 3, 2, 4),
+            "bias": (4,),
+            "gate": {"kernel": (4, 3), "bias": (3,)},
+        }
     }
 
 
@@ -79,7 +83,9 @@ def test_nnx_equals_linen_and_every_parameter_learns(name):
     nnx.replace_by_pure_dict(state, params)
 
     expected = jax.jit(jax.value_and_grad(lambda p: (layer.apply({"params": p}, X) ** 2).sum()))
-    loss, gradients = nnx.jit(nnx.value_and_grad(lambda m: (m(X) ** 2).sum()))(nnx.merge(graph, state))
+    loss, gradients = nnx.jit(nnx.value_and_grad(lambda m: (m(X) ** 2).sum()))(
+        nnx.merge(graph, state)
+    )
     assert_close((loss, nnx.to_pure_dict(gradients)), expected(params))
     assert all(leaf.any() for leaf in jax.tree.leaves(gradients))
 

@@ -1,6 +1,7 @@
 """Random shapes, options and hostile values."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,7 +54,7 @@ def _sprinkle(case, names, values, share, seed):
 @given(cases(), st.integers(0, 99))
 def test_hostile_offsets_agree_with_the_reference(case, seed):
     case = _sprinkle(case, ["offsets"], HOSTILE, 0.3, seed)
-    case = _sprinkle(case, ["kernel_offsets"], HOSTILE[HOSTILE != np.float32(-1e-9)], 0.2, seed)
+    case = _sprinkle(case, ["kernel_offsets"], HOSTILE[np.float32(-1e-9) != HOSTILE], 0.2, seed)
     assert_close(case.run(), case.expected())
 
 
@@ -63,6 +64,7 @@ def test_nans_land_where_the_reference_puts_them(case, seed):
     assert_close(case.value(), case.expected()["y"])
 
 
+@pytest.mark.hostile
 @given(cases(), st.integers(0, 99))
 def test_random_bits_in_one_image_leave_the_others_alone(case, seed):
     rng, noisy = np.random.default_rng(seed), {}

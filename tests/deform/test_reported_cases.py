@@ -69,12 +69,15 @@ def test_a_gradient_of_a_gradient_works_through_the_reference(x64):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(
-    ("shape", "groups"),
-    [((257, 512, 512, 32), 32), ((1, 8200, 8200, 32), 32), ((1, 11600, 11600, 16), 16), ((257, 512, 512, 32), 1)],
-    ids=["batch", "image", "pixels", "dense"],
-)
-def test_over_two_to_the_31_elements(shape, groups):
+def test_over_two_to_the_31_elements():
+    """One after another, so that a GPU's memory holds them."""
+    _check_far_corner((257, 512, 512, 32), 32)
+    _check_far_corner((1, 8200, 8200, 32), 32)
+    _check_far_corner((1, 11600, 11600, 16), 16)  # too many pixels for 32-bit records
+    _check_far_corner((257, 512, 512, 32), 1)
+
+
+def _check_far_corner(shape, groups):
     """Only the far corner is non-zero, so it must equal a small call on that corner."""
     small = make("conv", (1, 16, 16, shape[-1]), groups=groups, mask=False).astype("float16")
     dy = small.cotangent()

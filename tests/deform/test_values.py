@@ -40,7 +40,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "path", ["aggregate", "conv_depthwise", "conv_dense", "kernel_depthwise", "kernel_depthwise_both"]
+    "path",
+    ["aggregate", "conv_depthwise", "conv_dense", "kernel_depthwise", "kernel_depthwise_both"],
 )
 def test_layouts(path, layout):
     case = on_path(path, **LAYOUTS[layout])
@@ -53,14 +54,15 @@ def test_dense_path_in_several_chunks(path, chunk_bytes, monkeypatch):
     monkeypatch.setattr(dense, "_CHUNK_BYTES", dict.fromkeys(dense._CHUNK_BYTES, chunk_bytes))
     jax.clear_caches()
     case = on_path(path, shape=(2, 7, 11, 8), features=6)
-    text = jax.jit(case.function()).lower(case.arrays).as_text()
-    assert "while" in text or text.count("optimization_barrier") > 1
+    assert "while" in jax.jit(case.function()).lower(case.arrays).as_text()
     assert_close(case.run(), case.expected())
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("path", ["conv_depthwise", "conv_dense", "kernel_depthwise_both"])
-@pytest.mark.parametrize(("data", "side"), [("float32", d) for d in DTYPES[1:]] + [("float64", "float16")])
+@pytest.mark.parametrize(
+    ("data", "side"), [("float32", d) for d in DTYPES[1:]] + [("float64", "float16")]
+)
 def test_offsets_and_mask_keep_their_own_dtype(path, data, side, x64):
     case = on_path(path).astype(data).astype(side, ("offsets", "mask", "kernel_offsets"))
     got, expected = case.run(), case.expected()
@@ -97,7 +99,9 @@ def test_unwanted_gradients_are_not_computed():
     [{}, {"strides": (2, 2)}, {"padding": "VALID", "kernel_dilation": (2, 1), "strides": (1, 3)}],
 )
 def test_zero_offsets_equal_a_plain_convolution(groups, geometry):
-    case = make("conv", (2, 8, 9, 8), window=(3, 2), groups=groups, mask=False, spread=0, **geometry)
+    case = make(
+        "conv", (2, 8, 9, 8), window=(3, 2), groups=groups, mask=False, spread=0, **geometry
+    )
     expected = jax.lax.conv_general_dilated(
         case.arrays["x"],
         case.arrays["kernel"],

@@ -21,7 +21,7 @@ struct Batched {
 
   char* data = nullptr;
   DType dtype = DType::kOther;
-  int runs = 0;               // 0 when the buffer shares all axes or none
+  int runs = 0;                // 0 when the buffer shares all axes or none
   int64_t bytes_per_item = 0;  // 0 unless it shares none
   Run run[kMaxRuns] = {};
 
@@ -39,7 +39,12 @@ struct Batched {
     return reinterpret_cast<T*>(data + offset);
   }
 
-  // The same, faster, for a buffer that shares no axis, as a result that is not a sum.
+  // How many consecutive items, of `items`, have the same place in the buffer.
+  int64_t sharing(int64_t items) const {
+    return runs > 0 ? run[0].inner_items : bytes_per_item > 0 ? 1 : items;
+  }
+
+  // As `item`, but faster, for a buffer that shares no axis, as a result that is not a sum.
   template <typename T>
   JAXOPS_HD T* own_item(int64_t index) const {
     return reinterpret_cast<T*>(data + index * bytes_per_item);

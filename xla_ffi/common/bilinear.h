@@ -31,7 +31,7 @@ JAXOPS_HD Split<Real> split(Source displacement) {
 template <typename Real>
 struct Cell {
   int row, col;
-  unsigned inside;  // bit k: corner k lies in the plane. Only such corners may be read.
+  unsigned inside;   // bit k: corner k lies in the plane. Only such corners may be read.
   Real down, right;  // the fractions
 };
 

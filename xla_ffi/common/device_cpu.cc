@@ -18,7 +18,8 @@ namespace {
 // finds nothing to claim, and touches only this object, which it keeps alive.
 class TaskQueue {
  public:
-  TaskQueue(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(&task) {}
+  TaskQueue(int64_t count, const std::function<void(int64_t)>& task)
+      : count_(count), task_(&task) {}
 
   void work() {
     int64_t done = 0;

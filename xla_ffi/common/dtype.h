@@ -102,7 +102,8 @@ JAXOPS_HD Float16 narrow<Float16>(float value) {
   const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - (126u << 23);
   const uint32_t finite = magnitude < 113u << 23 ? subnormal : normal;
   const uint32_t special = value != value ? 0x7e00 : 0x7c00;
-  return {static_cast<uint16_t>((magnitude < 143u << 23 ? finite : special) | (bits >> 16 & 0x8000))};
+  return {
+      static_cast<uint16_t>((magnitude < 143u << 23 ? finite : special) | (bits >> 16 & 0x8000))};
 #endif
 }
 
@@ -112,16 +113,16 @@ struct AnyFloats {
   const void* data;
   DType dtype;
 
-  JAXOPS_HD const void* address(int64_t index) const {
-    return static_cast<const char*>(data) + index * byte_width(dtype);
-  }
-
-  template <typename Real>
+  // A caller that knows the elements' type may name it.
+  template <typename Real, typename Known = AnyFloats>
   JAXOPS_HD Real load(int64_t index) const {
-    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
-    if (dtype == DType::kFloat64) return static_cast<const double*>(data)[index];
-    const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-    return dtype == DType::kFloat16 ? widen(Float16{bits}) : widen(BFloat16{bits});
+    if constexpr (!std::is_same_v<Known, AnyFloats>) {
+      return widen(static_cast<const Known*>(data)[index]);
+    } else {
+      if (dtype == DType::kFloat32) return load<Real, float>(index);
+      if (dtype == DType::kFloat64) return load<Real, double>(index);
+      return dtype == DType::kFloat16 ? load<Real, Float16>(index) : load<Real, BFloat16>(index);
+    }
   }
 };
 

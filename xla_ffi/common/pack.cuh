@@ -17,24 +17,21 @@ using PackBits = std::conditional_t<
     std::conditional_t<sizeof(T) * N == 8, uint2,
                        std::conditional_t<sizeof(T) * N == 4, uint32_t, uint16_t>>>;
 
-// Reads through the read-only cache; gives zeros, without touching memory, unless `wanted`.
-// Written in PTX because nvcc would move the address arithmetic under the condition, at twice the
-// instructions.
-template <int N, typename T>
-__device__ __forceinline__ PackBits<T, N> load_bits(const T* address, unsigned wanted = 1) {
-  PackBits<T, N> bits = {};
-  if constexpr (sizeof(bits) == 16) {
+// Reads through the read-only cache if `wanted`, and else leaves `bits` alone. Written in PTX
+// because nvcc would move the address arithmetic under the condition, at twice the instructions.
+template <typename Bits>
+__device__ __forceinline__ void load_if(Bits& bits, const void* address, unsigned wanted) {
+  if constexpr (sizeof(Bits) == 16) {
     asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
         : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
         : "l"(address), "r"(wanted));
-  } else if constexpr (sizeof(bits) == 8) {
+  } else if constexpr (sizeof(Bits) == 8) {
     asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2];}"
         : "+r"(bits.x), "+r"(bits.y)
         : "l"(address), "r"(wanted));
   } else if (wanted) {
-    bits = __ldg(reinterpret_cast<const PackBits<T, N>*>(address));
+    bits = __ldg(static_cast<const Bits*>(address));
   }
-  return bits;
 }
 
 template <typename T, int N>
@@ -45,9 +42,10 @@ __device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(const PackBits<T, 
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       const uint32_t pair = pairs.at[i];
-      const float2 both = std::is_same_v<T, Float16>
-                              ? __half22float2(reinterpret_cast<const __half2&>(pair))
-                              : float2{__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
+      const float2 both =
+          std::is_same_v<T, Float16>
+              ? __half22float2(reinterpret_cast<const __half2&>(pair))
+              : float2{__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
       wide.at[2 * i] = both.x;
       wide.at[2 * i + 1] = both.y;
     }
@@ -61,7 +59,9 @@ __device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(const PackBits<T, 
 
 template <int N, typename T>
 __device__ __forceinline__ Pack<Accumulator<T>, N> load_pack(const T* address, bool wanted = true) {
-  return widen_bits<T, N>(load_bits<N>(address, wanted));
+  PackBits<T, N> bits = {};
+  load_if(bits, address, wanted);
+  return widen_bits<T, N>(bits);
 }
 
 template <typename T, int N>
@@ -79,10 +79,11 @@ __device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, 
                                                 unsigned wanted = 1) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (std::is_same_v<Real, float> && N == 4) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}"
-                 :
-                 : "l"(address), "f"(values.at[0]), "f"(values.at[1]), "f"(values.at[2]),
-                   "f"(values.at[3]), "r"(wanted));
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}"
+        :
+        : "l"(address), "f"(values.at[0]), "f"(values.at[1]), "f"(values.at[2]), "f"(values.at[3]),
+          "r"(wanted));
     return;
   }
 #endif
@@ -135,11 +136,6 @@ template <typename T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
-}
-
-// Asks for the line at `address` ahead of its use.
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 }  // namespace jaxops

@@ -7,8 +7,8 @@
 namespace jaxops::deform {
 namespace {
 
-constexpr int kMaxSlice = 256;              // channels in flight, in arrays on the stack
-constexpr int64_t kWorkPerTask = 1 << 17;   // channel-taps
+constexpr int kMaxSlice = 256;             // channels in flight, in arrays on the stack
+constexpr int64_t kWorkPerTask = 1 << 17;  // channel-taps
 
 // One item's arrays, restricted to `width` channels from `channel` on, all within one run.
 template <typename T>
@@ -32,8 +32,8 @@ class Slice {
     return (int64_t{cell.row + k / 2} * plane_width + cell.col + k % 2) * p_.channels;
   }
 
-  void sample(const Tap<Real>& tap, Real scale, Real* out) const {
-    blend(x_, p_.cols.size, tap.image, scale, out);
+  void sample(const Tap<Real>& tap, Real* out) const {
+    blend(x_, p_.cols.size, tap.image, tap.mask, out);
   }
 
   // Multiplies `values` by the tap's weights.
@@ -85,7 +85,8 @@ class Slice {
   static constexpr T kZeros[kMaxSlice] = {};
 
   int64_t out_offset(int64_t pixel, int tap) const {
-    const int64_t along = p_.weighting == Weighting::kColumns ? int64_t{tap} * p_.column_width.value() : 0;
+    const int64_t along =
+        p_.weighting == Weighting::kColumns ? int64_t{tap} * p_.column_width.value() : 0;
     return pixel * p_.out_pixel_stride() + out_channel_ + along;
   }
 
@@ -179,7 +180,7 @@ void forward_pixels(const Problem& p, T* out, int64_t item, int64_t begin, int64
     std::fill_n(sum, slice.width, Real{0});
     for (int t = 0; t < p.taps; ++t) {
       const Tap<Real> tap = slice.locate(pixel.row, pixel.col, t);
-      slice.sample(tap, tap.forward_scale(), term);
+      slice.sample(tap, term);
       if (p.weighting == Weighting::kColumns) {
         slice.store(term, out, pixel.index, t);
         continue;
@@ -216,18 +217,17 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
   for_each_pixel<T>(p, item, begin, end, [&](const Slice<T>& slice, const Pixel& pixel) {
     Real cotangent[kMaxSlice], sample[kMaxSlice];
     for (int t = 0; t < p.taps; ++t) {
-      const Tap<Real> tap = slice.locate(pixel.row, pixel.col, t);
+      const Tap<Real> tap = for_backward(slice.locate(pixel.row, pixel.col, t));
       slice.cotangent(d_out, pixel.index, t, cotangent);
       const bool live = !tap.poisoned || std::any_of(cotangent, cotangent + slice.width,
                                                      [](Real value) { return value != 0; });
       if (columns || kernel_sum || d_kernel_offsets) {
-        slice.sample(tap, tap.mask, sample);
+        slice.sample(tap, sample);
         if (columns) slice.store(sample, columns, pixel.index, t);
         for (int c = 0; c < slice.width; ++c) sample[c] *= cotangent[c];
       }
       if (kernel_sum) {
-        const Cell<Real> cell =
-            p.kernel_offsets ? tap.scope : pixel_cell<Real>(0, t, 1, p.taps);
+        const Cell<Real> cell = p.kernel_offsets ? tap.scope : pixel_cell<Real>(0, t, 1, p.taps);
         slice.spread(cell, cell.inside, 1, sample, kernel_sum, p.cols.scope);
       }
       if (d_kernel_offsets) {
@@ -254,7 +254,7 @@ void scatter_band(const Problem& p, const Gradients& g, int64_t item, int top, i
   for_each_pixel<T>(p, item, 0, p.pixels, [&](const Slice<T>& slice, const Pixel& pixel) {
     Real cotangent[kMaxSlice];
     for (int t = 0; t < p.taps; ++t) {
-      const Tap<Real> tap = slice.locate(pixel.row, pixel.col, t);
+      const Tap<Real> tap = for_backward(slice.locate(pixel.row, pixel.col, t));
       const unsigned corners =
           tap.image.inside & ((top <= tap.image.row && tap.image.row < bottom ? 3 : 0) |
                               (top - 1 <= tap.image.row && tap.image.row < bottom - 1 ? 12 : 0));
@@ -278,14 +278,14 @@ void gather(const Device& device, const Problem& p, const Gradients& g, Call& ca
   // Each kernel's pixels are cut into parts with a sum of their own, added up in a fixed order.
   const int64_t size = p.kernel_size();
   const int64_t items = p.items / g.kernel_items, pixels = items * p.pixels;
-  const int64_t parts = std::min(g.sums_per_kernel(),
-                                 ceil_div(pixels, pixels_per_task(p)));
+  const int64_t parts = std::min(g.sums_per_kernel(), ceil_div(pixels, pixels_per_task(p)));
   const int64_t step = ceil_div(pixels, parts);
   double* sums = call.scratch<double>(g.kernel_items * parts * size);
   device.parallel_for(g.kernel_items * parts, [&](int64_t task) {
     const int64_t base = task / parts * pixels, begin = std::min(task % parts * step, pixels);
     std::fill_n(sums + task * size, size, 0.0);
-    for_each_item(p, base + begin, base + std::min(begin + step, pixels), visit(sums + task * size));
+    for_each_item(p, base + begin, base + std::min(begin + step, pixels),
+                  visit(sums + task * size));
   });
   device.parallel_for(g.kernel_items, [&](int64_t kernel) {
     double* total = sums + kernel * parts * size;

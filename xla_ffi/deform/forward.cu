@@ -7,16 +7,17 @@ namespace jaxops::deform {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTileWidthLog2 = 3;
-constexpr int kTileHeight = 64;
 constexpr size_t kSharedBudget = 40 << 10;
 
-// As many as leave a thread the registers for the corners that it has in flight.
+// As many as leave a thread the registers for the corners and weights that it has in flight.
 template <typename V>
-constexpr int kResidentBlocks = V::kScoped && V::kDisplaced ? 2 : V::kScoped || V::kWidth != 4 ? 3 : 4;
+constexpr int resident_blocks() {
+  if (V::kScoped) return V::kDisplaced ? 2 : 3;
+  return V::kWidth == 4 || (V::kWidth == 8 && !V::kFixed) ? 4 : 3;
+}
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<V>)
+__global__ void __launch_bounds__(kThreads, resident_blocks<V>())
     forward_kernel(const __grid_constant__ Problem p, const Tiling tiling,
                    const __grid_constant__ Batched out) {
   using T = typename V::T;
@@ -27,14 +28,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<V>)
   const Plane<V, const T> x(p.x.item<const T>(item), p.cols.size, p.channels, place.channel);
   const Weights<V> weights(p, item, place.channel);
   const Output<V, T> y(p, out.own_item<T>(item), place.channel);
-  TapRecord<V>* const records =
-      dynamic_shared<TapRecord<V>>() + place.team * kTeamRecords;
+  TapRecord<V>* const records = dynamic_shared<TapRecord<V>>() + place.team * kTeamRecords;
 
-  walk_tile(p, tiling, place, [&](int row, int col, int next_row) {
-    const int own = place.lane % kTeamPixels;  // the pixel whose taps this thread locates
-    if (tiling.pf && place.covers(p, next_row + own, col)) {
-      prefetch_taps<V>(taps, next_row + own, col, min(place.lane, p.taps - 1));
-    }
+  walk_tile(p, tiling, place, [&](int row, int col) {
+    // The pixel whose taps this thread locates.
+    const int own_row = place.real_row(p, row + place.lane % kTeamPixels),
+              own_col = place.real_col(p, col);
     const auto store = [&](int b, int tap, const Channels<V>& values) {
       if (place.has_channels && place.covers(p, row + b, col)) {
         store_pack(y.at(place.pixel(p, row + b, col), tap), values);
@@ -44,14 +43,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<V>)
     for (int first = 0; first < p.taps; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, p.taps - first);
       __syncwarp();
+      with_locator<V>(p, taps, [&](auto locate) {
 #pragma unroll 1
-      for (int k = place.lane; k < kTeamPixels * count; k += 1 << tiling.lanes_log2) {
-        Tap<typename V::Real> tap{};
-        if (place.covers(p, row + own, col)) tap = locate<V>(taps, row + own, col, first + unsigned(k) / kTeamPixels);
-        records[k] = TapRecord<V>::of(p, tap, tap.forward_scale());
-      }
+        for (int k = place.lane; k < kTeamPixels * count; k += 1 << tiling.lanes_log2) {
+          records[k] =
+              TapRecord<V>::of(p, locate(own_row, own_col, first + unsigned(k) / kTeamPixels));
+        }
+      });
       __syncwarp();
-#pragma unroll 1
+#pragma unroll(V::kScoped || V::kFixed || V::kWidth == 1 ? 1 : 3)
       for (int k = 0; k < count; ++k) {
         TapRecord<V> record[kTeamPixels];
         Patch<V, V::kDisplaced> patch[kTeamPixels];
@@ -86,10 +86,12 @@ void forward(const Device& device, const Problem& p, const Batched& out) {
   dispatch_variant<8>(p, {p.x, p.kernel, out}, [&](auto variant) {
     using V = decltype(variant);
     Tiling tiling = Tiling::of_channels<V>(p, ceil_log2(kTeamPixels), true);
-    int threads = knob("K_FT", kThreads);
-    const auto shared = [&] { return (threads >> tiling.lanes_log2) * kTeamRecords * sizeof(TapRecord<V>); };
+    int threads = kThreads;
+    const auto shared = [&] {
+      return (threads >> tiling.lanes_log2) * kTeamRecords * sizeof(TapRecord<V>);
+    };
     while (shared() > kSharedBudget) threads /= 2;
-    tiling.set_walk(p, threads, knob("K_FW", kTileWidthLog2), knob("K_FH", kTileHeight));
+    tiling.set_walk(p, threads, V::kScoped ? 4 * kTileHeight : kTileHeight);
     launch(device, forward_kernel<V>, item_grid(tiling.blocks(), p.items), threads, shared(), p,
            tiling, out);
   });

@@ -11,8 +11,7 @@ namespace jaxops::deform {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTileWidthLog2 = 3;
-constexpr int kTileHeight = 64;
+constexpr int kSummingTileHeight = 64;  // tall, so that few blocks add to d_kernel
 
 template <typename V>
 struct Slot {
@@ -63,14 +62,10 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
   const int end_tap = V::kFixed ? min(first_tap + kTapsPerRound, p.taps) : p.taps;
   Channels<V> kernel_sums[kTapsPerRound] = {};
 
-  walk_tile(p, tiling, place, [&](int row, int col, int next_row) {
+  walk_tile(p, tiling, place, [&](int row, int col) {
     // This thread locates, and later finishes, every `lanes`-th slot: all of one pixel.
     const int own = place.lane % kTeamPixels;
     const bool own_covered = place.covers(p, row + own, col);
-    if (tiling.pf && place.covers(p, next_row + own, col)) {
-      prefetch_taps<V>(taps, next_row + own, col, min(first_tap + place.lane, p.taps - 1));
-      if (!V::kColumns) prefetch(d_out.at(place.pixel(p, next_row + own, col)));
-    }
     bool active[kTeamPixels];
     Channels<V> cotangents[kTeamPixels];
 #pragma unroll
@@ -83,18 +78,21 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
 
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
+      with_locator<V>(p, taps, [&](auto locate) {
 #pragma unroll 1
-      for (unsigned s = place.lane; s < kTeamPixels * count; s += lanes) {
-        Tap<Real> tap{};
-        if (own_covered) tap = locate<V>(taps, row + own, col, first + s / kTeamPixels);
-        slots[s].record = TapRecord<V>::of(p, tap, tap.mask);
-      }
+        for (unsigned s = place.lane; s < kTeamPixels * count; s += lanes) {
+          const Tap<Real> tap =
+              locate(place.real_row(p, row + own), place.real_col(p, col), first + s / kTeamPixels);
+          slots[s].record = TapRecord<V>::of(p, for_backward(tap));
+        }
+      });
       __syncwarp();
 
       unsigned live = 0;  // bit k: tap k of this thread's own pixel has a non-zero cotangent
       const auto note_live = [&](int b, unsigned bits) {
         const unsigned votes = __ballot_sync(kWholeWarp, any_nonzero(cotangents[b]));
-        const unsigned team_votes = votes >> (threadIdx.x % kWarpSize - place.lane) & ((1 << lanes) - 1);
+        const unsigned team_votes =
+            votes >> (threadIdx.x % kWarpSize - place.lane) & ((1 << lanes) - 1);
         if (team_votes && b == own) live |= bits;
       };
 #pragma unroll
@@ -177,7 +175,7 @@ void other_gradients(const Device& device, const Problem& p, const Gradients& g,
     using V = decltype(variant);
     Tiling tiling = Tiling::of_channels<V>(p, kLeastSummingLanesLog2, true);
     tiling.passes = Divisor(V::kFixed ? ceil_div(p.taps, kTapsPerRound) : 1);
-    tiling.set_walk(p, kThreads, knob("K_GW", kTileWidthLog2), knob("K_GH", kTileHeight));
+    tiling.set_walk(p, kThreads, V::kFixed ? kSummingTileHeight : kTileHeight);
     const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamRecords * sizeof(Slot<V>);
     launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads, shared, p, g,
            tiling, PerTapResult(device, p, tiling, g.d_offsets, p.offset_groups),

@@ -1,5 +1,6 @@
 // The FFI targets of the deformable ops: each checks its call, then hands it to the back end.
 #include <numeric>
+#include <optional>
 #include <string>
 
 #include "common/bilinear.h"
@@ -36,6 +37,15 @@ int read_groups(const Call& call, const char* name, int channels) {
   return groups;
 }
 
+// The dtype of all buffers that are present, or kOther if they differ.
+DType shared_dtype(std::initializer_list<Batched> buffers) {
+  std::optional<DType> dtype;
+  for (const Batched& buffer : buffers) {
+    if (buffer) dtype = dtype.value_or(buffer.dtype) == buffer.dtype ? buffer.dtype : DType::kOther;
+  }
+  return dtype.value_or(DType::kFloat32);
+}
+
 // Operands 0 to 2 of every target: x, offsets, mask.
 Problem read_sampling(const Call& call) {
   const Buffer x = call.operand(0, "x");
@@ -63,6 +73,7 @@ Problem read_sampling(const Call& call) {
                   .optional_floats({p.rows.out_size, p.cols.out_size, p.offset_groups * taps * 2});
   p.mask = call.operand(2, "mask").optional_floats(
       {p.rows.out_size, p.cols.out_size, p.offset_groups * taps});
+  p.side_dtype = shared_dtype({p.offsets, p.mask});
   return p;
 }
 
@@ -87,9 +98,18 @@ Problem read_depthwise(const Call& call) {
     p.run = std::gcd(p.run, p.scope_width.value());
     p.kernel_offsets = kernel_offsets.optional_floats(
         {p.rows.out_size, p.cols.out_size, int64_t{p.scope_groups} * p.taps * 2});
+    p.side_dtype = shared_dtype({p.offsets, p.mask, p.kernel_offsets});
   }
   p.kernel = kernel.view(call.operand(0, "x").dtype(), {p.rows.scope, p.cols.scope, p.channels});
   return p;
+}
+
+void set_feature_groups(Problem& p, int64_t groups) {
+  require(groups > 0 && p.channels % groups == 0, "the ", groups,
+          " feature groups must divide the ", p.channels, " channels");
+  p.weighting = Weighting::kColumns;
+  p.column_width = Divisor(p.channels / groups);
+  p.run = std::gcd(p.run, p.column_width.value());
 }
 
 // Operand 3: start. The shape of `columns` gives the number of pixels and of feature groups.
@@ -97,12 +117,8 @@ Problem read_columns(const Call& call, const Buffer& columns) {
   Problem p = read_sampling(call);
   const Shape shape = columns.item_shape(4);
   require(shape[0] <= p.pixels, "the columns cover ", shape[0], " pixels of only ", p.pixels);
-  require(shape[1] > 0 && p.channels % shape[1] == 0, "the columns' ", shape[1],
-          " groups must divide the ", p.channels, " channels");
-  p.weighting = Weighting::kColumns;
+  set_feature_groups(p, shape[1]);
   p.pixels = shape[0];
-  p.column_width = Divisor(p.channels / shape[1]);
-  p.run = std::gcd(p.run, p.column_width.value());
   p.start = call.operand(3, "start").view(DType::kInt32, {});
   return p;
 }
@@ -194,6 +210,28 @@ void columns_bwd(const Device& device, Call& call) {
   run_backward(device, call, p, g);
 }
 
+// (x, offsets?, mask?, kernel) -> y
+void dense_fwd([[maybe_unused]] const Device& device, Call& call) {
+  call.expect_slots(4, 1);
+  Problem p = read_sampling(call);
+  const DType dtype = call.operand(0, "x").dtype();
+  const Buffer kernel = call.operand(3, "kernel");
+  const Shape shape = kernel.item_shape(4);
+  const int64_t groups = shape[0], group_features = shape[1];
+  set_feature_groups(p, groups);
+  require(group_features <= kMaxSize / groups, "kernel must have at most ", kMaxSize, " features");
+  p.kernel = kernel.view(dtype, {groups, group_features, p.taps, p.column_width.value()});
+  [[maybe_unused]] const Batched y =
+      call.result(0, "y").view(dtype, {p.rows.out_size, p.cols.out_size, groups * group_features});
+#ifdef JAXOPS_CUDA_MODULE
+  if (y) fused_dense_forward(device, p, group_features, y);
+#else
+  // The CPU module lists the target too, so that any build can export a program for CUDA.
+  require(false, "this target runs on CUDA only; the CPU multiplies columns");
+#endif
+}
+
+JAXOPS_TARGET("jaxops_deform_dense_fwd_v1", dense_fwd);
 JAXOPS_TARGET("jaxops_deform_depthwise_fwd_v1", depthwise_fwd);
 JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v1", depthwise_bwd);
 JAXOPS_TARGET("jaxops_deform_columns_fwd_v1", columns_fwd);

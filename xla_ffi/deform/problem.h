@@ -35,9 +35,9 @@ struct Problem {
   int taps, channels;
   int offset_groups, scope_groups;
   Divisor offset_width, scope_width;  // channels in such a group
-  Divisor column_width;  // channels in a feature group; all of them unless kColumns
-  int run;           // the longest runs of channels that no boundary between groups cuts
-  int64_t pixels;    // output pixels that the call covers, in row-major order from `start`
+  Divisor column_width;               // channels in a feature group; all of them unless kColumns
+  int run;         // the longest runs of channels that no boundary between groups cuts
+  int64_t pixels;  // output pixels that the call covers, in row-major order from `start`
 
   Batched x;               // (H, W, C)
   Batched offsets;         // (OH, OW, offset_groups * K * 2), or absent
@@ -45,6 +45,7 @@ struct Problem {
   Batched kernel_offsets;  // (OH, OW, scope_groups * K * 2) for kScope
   Batched kernel;          // (rows.scope, cols.scope, C) for kFixed and kScope
   Batched start;           // int32 scalar for kColumns; otherwise the call covers every pixel
+  DType side_dtype;  // of the offsets, the mask and the kernel offsets if they agree, or kOther
 
   // The output is (P, C), or for kColumns (P, C / column_width, K, column_width).
   JAXOPS_HD int64_t out_pixel_stride() const {
@@ -76,12 +77,19 @@ struct Gradients {
   Batched clean_columns;  // kColumns: the columns again, with 0 for poisoned taps
 
   // How many partial sums of each kernel the scratch has room for, in float64: see depthwise.py.
-  int64_t sums_per_kernel() const { return kernel_items && kernel_items < 64 ? 64 / kernel_items : 1; }
+  int64_t sums_per_kernel() const {
+    return kernel_items && kernel_items < 64 ? 64 / kernel_items : 1;
+  }
 
   bool has_others() const {
     return d_offsets || d_mask || d_kernel_offsets || d_kernel || clean_columns;
   }
 };
+
+// Samples as for kColumns and multiplies by the kernel, (G, F / G, K, C / G), on tensor cores; y is
+// (OH, OW, F). Only CUDA has it, for whole 16-byte vectors of channels.
+void fused_dense_forward(const Device& device, const Problem& problem, int group_features,
+                         const Batched& y);
 
 // Each back end defines these three. None is called for an empty problem.
 void forward(const Device& device, const Problem& problem, const Batched& out);

@@ -19,10 +19,10 @@ struct alignas(V::kWidth == 1 ? 8 : 16) CellRecord {
 
   __device__ static CellRecord of(const Cell<Real>& cell, int plane_width, Real scale) {
     const Index index = Index(cell.row + 1) * plane_width + (cell.col + 1);
-    return {cell.inside ? index << kFlagBits | cell.inside : 0, cell.down, cell.right, scale};
+    return {index << kFlagBits | cell.inside, cell.down, cell.right, scale};
   }
 
-  // The place of the bottom right corner, which is never negative.
+  // The place of the bottom right corner, which is not negative if any is inside.
   __device__ Index index() const { return word >> kFlagBits; }
   __device__ unsigned inside() const { return word & 15; }
   __device__ bool poisoned() const { return word & kPoisoned; }
@@ -90,7 +90,8 @@ struct Patch {
   __device__ void load(const Plane<V, const T>& plane, const CellRecord<V>& record) {
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      bits[k] = load_bits<V::kWidth>(plane.corner(record.index(), k), record.word & (1 << k));
+      bits[k] = {};
+      load_if(bits[k], plane.corner(record.index(), k), record.word & (1 << k));
     }
   }
 
@@ -122,12 +123,12 @@ template <typename V>
 struct TapRecord {
   CellRecord<V> cells[V::kScoped ? 2 : 1];
 
-  __device__ static TapRecord of(const Problem& p, const Tap<typename V::Real>& tap,
-                                 typename V::Real scale) {
+  __device__ static TapRecord of(const Problem& p, const Tap<typename V::Real>& tap) {
     TapRecord record;
-    record.cells[0] = CellRecord<V>::of(tap.image, p.cols.size, scale);
+    record.cells[0] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
     if constexpr (V::kScoped) record.cells[1] = CellRecord<V>::of(tap.scope, p.cols.scope, 1);
-    for (CellRecord<V>& cell : record.cells) cell.word = tap.poisoned ? CellRecord<V>::kPoisoned : cell.word;
+    for (CellRecord<V>& cell : record.cells)
+      cell.word = tap.poisoned ? CellRecord<V>::kPoisoned : cell.word;
     return record;
   }
 
@@ -139,16 +140,24 @@ struct TapRecord {
   }
 };
 
-template <typename V>
-__device__ __forceinline__ Tap<typename V::Real> locate(const TapLocator& taps, int row, int col,
-                                                        int tap) {
-  return taps.locate<typename V::Real>(row, col, tap, V::kDisplaced, V::kScoped);
-}
-
-template <typename V>
-__device__ __forceinline__ void prefetch_taps(const TapLocator& taps, int row, int col, int tap) {
-  taps.for_each_input(row, col, tap, V::kDisplaced, V::kScoped,
-                      [](const void* address) { prefetch(address); });
+// Calls body(locate), where locate(row, col, tap) gives a Tap. The usual dtypes of the offsets and
+// the mask get a copy of `body` each, whose loads then go out together, with no branch between.
+template <typename V, typename Body>
+__device__ __forceinline__ void with_locator(const Problem& p, const TapLocator& taps,
+                                             Body&& body) {
+  const auto run = [&](auto side) {
+    body([&](int row, int col, int tap) {
+      return taps.locate<typename V::Real, decltype(side)>(row, col, tap, V::kDisplaced,
+                                                           V::kScoped);
+    });
+  };
+  if constexpr (V::kWidth > 1) {
+    if (p.side_dtype == DType::kFloat32) return run(float{});
+    if constexpr (sizeof(typename V::T) == 2) {
+      if (p.side_dtype == p.x.dtype) return run(typename V::T{});
+    }
+  }
+  run(AnyFloats{});
 }
 
 // A thread's channels of the kernel array.

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const Place<V> place(p, tiling, item);
-  const Sorted<V> taps(p, tiling, place, {p, item, place.channel}, taps_per_pass, &Tap<Real>::image);
+  const Sorted<V> taps(p, tiling, place, {p, item, place.channel}, taps_per_pass,
+                       &Tap<Real>::image);
   const Weights<V> weights(p, item, place.channel);
   const Output<V, const T> d_out(p, g.d_out.item<const T>(item), place.channel);
   OpenCell<V, V::kDisplaced> cell(

@@ -50,9 +50,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 
   const Output<V, const T> d_out(p, cotangent.item<const T>(item), place.channel);
   const int64_t copy =
       item / copies.items_per_kernel * copies.count + (blockIdx.x + blockIdx.y) % copies.count;
-  OpenCell<V, true> cell(
-      {static_cast<Real*>(copies.data) + copy * copies.size, p.cols.scope, p.channels, place.channel},
-      place.has_channels && copies.data);
+  OpenCell<V, true> cell({static_cast<Real*>(copies.data) + copy * copies.size, p.cols.scope,
+                          p.channels, place.channel},
+                         place.has_channels && copies.data);
   Patch<V> scope{};
   // An entry's dot products take the place of its record of the image.
   const auto dots = [&](unsigned entry) { return reinterpret_cast<Real*>(taps.records + entry); };
@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 
       entry[k] = real ? taps.entry(begin + step + k) : 0;
       if (real) record[k] = taps.records[entry[k]];
       patch[k].load(x, record[k].image());
-      cotangents[k] = load_pack<V::kWidth>(d_out.at(taps.pixel(entry[k])), real && place.has_channels);
+      cotangents[k] =
+          load_pack<V::kWidth>(d_out.at(taps.pixel(entry[k])), real && place.has_channels);
     }
     __syncwarp();
 #pragma unroll
@@ -126,9 +127,10 @@ __global__ void sum_copies_kernel(const Copies copies, int64_t elements, Real* d
 }  // namespace
 
 void scope_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
-  const int64_t kernels = g.d_kernel ? g.kernel_items : 1;
+  const int64_t kernels = g.kernel_items;
   const int width = byte_width(accumulator(p.x.dtype));
-  Copies copies{nullptr, static_cast<int>(g.sums_per_kernel()), p.kernel_size(), p.items / kernels};
+  Copies copies{nullptr, static_cast<int>(g.sums_per_kernel()), p.kernel_size(),
+                g.d_kernel.sharing(p.items)};
   if (g.d_kernel) {
     const int64_t bytes = kernels * copies.count * copies.size * width;
     copies.data = call.scratch<char>(bytes);
@@ -144,8 +146,9 @@ void scope_gradients(const Device& device, const Problem& p, const Gradients& g,
                         PerTapResult(device, p, tiling, g.d_kernel_offsets, p.scope_groups));
       if (!g.d_kernel) return;
       const int64_t elements = kernels * copies.size;
-      launch(device, sum_copies_kernel<Real>, std::min<int64_t>(ceil_div(elements, kThreads), INT32_MAX),
-             kThreads, 0, copies, elements, g.d_kernel.item<Real>(0));
+      launch(device, sum_copies_kernel<Real>,
+             std::min<int64_t>(ceil_div(elements, kThreads), INT32_MAX), kThreads, 0, copies,
+             elements, g.d_kernel.item<Real>(0));
     }
   });
 }

@@ -35,12 +35,13 @@ class SortedTaps {
     const int width_log2 = std::min(pixels_log2 - height_log2, ceil_log2(p.cols.out_size));
     tiling.set_tile(p, width_log2, kPixels >> width_log2);
     jaxops::launch(device, kernel, item_grid(tiling.blocks(), p.items), threads,
-                   taps_per_pass * kPixels * kBytesPerEntry, p, tiling, taps_per_pass, arguments...);
+                   taps_per_pass * kPixels * kBytesPerEntry, p, tiling, taps_per_pass,
+                   arguments...);
   }
 
   // The whole block records its taps, and sorts those that read anything by `key`.
   __device__ SortedTaps(const Problem& p, const Tiling& tiling, const Place<V>& place,
-                        const TapLocator& taps, int taps_per_pass, Cell<Real> Tap<Real>::*key)
+                        const TapLocator& taps, int taps_per_pass, Cell<Real> Tap<Real>::* key)
       : first_tap(place.pass * taps_per_pass),
         entries(min(taps_per_pass, p.taps - first_tap) * kPixels),
         records(dynamic_shared<TapRecord<V>>()),
@@ -58,18 +59,19 @@ class SortedTaps {
 
     const int row = place.top + down(threadIdx.x), col = place.left + across(threadIdx.x);
     own_pixel_covered = place.covers(p, row, col);
-    if (tiling.pf && own_pixel_covered) prefetch_taps<V>(taps, row, col, first_tap + entries / kPixels - 1);
     thread_bins[threadIdx.x] = {};
     __syncthreads();
+    with_locator<V>(p, taps, [&](auto locate) {
 #pragma unroll 1
-    for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
-      const Tap<Real> found = locate<V>(taps, row, col, tap(entry));
-      const Cell<Real> cell = found.*key;
-      const int bin = (cell.row & (kBinSide - 1)) * kBinSide + (cell.col & (kBinSide - 1));
-      records[entry] = TapRecord<V>::of(p, found, found.mask);
-      bin_of[entry] = cell.inside ? bin : kNoBin;
-      if (cell.inside) atomicAdd(bins + bin, 1);
-    }
+      for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
+        const Tap<Real> found = for_backward(locate(row, col, tap(entry)));
+        const Cell<Real> cell = found.*key;
+        const int bin = (cell.row & (kBinSide - 1)) * kBinSide + (cell.col & (kBinSide - 1));
+        records[entry] = TapRecord<V>::of(p, found);
+        bin_of[entry] = cell.inside ? bin : kNoBin;
+        if (cell.inside) atomicAdd(bins + bin, 1);
+      }
+    });
     __syncthreads();
     auto counts = thread_bins[threadIdx.x];
     Scan(scan_storage).ExclusiveSum(counts.at, counts.at, total);

@@ -9,45 +9,34 @@
 
 namespace jaxops::deform {
 
-// A tap with a NaN offset, kernel offset or mask is poisoned. It reads nothing and its sample is
-// NaN. Backward it adds nothing to d_x or d_kernel, and its own gradients are NaN unless its
-// cotangent is 0, which lets callers mask it out.
 template <typename Real>
 struct Tap {
   Cell<Real> image, scope;
-  Real mask;  // 0 if poisoned
-  bool poisoned;
-
-  // The factor on the forward pass's sample.
-  JAXOPS_HD Real forward_scale() const {
-    return poisoned ? std::numeric_limits<Real>::quiet_NaN() : mask;
-  }
+  Real mask;
+  bool poisoned = false;
 };
 
-// Reads a (dy, dx) pair and splits it. float64 is split before it is rounded to Real.
+// A tap with a NaN offset, kernel offset or mask is poisoned. Forward, the NaN reaches its weights,
+// and so its sample. Backward it must add nothing to d_x or d_kernel, so it reads nothing; its own
+// gradients are NaN unless its cotangent is 0, which lets callers mask it out.
 template <typename Real>
+JAXOPS_HD Tap<Real> for_backward(const Tap<Real>& tap) {
+  const Real fractions = tap.image.down + tap.image.right + tap.scope.down + tap.scope.right;
+  return fractions != fractions || tap.mask != tap.mask ? Tap<Real>{{}, {}, 0, true} : tap;
+}
+
+// Reads a (dy, dx) pair of type Side, shifts it and splits it. float64 is split before it is
+// rounded to Real.
+template <typename Side, typename Real>
 JAXOPS_HD void load_displacement(const AnyFloats& pairs, int64_t index, Real shift_y, Real shift_x,
                                  Split<Real>& dy, Split<Real>& dx) {
-  if (pairs.dtype == DType::kFloat64) {
-    const double* pair = static_cast<const double*>(pairs.data) + 2 * index;
-    dy = split<Real>(pair[0] + shift_y);
-    dx = split<Real>(pair[1] + shift_x);
-    return;
-  }
-  Real y, x;
-  if (pairs.dtype == DType::kFloat32) {
-    const float* pair = static_cast<const float*>(pairs.data) + 2 * index;
-    y = pair[0];
-    x = pair[1];
+  if (std::is_same_v<Side, AnyFloats> && pairs.dtype == DType::kFloat64) {
+    dy = split<Real>(pairs.load<double, double>(2 * index) + shift_y);
+    dx = split<Real>(pairs.load<double, double>(2 * index + 1) + shift_x);
   } else {
-    const uint16_t* pair = static_cast<const uint16_t*>(pairs.data) + 2 * index;
-    const uint16_t first = pair[0], second = pair[1];
-    const bool half = pairs.dtype == DType::kFloat16;
-    y = half ? widen(Float16{first}) : widen(BFloat16{first});
-    x = half ? widen(Float16{second}) : widen(BFloat16{second});
+    dy = split<Real>(pairs.load<Real, Side>(2 * index) + shift_y);
+    dx = split<Real>(pairs.load<Real, Side>(2 * index + 1) + shift_x);
   }
-  dy = split<Real>(y + shift_y);
-  dx = split<Real>(x + shift_x);
 }
 
 // Finds the taps of one item for one run of channels.
@@ -70,18 +59,18 @@ class TapLocator {
   }
 
   // `displaced` and `scoped` say whether there are offsets and kernel offsets. Kernels pass
-  // constants.
-  template <typename Real>
+  // constants, and as Side the type of p.side_dtype.
+  template <typename Real, typename Side = AnyFloats>
   JAXOPS_HD Tap<Real> locate(int out_row, int out_col, int tap, bool displaced, bool scoped) const {
     const Axis &rows = p_.rows, &cols = p_.cols;
     const int64_t pixel = int64_t{out_row} * cols.out_size + out_col;
     const int i = p_.tap_row.divide(tap), j = tap - i * cols.taps;
     const int row = rows.position(out_row, i), col = cols.position(out_col, j);
     Tap<Real> t{};
-    t.mask = p_.mask ? mask_.load<Real>(offset_index(pixel, tap)) : 1;
+    t.mask = p_.mask ? mask_.load<Real, Side>(offset_index(pixel, tap)) : 1;
     Split<Real> dy, dx;
     if (displaced) {
-      load_displacement<Real>(offsets_, offset_index(pixel, tap), -0.0, -0.0, dy, dx);
+      load_displacement<Side, Real>(offsets_, offset_index(pixel, tap), -0.0, -0.0, dy, dx);
       t.image = displaced_cell(row, col, dy, dx, rows.size, cols.size);
     } else {
       t.image = pixel_cell<Real>(row, col, rows.size, cols.size);
@@ -89,26 +78,14 @@ class TapLocator {
     if (scoped) {
       // The window is centred in the scope: half a cell off if their sizes differ by an odd number.
       const int spare_y = rows.scope - rows.taps, spare_x = cols.scope - cols.taps;
-      load_displacement<Real>(kernel_offsets_, scope_index(pixel, tap), spare_y & 1 ? 0.5f : 0,
-                              spare_x & 1 ? 0.5f : 0, dy, dx);
+      load_displacement<Side, Real>(kernel_offsets_, scope_index(pixel, tap),
+                                    spare_y & 1 ? 0.5f : 0, spare_x & 1 ? 0.5f : 0, dy, dx);
       t.scope =
           displaced_cell(i + (spare_y >> 1), j + (spare_x >> 1), dy, dx, rows.scope, cols.scope);
     }
-    const Real fractions = t.image.down + t.image.right + t.scope.down + t.scope.right;
-    if (fractions != fractions || t.mask != t.mask) return {{}, {}, 0, true};
     // A tap that misses either array adds nothing, whatever the other one holds.
     if (scoped && !(t.image.inside && t.scope.inside)) t.image.inside = t.scope.inside = 0;
     return t;
-  }
-
-  // Calls visit(address) for each value that `locate` would read.
-  template <typename Visit>
-  JAXOPS_HD void for_each_input(int out_row, int out_col, int tap, bool displaced, bool scoped,
-                                Visit&& visit) const {
-    const int64_t pixel = int64_t{out_row} * p_.cols.out_size + out_col;
-    if (p_.mask) visit(mask_.address(offset_index(pixel, tap)));
-    if (displaced) visit(offsets_.address(2 * offset_index(pixel, tap)));
-    if (scoped) visit(kernel_offsets_.address(2 * scope_index(pixel, tap)));
   }
 
  private:
@@ -118,8 +95,8 @@ class TapLocator {
 };
 
 // A tap's term is linear in the corners of either of its cells. So its gradients follow from
-// interpolating, in their place, the corners' dot products over the channels with the other factors.
-// `live` says whether the cotangent g is non-zero in any of those channels.
+// interpolating, in their place, the corners' dot products over the channels with the other
+// factors. `live` says whether the cotangent g is non-zero in any of those channels.
 template <typename Real>
 JAXOPS_HD Interpolated<Real> cell_gradient(const Cell<Real>& cell, const Corners<Real>& dots,
                                            Real scale, bool poisoned, bool live) {

@@ -5,13 +5,10 @@
 // corners its taps share stay in L1, and as many adjacent chunks as fill a cache line.
 #pragma once
 
-#include <cstdlib>
 #include "common/launch.cuh"
 #include "deform/problem.h"
 
 namespace jaxops::deform {
-
-inline int knob(const char* name, int value) { const char* s = getenv(name); return s ? atoi(s) : value; }  // KNOB
 
 // Kernels keep this many taps of a pixel at a time, and take larger windows in several rounds.
 constexpr int kTapsPerRound = 9;
@@ -19,6 +16,9 @@ constexpr int kTapsPerRound = 9;
 constexpr int kTeamPixels = 2;
 // Its room for their records. An odd number spreads the teams over the banks.
 constexpr int kTeamRecords = kTeamPixels * kTapsPerRound + 1;
+constexpr int kTileWidthLog2 = 3;
+constexpr int kTileHeight = 16;
+constexpr int kBlocksPerMultiprocessor = 12;  // that a grid should have, at least
 constexpr int kMaxLanesLog2 = 3;
 constexpr int kCacheLineBytes = 128;
 
@@ -29,12 +29,10 @@ struct Tiling {
   Divisor chunks_per_run, chunk_blocks, tiles_across;
   Divisor passes;  // blocks that share a tile and its chunks, for the kernel to tell apart
   int tiles_down;
-  int pf;  // KNOB
 
   template <typename V>
   static Tiling of_channels(const Problem& p, int least_lanes_log2, bool fill_lines) {
     Tiling t{};
-    t.pf = knob("K_PF", 1);  // KNOB
     t.lanes_log2 = std::clamp(ceil_log2(p.run / V::kWidth), least_lanes_log2, kMaxLanesLog2);
     t.chunks_per_run = Divisor(ceil_div(p.run, V::kWidth << t.lanes_log2));
     const int chunks = p.channels / p.run * t.chunks_per_run.value();
@@ -62,12 +60,14 @@ struct Tiling {
 
   // For kernels whose teams each walk down one column of the tile. Tiles are as tall as they can
   // be while every multiprocessor still gets several blocks.
-  void set_walk(const Problem& p, int threads, int max_width_log2, int max_height) {
-    const int blocks_wanted = knob("K_BLOCKS", 12) * device_attribute(cudaDevAttrMultiProcessorCount);
+  void set_walk(const Problem& p, int threads, int max_height) {
+    const int blocks_wanted =
+        kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
     const int pixels_log2 = ceil_log2(threads) - lanes_log2 - chunks_log2;
     const int rows = rows_covered(p);
-    const int tile_width_log2 = std::min({std::max(max_width_log2, pixels_log2 - ceil_log2(ceil_div(rows, kTeamPixels))),
-                                          ceil_log2(p.cols.out_size), pixels_log2});
+    const int tile_width_log2 =
+        std::min({std::max(kTileWidthLog2, pixels_log2 - ceil_log2(ceil_div(rows, kTeamPixels))),
+                  ceil_log2(p.cols.out_size), pixels_log2});
     const int step = kTeamPixels << (pixels_log2 - tile_width_log2);
     for (int most = std::max(max_height, step);; most /= 2) {
       set_tile(p, tile_width_log2, ceil_div(ceil_div(rows, ceil_div(rows, most)), step) * step);
@@ -75,7 +75,9 @@ struct Tiling {
     }
   }
 
-  int64_t blocks() const { return int64_t{chunk_blocks.value()} * passes.value() * tiles_across.value() * tiles_down; }
+  int64_t blocks() const {
+    return int64_t{chunk_blocks.value()} * passes.value() * tiles_across.value() * tiles_down;
+  }
 };
 
 // A thread's part of its block's tile.
@@ -107,14 +109,21 @@ struct Place {
     return typename V::Index(row) * p.cols.out_size + col - first_pixel;
   }
 
+  // A pixel outside the call locates the taps of a real one, so that it needs no special case.
+  __device__ static int real_row(const Problem& p, int row) {
+    return min(row, p.rows.out_size - 1);
+  }
+  __device__ static int real_col(const Problem& p, int col) {
+    return min(col, p.cols.out_size - 1);
+  }
+
   __device__ bool covers(const Problem& p, int row, int col) const {
     return row < p.rows.out_size && col < p.cols.out_size &&
            (!V::kColumns || pixel(p, row, col) < p.pixels);
   }
 };
 
-// Walks a team down its column of the tile, kTeamPixels rows at a time, and calls
-// visit(first row, col, first row of the next call).
+// Walks a team down its column of the tile, kTeamPixels rows at a time: visit(first row, col).
 // All threads of a warp make the same calls, so `visit` may use whole-warp operations.
 template <typename V, typename Visit>
 __device__ __forceinline__ void walk_tile(const Problem& p, const Tiling& t, const Place<V>& place,
@@ -127,7 +136,7 @@ __device__ __forceinline__ void walk_tile(const Problem& p, const Tiling& t, con
     bool covered = false;
 #pragma unroll
     for (int b = 0; b < kTeamPixels; ++b) covered |= place.covers(p, row + b, col);
-    if (__any_sync(kWholeWarp, covered)) visit(row, col, row + step);
+    if (__any_sync(kWholeWarp, covered)) visit(row, col);
   }
 }
 

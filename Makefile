@@ -1,0 +1,40 @@
+# Every target sets up what it needs, in .venv. Pass options as in: make demo ARGS="--layer both"
+
+PYTHON ?= python3
+# With an NVIDIA driver, build the CUDA module and install JAX's CUDA plugin.
+JAXOPS_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+export JAXOPS_CUDA
+
+BIN := .venv/bin
+EXTRAS := test,lint$(if $(filter 1,$(JAXOPS_CUDA)),$(shell echo ,cuda13))
+INSTALLED := .venv/installed-cuda$(JAXOPS_CUDA)
+NATIVE := $(shell find xla_ffi -type f)
+
+.PHONY: demo test benchmark lint format
+
+demo: $(INSTALLED)
+	$(BIN)/python -m examples.denoise $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+# The Python code runs from the checkout, so only the native code needs reinstalling.
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install ".[$(EXTRAS)]"
+	rm -f .venv/installed-*
+	touch $@

@@ -1,0 +1,30 @@
+"""The benchmark runs and reports. No test asserts a speed."""
+
+import json
+
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import timing
+from benchmarks.case import JaxContender, Problem
+from tests.helpers import run_python
+
+
+def test_a_case_gives_a_table_and_json(tmp_path):
+    file = tmp_path / "figures.json"
+    done = run_python("-m", "benchmarks", "wide_d?", "--seconds", 0.01, "--json", file)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(file.read_text())["rows"]
+    assert [(row["case"], row["pass"], row["neighbour"]) for row in rows] == [
+        ("wide_dw", pass_, neighbour) for neighbour in (False, True) for pass_ in ("fwd", "fwd+bwd")
+    ]
+    assert {"jaxops", "reference", "conv"} <= rows[0]["figures"].keys()
+    assert f"{rows[0]['figures']['jaxops']['wall_ms']:.3f}" in done.stdout
+
+
+@pytest.mark.parametrize("factor", [1.1, jnp.nan])
+def test_a_wrong_result_is_not_timed(factor):
+    arrays = {"x": jnp.ones(4)}
+    wrong, right = (JaxContender(lambda a, f=f: a["x"] * f, arrays) for f in (factor, 1))
+    with pytest.raises(AssertionError, match="is off by"):
+        timing.measure(Problem(4, wrong, right, {}), "float32", "fwd", 0.01, peers=False)

@@ -1,0 +1,65 @@
+import re
+
+import cv2
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from examples.denoise import photos
+from examples.denoise.unet import LAYERS, UNet
+from tests.helpers import run_python
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_unet_keeps_any_size_and_has_the_layer(layer):
+    model = nnx.eval_shape(lambda: UNet(layer, nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((2, 21, 35, 4), np.float32)
+    assert nnx.eval_shape(UNet.__call__, model, x).shape == x.shape
+    kernels = {"plain": (3, 3, 32, 32), "DeformConv": (3, 3, 1, 32)}
+    assert model.last.kernel.shape == kernels.get(layer, (4, 4, 1, 32))
+    assert len(nnx.eval_shape(UNet.offsets, model, x)) == {"plain": 0, "both": 2}.get(layer, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixel", "planes"),
+    [
+        ("colour.png", np.uint8([1, 2, 3]), [771, 514, 514, 257]),
+        ("alpha.png", np.uint8([1, 2, 3, 255]), [771, 514, 514, 257]),
+        ("grey.png", np.uint8([2]), [514] * 4),
+        ("deep.png", np.uint16([1001, 2002, 3003]), [3003, 2002, 2002, 1001]),
+        ("deep grey.tif", np.uint16([40001]), [40001] * 4),
+    ],
+)
+def test_photographs_become_rggb_planes(tmp_path, name, pixel, planes):
+    cv2.imwrite(str(tmp_path / name), np.tile(pixel, (5, 1, 1)))  # OpenCV's order is BGR
+    np.testing.assert_array_equal(photos.read_planes(tmp_path / name), np.tile(planes, (3, 1, 1)))
+
+
+def test_a_small_photograph_is_mirrored_to_fill_a_crop():
+    photo = np.arange(3, dtype=np.uint16).reshape(1, 3, 1).repeat(4, 2)
+    crop = photos.random_crops([photo], 1, 8, np.random.default_rng(0))
+    assert crop.shape == (1, 8, 8, 4)
+    assert "".join(str(round(v * 65535)) for v in crop[0, 0, :, 0]) in "012210" * 3
+
+
+def test_training_on_a_folder_raises_psnr_and_skips_bad_files(tmp_path):
+    for path in photos.bundled_files()[:2]:
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    (tmp_path / "broken.jpg").write_text("not a photograph")
+    (tmp_path / "empty.png").touch()
+    picture = tmp_path / "result.png"
+    options = ["--layer", "both", "--crop", 48, "--batch", 1, "--steps", 12, "--output", picture]
+    done = run_python("-m", "examples.denoise", "--images", tmp_path, *options)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"Skipping .*/(\S+):", done.stderr) == ["broken.jpg", "empty.png"]
+    assert "Back end: C" in done.stdout
+    before, after = map(float, re.findall(r"training: ([\d.]+) dB", done.stdout))
+    assert after > before
+    assert cv2.imread(str(picture)).std() > 10
+
+
+def test_a_folder_without_photographs_is_refused(tmp_path):
+    done = run_python("-m", "examples.denoise", "--images", tmp_path)
+    assert done.returncode == 1
+    assert "Found 0 readable images" in done.stderr

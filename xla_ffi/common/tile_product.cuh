@@ -1,0 +1,159 @@
+// A block's running matrix product on tensor cores, fed through shared memory.
+//
+// Each step adds A times B transposed to a (kTileRows, columns) sum in float32. A row of A or B is
+// 128 bytes, in eight 16-byte vectors that tile_vector places. float operands are multiplied as
+// TF32. Hopper uses wgmma, which runs on while the block fills the next tiles; Ampere and later
+// chips use mma.sync; Turing uses plain arithmetic.
+#pragma once
+
+#include <cute/tensor.hpp>
+
+#include "common/pack.cuh"
+
+namespace jaxops {
+
+constexpr int kTileThreads = 512;
+constexpr int kTileRows = 128;
+constexpr int kTileRowVectors = 8;
+constexpr int kTileAlignment = 1024;  // bytes: the period of the swizzle
+
+// The place of a vector in a tile: wgmma's 128-byte swizzle, which also avoids bank conflicts.
+__device__ __forceinline__ int tile_vector(int row, int vector) {
+  return row * kTileRowVectors + (vector ^ (row & 7));
+}
+
+// Rounds values for a tile. Tensor cores would truncate a float, which biases sums.
+template <typename T, int N>
+__device__ __forceinline__ uint4 tile_bits(const Pack<float, N>& values) {
+  Pack<T, N> rounded;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    rounded.at[i] = narrow<T>(values.at[i]);
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<T, float>) {
+      uint32_t bits;
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(values.at[i]));
+      rounded.at[i] = __uint_as_float(bits);
+    }
+#endif
+  }
+  return bit_cast<uint4>(rounded);
+}
+
+#if __CUDA_ARCH__ >= 800
+
+template <typename T, int columns>
+class TileProduct {
+  using Element = std::conditional_t<
+      std::is_same_v<T, float>, cute::tfloat32_t,
+      std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
+  using Depth = cute::Int<kTileRowVectors * 16 / sizeof(T)>;
+  using SumShape = cute::Shape<cute::Int<kTileRows>, cute::Int<columns>>;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Quarter = cute::Shape<cute::Int<kTileRows / 2>, cute::Int<columns / 2>, Depth>;
+  using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, float, Quarter>());
+  using Workers = cute::Shape<cute::_2, cute::_2, cute::_1>;  // groups of four warps
+#else
+  using Atom = std::conditional_t<
+      std::is_same_v<T, float>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
+      std::conditional_t<std::is_same_v<T, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                         cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  using Workers = cute::Shape<cute::_4, cute::_4, cute::_1>;  // warps
+#endif
+  using Mma = decltype(cute::make_tiled_mma(Atom{}, cute::Layout<Workers>{}));
+
+  template <int rows>
+  __device__ static auto as_tensor(const uint4* tile) {
+    return cute::make_tensor(cute::make_smem_ptr(reinterpret_cast<const Element*>(tile)),
+                             cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<Element>{},
+                                                 cute::Shape<cute::Int<rows>, Depth>{}));
+  }
+
+ public:
+  __device__ TileProduct() { cute::clear(sums_); }
+
+  // Begins a step. The tiles must stay as they are until `finish` has returned in every thread.
+  __device__ void start(const uint4* a, const uint4* b) {
+    Mma mma;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    // The shuffle shows the compiler that a warp agrees on the tiles' descriptors.
+    const auto own = mma.get_slice(__shfl_sync(0xffffffff, threadIdx.x / 128, 0) * 128);
+    const auto a_parts = own.make_fragment_A(own.partition_A(as_tensor<kTileRows>(a)));
+    const auto b_parts = own.make_fragment_B(own.partition_B(as_tensor<columns>(b)));
+    cute::warpgroup_fence_operand(sums_);
+    cute::warpgroup_arrive();
+    cute::gemm(mma, a_parts, b_parts, sums_);
+    cute::warpgroup_commit_batch();
+#else
+    const auto own = mma.get_slice(threadIdx.x);
+    cute::gemm(mma, own.partition_A(as_tensor<kTileRows>(a)),
+               own.partition_B(as_tensor<columns>(b)), sums_);
+#endif
+  }
+
+  // Ends the step, and readies this thread's writes to other tiles for a step after a barrier.
+  __device__ void finish() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(sums_);
+#endif
+  }
+
+  // Calls visit(row, column, pair) for this thread's sums, two adjacent columns at a time.
+  template <typename Visit>
+  __device__ void for_each_pair(Visit&& visit) const {
+    const auto places =
+        Mma{}.get_slice(threadIdx.x).partition_C(cute::make_identity_tensor(SumShape{}));
+#pragma unroll
+    for (int i = 0; i < kTileRows * columns / kTileThreads; i += 2) {
+      visit(cute::get<0>(places(i)), cute::get<1>(places(i)),
+            Pack<float, 2>{sums_(i), sums_(i + 1)});
+    }
+  }
+
+ private:
+  decltype(cute::partition_fragment_C(Mma{}, SumShape{})) sums_;
+};
+
+#else
+
+template <typename T, int columns>
+class TileProduct {
+  static constexpr int kWidth = 16 / sizeof(T);
+  static constexpr int kPairs = kTileRows * columns / 2 / kTileThreads;
+
+  __device__ static int row(int i) { return (threadIdx.x + i * kTileThreads) / (columns / 2); }
+  __device__ static int column() { return threadIdx.x % (columns / 2) * 2; }
+
+ public:
+  __device__ void start(const uint4* a, const uint4* b) {
+#pragma unroll 1
+    for (int vector = 0; vector < kTileRowVectors; ++vector) {
+      const auto left = widen_bits<T, kWidth>(b[tile_vector(column(), vector)]);
+      const auto right = widen_bits<T, kWidth>(b[tile_vector(column() + 1, vector)]);
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const auto values = widen_bits<T, kWidth>(a[tile_vector(row(i), vector)]);
+        sums_[i].at[0] += dot(values, left);
+        sums_[i].at[1] += dot(values, right);
+      }
+    }
+  }
+
+  __device__ void finish() {}
+
+  template <typename Visit>
+  __device__ void for_each_pair(Visit&& visit) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) visit(row(i), column(), sums_[i]);
+  }
+
+ private:
+  Pack<float, 2> sums_[kPairs] = {};
+};
+
+#endif
+
+}  // namespace jaxops
