@@ -164,6 +164,8 @@ def _per_tap_remedy(name: str, got: Shape, want: Shape, option: str, per_group: 
         return "Reshape it so that groups, taps and coordinates share the last axis."
     if (got[0], *got[2:], got[1]) == want:
         return f"It looks channels-first: use {name}.transpose(0, 2, 3, 1)."
+    if got[1] == want[3] != got[3]:
+        return f"It looks channels-first: use transpose(0, 2, 3, 1) on both x and {name}."
     if got[0] != want[0]:
         return "Its batch must be that of x; nothing is broadcast."
     if got[1:3] != want[1:3]:

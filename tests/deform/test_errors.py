@@ -65,10 +65,13 @@ SCOPED = [
     ({"kernel_offset_group_count": 5}, ValueError, "kernel_offset_group_count=5 does not divide"),
 ]
 NO_OFFSETS = [({"offsets": None}, TypeError, "offsets must be an array")]
+CHANNELS_FIRST = [
+    ({"x": _array(2, 8, 6, 7), "offsets": _array(2, 18, 6, 7)}, ValueError, "both x and offsets")
+]
 WRONG_CALLS = {
     "conv": COMMON + WITH_KERNEL + NO_OFFSETS,
     "kernel": COMMON + WITH_KERNEL + WITH_SIZE + SCOPED,
-    "aggregate": COMMON + WITH_SIZE + NO_OFFSETS,
+    "aggregate": COMMON + WITH_SIZE + NO_OFFSETS + CHANNELS_FIRST,
 }
 
 
