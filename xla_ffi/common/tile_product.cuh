@@ -2,8 +2,7 @@
 //
 // Each step adds A times B transposed to a (kTileRows, columns) sum in float32. A row of A or B is
 // 128 bytes, in eight 16-byte vectors that tile_vector places. float operands are multiplied as
-// TF32. Hopper uses wgmma, which runs on while the block fills the next tiles; Ampere and later
-// chips use mma.sync; Turing uses plain arithmetic.
+// TF32. Hopper uses wgmma, Ampere and later chips mma.sync, and Turing plain arithmetic.
 #pragma once
 
 #include <cute/tensor.hpp>
@@ -40,6 +39,14 @@ __device__ __forceinline__ uint4 tile_bits(const Pack<float, N>& values) {
   return bit_cast<uint4>(rounded);
 }
 
+// The barrier between filling tiles and multiplying them.
+__device__ __forceinline__ void publish_tiles() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
 #if __CUDA_ARCH__ >= 800
 
 template <typename T, int columns>
@@ -73,8 +80,8 @@ class TileProduct {
  public:
   __device__ TileProduct() { cute::clear(sums_); }
 
-  // Begins a step. The tiles must stay as they are until `finish` has returned in every thread.
-  __device__ void start(const uint4* a, const uint4* b) {
+  // One step. It returns when it is done; loads issued before it are in flight meanwhile.
+  __device__ void add(const uint4* a, const uint4* b) {
     Mma mma;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     // The shuffle shows the compiler that a warp agrees on the tiles' descriptors.
@@ -85,19 +92,12 @@ class TileProduct {
     cute::warpgroup_arrive();
     cute::gemm(mma, a_parts, b_parts, sums_);
     cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(sums_);
 #else
     const auto own = mma.get_slice(threadIdx.x);
     cute::gemm(mma, own.partition_A(as_tensor<kTileRows>(a)),
                own.partition_B(as_tensor<columns>(b)), sums_);
-#endif
-  }
-
-  // Ends the step, and readies this thread's writes to other tiles for a step after a barrier.
-  __device__ void finish() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    cute::warpgroup_wait<0>();
-    cute::warpgroup_fence_operand(sums_);
 #endif
   }
 
@@ -128,7 +128,7 @@ class TileProduct {
   __device__ static int column() { return threadIdx.x % (columns / 2) * 2; }
 
  public:
-  __device__ void start(const uint4* a, const uint4* b) {
+  __device__ void add(const uint4* a, const uint4* b) {
 #pragma unroll 1
     for (int vector = 0; vector < kTileRowVectors; ++vector) {
       const auto left = widen_bits<T, kWidth>(b[tile_vector(column(), vector)]);
@@ -141,8 +141,6 @@ class TileProduct {
       }
     }
   }
-
-  __device__ void finish() {}
 
   template <typename Visit>
   __device__ void for_each_pair(Visit&& visit) const {

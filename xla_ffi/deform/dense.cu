@@ -1,7 +1,7 @@
 // The fused dense forward pass: parallel over kernels, feature groups, pixels and features.
 //
 // A block owns kTileRows pixels and up to 256 features. For each chunk of channels and each tap it
-// samples a tile into shared memory, while the tensor cores multiply the tile before.
+// samples a tile into shared memory; the tensor cores multiply the tile before while its loads fly.
 #include <cuda_pipeline.h>
 
 #include "common/tile_product.cuh"
@@ -85,7 +85,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     reinterpret_cast<uint4*>(&shared.stages[1])[i] = {};
   }
   TileProduct<T, columns> product;
-  product.finish();
 
   const int lane = threadIdx.x % kTileRowVectors, team = threadIdx.x / kTileRowVectors;
   const int width = p.column_width.value();
@@ -102,7 +101,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
             taps.locate<float>(own.row, own.col, first + i / kTileRows, bool{p.offsets}, false);
         records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
       }
-      __syncthreads();
+      publish_tiles();
 
       for (int chunk = 0; chunk < p.run; chunk += kTileRowVectors * V::kWidth) {
         const bool has_channels = chunk + lane * V::kWidth < p.run;
@@ -110,7 +109,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 #pragma unroll 1
         for (int k = 0; k < count; ++k, stage ^= 1) {
           Stage<columns>&next = shared.stages[stage], &ready = shared.stages[stage ^ 1];
-          product.start(ready.samples, ready.weights);
           CellRecord<V> record[kTeamRows] = {};
           Patch<V> patch[kTeamRows];
 #pragma unroll
@@ -131,20 +129,19 @@ __global__ void __launch_bounds__(kTileThreads, 1)
             }
           }
           __pipeline_commit();
+          product.add(ready.samples, ready.weights);
 #pragma unroll
           for (int r = 0; r < kTeamRows; ++r) {
             next.samples[tile_vector(team + r * kTeams, lane)] =
                 tile_bits<T>(patch[r].blend(record[r]));
           }
           __pipeline_wait_prior(0);
-          product.finish();
-          __syncthreads();
+          publish_tiles();
         }
       }
     }
   }
-  product.start(shared.stages[stage ^ 1].samples, shared.stages[stage ^ 1].weights);
-  product.finish();
+  product.add(shared.stages[stage ^ 1].samples, shared.stages[stage ^ 1].weights);
   product.for_each_pair([&](int row, int column, const Pack<float, 2>& pair) {
     if (shared.y[row] && column < features) store_pack(shared.y[row] + column, pair);
   });
