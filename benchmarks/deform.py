@@ -96,10 +96,10 @@ _UNET = ((4, 512, 512, 32), (2, 128, 128, 32))
 _DCN2 = ("offsets", "mask", "kernel")
 _LAYERS = {
     "unet_dw": (Layer("deform_conv2d", *_UNET, ("offsets", "kernel")), "bfloat16"),
-    "unet_dk": (Layer("deform_kernel2d", *_UNET, ("kernel_offsets", "kernel")), "bfloat16"),
+    "unet_dk": (Layer("deform_kernel2d", *_UNET, ("kernel_offsets", "kernel")), None),
     "unet_dk_both": (
         Layer("deform_kernel2d", *_UNET, ("kernel_offsets", "kernel", "offsets")),
-        "bfloat16",
+        None,
     ),
     "dcn4_56": (
         Layer(

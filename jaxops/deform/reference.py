@@ -62,8 +62,8 @@ def deform_kernel2d(
     groups, (height, width) = plan.scope_groups, operands.kernel.shape[:2]
     pairs = _pairs(operands.kernel_offsets, groups, taps, samples.dtype)
     i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
-    rows = _hat(i + (height - plan.kernel_size[0]) / 2 + pairs[..., 0], height)
-    cols = _hat(j + (width - plan.kernel_size[1]) / 2 + pairs[..., 1], width)
+    rows = _hat(i, pairs[..., 0], plan.kernel_size[0], height)
+    cols = _hat(j, pairs[..., 1], plan.kernel_size[1], width)
     # Interpolating a weight from the scope is the same as dealing the sample out to its cells.
     shares = (rows[..., :, None] * cols[..., None, :]).astype(samples.dtype)
     grouped = samples.reshape(*pixels, taps, groups, 1, 1, channels // groups)
@@ -98,10 +98,13 @@ def _pairs(offsets: jax.Array, groups: int, taps: int, dtype: Any) -> jax.Array:
     return jnp.where(jnp.abs(pairs) >= 2**30, -(2.0**30), pairs)
 
 
-def _hat(position: jax.Array, size: int) -> jax.Array:
-    """The bilinear weights of a position on all cells of an axis."""
-    low = jnp.floor(position)[..., None]
-    fraction, cells = position[..., None] - low, jnp.arange(size)
+def _hat(tap: jax.Array, offset: jax.Array, taps: int, size: int) -> jax.Array:
+    """The bilinear weights of a moved tap on all cells of one axis of the scope."""
+    # Adding the tap's place to the offset first would round it, now and then into the next cell.
+    margin, odd = divmod(size - taps, 2)
+    offset = offset[..., None] + odd / 2
+    fraction, cells = offset - jnp.floor(offset), jnp.arange(size)
+    low = jnp.floor(offset) + tap[..., None] + margin
     upper = (cells == low + 1) | jnp.isnan(fraction)
     return jnp.where(cells == low, 1 - fraction, jnp.where(upper, fraction, 0))
 
