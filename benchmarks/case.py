@@ -15,6 +15,10 @@ class JaxContender:
     function: Callable[[Arrays], Any]
     arrays: Arrays
 
+    @classmethod
+    def of(cls, op: Callable[..., Any], arrays: Arrays, options: dict[str, Any]) -> "JaxContender":
+        return cls(lambda arrays: op(**arrays, **options), arrays)
+
 
 @dataclasses.dataclass(frozen=True)
 class TorchContender:
@@ -31,12 +35,13 @@ class Problem:
     ours: JaxContender
     reference: JaxContender | None
     peers: dict[str, JaxContender | TorchContender]
+    invariant: Callable[[Any], Any] | None = None  # what to check, if several results are right
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
     small: bool  # for the CPU
-    neighbour: bool  # odd sizes, another batch, fewer channels, wider offsets
+    neighbour: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Layer:
             options["kernel_size"] = (3, 3)
 
         def contender(module: Any) -> JaxContender:
-            return JaxContender(lambda a: getattr(module, self.op)(**a, **options), arrays)
+            return JaxContender.of(getattr(module, self.op), arrays, options)
 
         kernel_shape = (3, 3, x.shape[-1] // groups, x.shape[-1])
         plain = {"x": x, "kernel": jax.random.normal(jax.random.key(0), kernel_shape, dtype)}

@@ -74,8 +74,14 @@ class Compiled:
 
 @jax.jit
 def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(got.dtype, jnp.floating):
+        return (got != expected).any()
     got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
     return jnp.abs(got - expected).max() / jnp.abs(expected).max()
+
+
+def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> JaxContender:
+    return JaxContender(lambda arrays: function(contender.function(arrays)), contender.arrays)
 
 
 def _check(ours: Compiled, reference: Compiled, dtype: str) -> None:
@@ -116,7 +122,11 @@ def measure(
     """The figures of each contender that can run here, by name."""
     ours = Compiled(problem.ours, pass_)
     reference = problem.reference and Compiled(problem.reference, pass_)
-    if reference:
+    if problem.reference and (invariant := problem.invariant):
+        pair = (problem.ours, problem.reference)
+        checked = [Compiled(_followed_by(invariant, contender), pass_) for contender in pair]
+        _check(checked[0], checked[1], dtype)
+    elif reference:
         _check(ours, reference, dtype)
     figures = {"jaxops": ours.measure(seconds)}
     if jax.default_backend() == "gpu":

@@ -5,6 +5,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxops._core.native import EXPORT_CHECKS, backends
+from jaxops._core.rows import take_rows
+from jaxops.convex.ops import (
+    convex_giou,
+    convex_giou_loss,
+    convex_hull,
+    convex_iou,
+    min_area_polygons,
+    points_in_polygons,
+    polygon_nms,
+    polygons_to_rotated_boxes,
+    rotated_box_iou,
+    rotated_box_nms,
+    rotated_boxes_to_polygons,
+)
+from jaxops.convex.shapes import NMSResult
 from jaxops.deform.ops import deform_aggregate2d, deform_conv2d, deform_kernel2d
 
 if TYPE_CHECKING:
@@ -16,10 +31,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_CHECKS",
+    "NMSResult",
     "backends",
+    "convex_giou",
+    "convex_giou_loss",
+    "convex_hull",
+    "convex_iou",
     "deform_aggregate2d",
     "deform_conv2d",
     "deform_kernel2d",
+    "min_area_polygons",
+    "points_in_polygons",
+    "polygon_nms",
+    "polygons_to_rotated_boxes",
+    "rotated_box_iou",
+    "rotated_box_nms",
+    "rotated_boxes_to_polygons",
+    "take_rows",
 ]
 
 _LAZY_MODULES = ("linen", "nnx", "reference")

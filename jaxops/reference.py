@@ -1,5 +1,33 @@
 """Plain-JAX twins of the native ops: for forward mode, higher derivatives and other platforms."""
 
+from jaxops.convex.reference import (
+    convex_giou,
+    convex_giou_loss,
+    convex_hull,
+    convex_iou,
+    min_area_polygons,
+    points_in_polygons,
+    polygon_nms,
+    polygons_to_rotated_boxes,
+    rotated_box_iou,
+    rotated_box_nms,
+    rotated_boxes_to_polygons,
+)
 from jaxops.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
 
-__all__ = ["deform_aggregate2d", "deform_conv2d", "deform_kernel2d"]
+__all__ = [
+    "convex_giou",
+    "convex_giou_loss",
+    "convex_hull",
+    "convex_iou",
+    "deform_aggregate2d",
+    "deform_conv2d",
+    "deform_kernel2d",
+    "min_area_polygons",
+    "points_in_polygons",
+    "polygon_nms",
+    "polygons_to_rotated_boxes",
+    "rotated_box_iou",
+    "rotated_box_nms",
+    "rotated_boxes_to_polygons",
+]

@@ -73,6 +73,37 @@ def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
+def call_target(name, inputs, outputs, **attributes):
+    """Calls a handler directly. The dicts map slots to arrays; the slot "scratch" is in no mask."""
+    attributes = {
+        "batch_rank": 1,
+        "operands": sum(1 << slot for slot in inputs),
+        "results": sum(1 << slot for slot in outputs if slot != "scratch"),
+        **attributes,
+    }
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs.values()]
+    attributes = {key: np.int64(value) for key, value in attributes.items() if value is not None}
+    return jax.device_get(jax.ffi.ffi_call(name, types)(*inputs.values(), **attributes))
+
+
+def damaged(array):
+    yield array.astype(np.int8)
+    yield array[..., None]
+    yield np.concatenate([array] * 3)
+    if array.ndim > 1:
+        yield array[..., 1:]
+
+
+def damaged_calls(*sides):
+    """`call_target`'s inputs and outputs, with each buffer in turn damaged in each way."""
+    for side, buffers in enumerate(sides):
+        for slot in buffers.keys() - {"scratch"}:
+            for array in damaged(buffers[slot]):
+                yield [
+                    {**other, slot: array} if i == side else other for i, other in enumerate(sides)
+                ]
+
+
 def run_python(*arguments, timeout=600):
     """Runs a fresh interpreter in the checkout."""
     command = [sys.executable, *map(str, arguments)]

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from tests.convex.cases import calls as convex_calls
 from tests.deform.cases import on_path
 from tests.helpers import assert_close
 
@@ -26,7 +27,8 @@ CASES = {
         "kernel_global_depthwise",
         "kernel_global_dense",
     )
-}
+} | convex_calls(BATCH)
+DISCRETE = ("convex_hull", "points_in_polygons", "polygon_nms", "rotated_box_nms")
 
 
 @pytest.fixture(params=CASES)
@@ -39,6 +41,8 @@ def with_gradients(function):
 
     def both(arrays):
         y, pull_back = jax.vjp(function, arrays)
+        if isinstance(y, tuple) or y.dtype == bool:  # a discrete op has only its value to compare
+            return y, jax.tree.map(jnp.zeros_like, arrays)
         return y, pull_back(jnp.cos(y))[0]
 
     return both
@@ -78,7 +82,7 @@ def test_x64_changes_nothing(case):
     expected = plain(case)
     with jax.enable_x64():
         got = plain(case)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(got)} == {"float32"}
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, expected)
     assert_close(got, expected)
 
 
@@ -98,7 +102,7 @@ def test_vmap_is_one_native_call(case):
 
 def test_gradient_of_nested_vmap_on_other_axes(case):
     """The levels alternate between two sets of arrays, so each set shares the axes between."""
-    odd, even = list(case.arrays)[::2], list(case.arrays)[1::2]
+    odd, even = list(case.arrays)[::2], list(case.arrays)[1::2] or list(case.arrays)
     arrays = dict(case.arrays)
     for names, size in ((odd, 2), (even, 3), (odd, 2)):
         for name in names:
@@ -132,7 +136,9 @@ def test_checkpoint(case):
     assert_close(jax.jit(with_gradients(jax.checkpoint(case.function())))(case.arrays), plain(case))
 
 
-def test_forward_mode_and_second_derivatives_raise(case):
+@pytest.mark.parametrize("name", [name for name in CASES if name not in DISCRETE])
+def test_forward_mode_and_second_derivatives_raise(name):
+    case = CASES[name]
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(case.function(), (case.arrays,), (case.arrays,))
     first = next(iter(case.arrays))
@@ -144,7 +150,7 @@ def test_forward_mode_and_second_derivatives_raise(case):
 def test_the_last_device(case, platform):
     device = jax.devices(platform)[-1]
     got = plain(case, jax.device_put(case.arrays, device))
-    assert got[0].devices() == {device}
+    assert jax.tree.leaves(got)[0].devices() == {device}
     assert_close(got, plain(case))
 
 
@@ -174,7 +180,7 @@ def test_sharded_jit_sums_the_gradient_of_shared_weights(case, axis_type):
         got = compiled(arrays)
     assert_close(got, expected)
     assert_no_gather(compiled)
-    assert got[0].addressable_shards[0].data.shape[0] == BATCH // 4
+    assert jax.tree.leaves(got)[0].addressable_shards[0].data.shape[0] == BATCH // 4
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -191,11 +197,11 @@ def test_sharded_vmap_and_batch_together(case, axis_type):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_sharded_channels_and_a_batch_that_does_not_divide(case, axis_type, batch):
+def test_another_sharded_axis_and_a_batch_that_does_not_divide(case, axis_type, batch):
     arrays = {name: a if name in case.shared else a[:batch] for name, a in case.arrays.items()}
     specs = dict.fromkeys(arrays, P())
     first = next(iter(arrays))
-    specs[first] = P(*[None] * (arrays[first].ndim - 1), "model")
+    specs[first] = P(None, "model")
     mesh = make_mesh(axis_type, (2, 2), ("model", "data"))
     assert_close(plain(case, place(arrays, mesh, specs)), plain(case, arrays))
 

@@ -11,6 +11,7 @@ from flax import nnx
 from matplotlib.figure import Figure
 from tqdm import trange
 
+from examples.command_line import backend_name, picture_path, positive_int
 from examples.denoise import photos, training
 from examples.denoise.unet import LAYERS, UNet
 
@@ -19,29 +20,18 @@ _CPU_DEFAULTS = {"crop": 64, "batch": 1, "steps": 300}
 _MAX_HELD_OUT_SIDE = 512
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m examples.denoise", description=__doc__)
     parser.add_argument("--layer", choices=LAYERS, default="DeformConv", help="the last 3x3 layer")
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="instead of scikit-image's")
-    parser.add_argument("--output", type=Path, default=Path("demo.png"), help="the picture")
+    parser.add_argument("--output", type=picture_path, default="demo.png", help="the picture")
     for name, default in _GPU_DEFAULTS.items():
         text = f"default: {default} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
-        parser.add_argument(f"--{name}", type=_positive, help=text)
+        parser.add_argument(f"--{name}", type=positive_int, help=text)
     parser.set_defaults(**(_CPU_DEFAULTS if jax.default_backend() == "cpu" else _GPU_DEFAULTS))
     options = parser.parse_args()
     if options.images and not options.images.is_dir():
         parser.error(f"--images: {options.images} is not a folder")
-    # Better now than after the training.
-    if not options.output.parent.is_dir() or options.output.is_dir():
-        parser.error(f"--output: {options.output} must be a file in a folder that exists")
-    if options.output.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
-        parser.error(f"--output: {options.output} needs a picture's suffix, such as .png")
     return options
 
 
@@ -87,8 +77,7 @@ def save_picture(path: Path, images: dict[str, jax.Array], offsets: dict[str, ja
 
 def main() -> None:
     options = parse_options()
-    device = jax.devices()[0]
-    print(f"Back end: {'CPU' if device.platform == 'cpu' else f'CUDA, on {device.device_kind}'}")
+    print(f"Back end: {backend_name()}")
     images, held_out = load_photos(options.images)
     print(f"Last layer: {options.layer}; batches of {options.batch} crops, {options.crop} a side.")
 

@@ -10,7 +10,8 @@ from jaxops._core.primitive import Arrays, vary_alike
 
 
 def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
-    gradient = gradient.astype(primal.dtype)
+    shared = [axis for axis, size in enumerate(primal.shape) if gradient.shape[axis] != size]
+    gradient = (gradient.sum(shared, keepdims=True) if shared else gradient).astype(primal.dtype)
     sharding = jax.typeof(primal).sharding
     if jax.typeof(gradient).sharding.mesh.explicit_axes:
         return jax.reshard(gradient, sharding.spec if sharding.mesh.empty else sharding)
@@ -26,7 +27,7 @@ def differentiable(
         forward: `(options, *operands) -> result`.
         backward: `(options, wanted, cotangent, *operands) -> gradients`. `wanted` has a bool for
             each operand; the gradient of one that is not wanted is `None`. Gradients may come in
-            any dtype, and are cast to their operands'.
+            any dtype, and are cast to their operands' after a sum over the axes that those share.
     """
     function = jax.custom_vjp(forward, nondiff_argnums=(0,))
 

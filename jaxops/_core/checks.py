@@ -15,20 +15,47 @@ def accumulator(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def float_array(op: str, name: str, value: Any) -> jax.Array:
-    """Returns `value` as a JAX array, which must have one of the four floating dtypes."""
+def array(op: str, name: str, value: Any) -> jax.Array:
     if not hasattr(value, "dtype") or not hasattr(value, "shape"):
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}.")
+    return jnp.asarray(value)
+
+
+def int_array(op: str, name: str, value: Any) -> jax.Array:
+    value = array(op, name, np.asarray(value) if is_int(value) else value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers, got {value.dtype}.")
+    return value
+
+
+def bool_array(op: str, name: str, value: Any) -> jax.Array:
+    value = array(op, name, np.asarray(value) if isinstance(value, bool) else value)
+    if value.dtype != np.bool_:
+        raise TypeError(
+            f"{op}: {name} must be bool, got {value.dtype}. Compare it, as in {name} > 0."
+        )
+    return value
+
+
+def float_array(op: str, name: str, value: Any) -> jax.Array:
+    """Returns `value` as a JAX array, which must have one of the four floating dtypes."""
+    value = array(op, name, value)
     if value.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{op}: {name} must be float32, bfloat16, float16 or float64, got {value.dtype}. "
             f"Convert it, as with {name}.astype(jnp.float32)."
         )
-    return jnp.asarray(value)
+    return value
 
 
 def is_int(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def choice(op: str, name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
+    if not isinstance(value, str | bool | np.bool_) or value not in allowed:
+        raise ValueError(f"{op}: {name} must be one of {allowed}, and static; got {value!r}.")
+    return value
 
 
 def positive_int(op: str, name: str, value: Any) -> int:

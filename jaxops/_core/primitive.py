@@ -82,13 +82,18 @@ class CompositeOp(Op):
         raise NotImplementedError
 
 
-def call(op: Op, *operands: jax.Array | None) -> list[Any]:
-    """Applies `op` to operands that have one leading axis, of the batch's size or of size 1."""
+def call(op: Op, *operands: jax.Array | None, rank: int = 1) -> list[Any]:
+    """Applies `op` to operands that have `rank` leading axes, each of full size or of size 1."""
     slots = tuple(operand is not None for operand in operands)
     arrays = vary_alike(*_present(operands))
-    results = _call_p.bind(*arrays, op=op, slots=slots, rank=1, split=0)
-    types = op.results(*_items(arrays, slots, 1))
+    results = _call_p.bind(*arrays, op=op, slots=slots, rank=rank, split=0)
+    types = op.results(*_items(arrays, slots, rank))
     return _spread(results, [item is not None for item in types])
+
+
+def real_attribute(value: float) -> int:
+    """A number as an attribute: the bits of a float64."""
+    return int(np.float64(value).view(np.int64))
 
 
 def vary_alike(*arrays: Any) -> list[Any]:

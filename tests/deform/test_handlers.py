@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 from tests.deform.cases import make
-from tests.helpers import assert_close
+from tests.helpers import assert_close, call_target, damaged, damaged_calls
 
 pytestmark = pytest.mark.hostile
 
 GEOMETRY = {"taps": 3, "stride": 1, "dilation": 1, "low": 1, "high": 1}
 ATTRIBUTES = {
-    "batch_rank": 1,
     "offset_groups": 1,
     "scope_groups": 1,
     **{f"{name}_{axis}": value for name, value in GEOMETRY.items() for axis in "yx"},
@@ -25,17 +24,9 @@ SCRATCH = np.zeros((64 * KERNEL.size * 8 // 256, 256), np.uint8)
 
 
 def call(target, inputs, outputs, **attributes):
-    """`inputs` and `outputs` map slots to arrays; the slot "scratch" is in no mask."""
-    attributes = {
-        **ATTRIBUTES,
-        "operands": sum(1 << slot for slot in inputs),
-        "results": sum(1 << slot for slot in outputs if slot != "scratch"),
-        **attributes,
-    }
-    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs.values()]
-    function = jax.ffi.ffi_call(f"jaxops_deform_{target}_v1", types)
-    attributes = {key: np.int64(value) for key, value in attributes.items() if value is not None}
-    return jax.device_get(function(*inputs.values(), **attributes))
+    return call_target(
+        f"jaxops_deform_{target}_v1", inputs, outputs, **{**ATTRIBUTES, **attributes}
+    )
 
 
 GOOD = {
@@ -57,23 +48,11 @@ def test_the_calls_that_the_other_tests_damage_are_good():
     assert_close(call("columns_bwd", *GOOD["columns_bwd"])[1], columns)
 
 
-def _damaged(array):
-    yield array.astype(np.int8)
-    yield array[..., None]
-    yield np.concatenate([array] * 3)
-    if array.ndim > 1:
-        yield array[..., 1:]
-
-
 @pytest.mark.parametrize("target", GOOD)
 def test_any_damaged_buffer_is_refused(target):
-    for side in (0, 1):
-        for slot in GOOD[target][side].keys() - {"scratch"}:
-            for array in _damaged(GOOD[target][side][slot]):
-                buffers = [dict(slots) for slots in GOOD[target]]
-                buffers[side][slot] = array
-                with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{target}"):
-                    call(target, *buffers)
+    for buffers in damaged_calls(*GOOD[target]):
+        with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{target}"):
+            call(target, *buffers)
 
 
 @pytest.mark.parametrize("target", GOOD)
@@ -98,7 +77,7 @@ def test_damaged_attributes_are_refused(target, attributes, message):
 def test_the_fused_dense_target_checks_its_call():
     kernel = np.ones((1, 1, 8, 9, 8), np.float32)
     inputs = {0: X, 1: OFFSETS, 3: kernel}
-    for array in _damaged(kernel):
+    for array in damaged(kernel):
         with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis)"):
             call("dense_fwd", {**inputs, 3: array}, {0: X})
     with pytest.raises(Exception, match=r"pairs of features|CUDA only"):

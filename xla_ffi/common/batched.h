@@ -30,9 +30,7 @@ struct Batched {
   template <typename T>
   JAXOPS_HD T* item(int64_t index) const {
     int64_t offset = index * bytes_per_item;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    JAXOPS_ROLLED
     for (int r = 0; r < runs; ++r) {
       offset += index / run[r].inner_items % run[r].extent * run[r].bytes;
     }
@@ -50,6 +48,7 @@ struct Batched {
     return reinterpret_cast<T*>(data + index * bytes_per_item);
   }
 
+  JAXOPS_HD AnyFloatsOut own_floats(int64_t index) const { return {own_item<char>(index), dtype}; }
   JAXOPS_HD AnyFloats floats(int64_t index) const { return {item<const char>(index), dtype}; }
 };
 

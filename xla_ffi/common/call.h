@@ -69,6 +69,9 @@ class Call {
   // An integer attribute, which must lie in [least, most].
   int64_t attribute(const char* name, int64_t least, int64_t most) const;
 
+  // A number, passed as the bits of a float64.
+  double real_attribute(const char* name) const { return bit_cast<double>(attributes_(name)); }
+
   // The next `count` elements of the scratch memory, uninitialised and 256 bytes from the last.
   template <typename T>
   T* scratch(int64_t count) {

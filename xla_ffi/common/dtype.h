@@ -1,7 +1,10 @@
 // Element types, their conversions, and dispatch on them.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "common/error.h"
@@ -14,11 +17,17 @@
 
 namespace jaxops {
 
-enum class DType { kOther, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kUInt8 };
+enum class DType { kOther, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kUInt8, kBool };
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
-  constexpr const char* kNames[] = {
-      "an unsupported dtype", "float16", "bfloat16", "float32", "float64", "int32", "uint8"};
+  constexpr const char* kNames[] = {"an unsupported dtype",
+                                    "float16",
+                                    "bfloat16",
+                                    "float32",
+                                    "float64",
+                                    "int32",
+                                    "uint8",
+                                    "bool"};
   return out << kNames[static_cast<int>(dtype)];
 }
 
@@ -125,6 +134,29 @@ struct AnyFloats {
     }
   }
 };
+
+// The same for a result. Only float64 results are computed in double.
+struct AnyFloatsOut {
+  void* data;
+  DType dtype;
+
+  JAXOPS_HD void store(int64_t index, double value) const {
+    static_cast<double*>(data)[index] = value;
+  }
+  JAXOPS_HD void store(int64_t index, float value) const {
+    if (dtype == DType::kFloat32) {
+      static_cast<float*>(data)[index] = value;
+    } else {
+      static_cast<uint16_t*>(data)[index] =
+          dtype == DType::kFloat16 ? narrow<Float16>(value).bits : narrow<BFloat16>(value).bits;
+    }
+  }
+};
+
+template <typename Real>
+JAXOPS_HD bool is_finite(Real value) {
+  return std::abs(value) <= std::numeric_limits<Real>::max();
+}
 
 // Calls `body` with a value of the C++ type that stores `dtype`.
 template <typename Body>

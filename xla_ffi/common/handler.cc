@@ -31,6 +31,8 @@ DType decode(ffi::DataType dtype) {
       return DType::kInt32;
     case ffi::U8:
       return DType::kUInt8;
+    case ffi::PRED:
+      return DType::kBool;
     default:
       return DType::kOther;
   }

@@ -5,8 +5,17 @@
 
 #ifdef __CUDACC__
 #define JAXOPS_HD __host__ __device__ __forceinline__
+#define JAXOPS_OUT_OF_LINE __host__ __device__ __noinline__
 #else
 #define JAXOPS_HD inline
+#define JAXOPS_OUT_OF_LINE [[gnu::noinline]]
+#endif
+
+// Before a loop that the GPU compiler must not unroll.
+#ifdef __CUDA_ARCH__
+#define JAXOPS_ROLLED _Pragma("unroll 1")
+#else
+#define JAXOPS_ROLLED
 #endif
 
 namespace jaxops {

@@ -59,6 +59,15 @@ def test_training_on_a_folder_raises_psnr_and_skips_bad_files(tmp_path):
     assert cv2.imread(str(picture)).std() > 10
 
 
+def test_the_oriented_box_head_learns(tmp_path):
+    picture = tmp_path / "boxes.png"
+    done = run_python("-m", "examples.oriented_boxes", "--steps", 150, "--output", picture)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"training: ([\d.]+)", done.stdout))
+    assert after > before + 0.1
+    assert cv2.imread(str(picture)).std() > 10
+
+
 def test_a_folder_without_photographs_is_refused(tmp_path):
     done = run_python("-m", "examples.denoise", "--images", tmp_path)
     assert done.returncode == 1

@@ -1,0 +1,128 @@
+"""The convex ops, on the shapes of an oriented detector for a 1024 x 1024 image."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+
+Build = Callable[[np.random.Generator, Size], tuple[str, Arrays, dict[str, Any]]]
+
+
+def _count(usual: int, size: Size) -> int:
+    count = usual // 8 if size.small else usual
+    return count * 3 // 4 | 1 if size.neighbour else count
+
+
+def _grid(size: Size) -> tuple[np.ndarray, np.ndarray]:
+    """The centres `(N, 2)` and strides `(N, 1)` of the cells of a feature pyramid."""
+    strides = (32, 64, 128) if size.small else (8, 16, 32, 64, 128)
+    cells = [
+        ((x + 0.5) * stride, (y + 0.5) * stride, stride)
+        for stride in strides
+        for y, x in np.ndindex(1024 // stride, 1024 // stride)
+    ]
+    table = np.array(cells[: len(cells) * 3 // 4 | 1] if size.neighbour else cells)
+    return table[:, :2], table[:, 2:] * (3 if size.neighbour else 1)
+
+
+def _targets(rng: np.random.Generator, count: int) -> np.ndarray:
+    width = np.exp(rng.uniform(np.log(16), np.log(128), count))
+    height, angle = width / rng.uniform(1, 4, count), rng.uniform(-np.pi, np.pi, count)
+    return np.stack([*rng.uniform(0, 1024, (2, count)), width, height, angle], -1)
+
+
+def _corners(boxes: np.ndarray) -> jax.Array:
+    return jaxops.rotated_boxes_to_polygons(jnp.asarray(boxes, jnp.float32))
+
+
+def _point_sets(rng: np.random.Generator, size: Size) -> np.ndarray:
+    centres, strides = _grid(size)
+    return centres[:, None] + 1.5 * strides[:, None] * rng.normal(size=(len(centres), 9, 2))
+
+
+def _assign(targets: int, rng: np.random.Generator, size: Size) -> Any:
+    quads = _corners(_targets(rng, _count(targets, size)))
+    return "convex_iou", {"points1": _point_sets(rng, size), "points2": quads}, {}
+
+
+def _giou(rng: np.random.Generator, size: Size) -> Any:
+    targets = _targets(rng, _count(4096, size))
+    noise = 0.3 * rng.normal(size=(len(targets), 1, 2)) + 0.35 * rng.normal(
+        size=(len(targets), 9, 2)
+    )
+    points = targets[:, None, :2] + targets[:, None, 2:3] * noise
+    return "convex_giou", {"points1": points, "points2": _corners(targets)}, {}
+
+
+def _rect(rng: np.random.Generator, size: Size) -> Any:
+    return "min_area_polygons", {"points": _point_sets(rng, size)}, {}
+
+
+def _box_iou(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
+    centres, strides = _grid(size)
+    sides, angles = (
+        strides * rng.uniform(2, 6, centres.shape),
+        rng.uniform(-np.pi, np.pi, strides.shape),
+    )
+    boxes, targets = np.concatenate([centres, sides, angles], -1), _targets(rng, _count(512, size))
+    if rotated:
+        return "rotated_box_iou", {"boxes1": boxes, "boxes2": targets}, {}
+    return "convex_iou", {"points1": _corners(boxes), "points2": _corners(targets)}, {}
+
+
+def _nms(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
+    targets, count = _targets(rng, _count(512, size)), _count(5344, size)
+    drawn = rng.integers(len(targets), size=count)
+    boxes, noise = targets[drawn], 0.1 * rng.normal(size=(count, 5))
+    boxes += noise * np.concatenate([boxes[:, 3:4].repeat(4, 1), np.ones((count, 1))], 1)
+    arrays = {
+        "scores": rng.uniform(0.05, 1, count),
+        "labels": rng.integers(15, size=len(targets))[drawn],
+    }
+    options = {"iou_threshold": 0.4, "max_output_size": 2000}
+    if rotated:
+        return "rotated_box_nms", {"boxes": boxes, **arrays}, options
+    return "polygon_nms", {"polygons": _corners(boxes), **arrays}, options
+
+
+def _area(corners: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(corners[..., 1:3, :] - corners[..., :2, :], axis=-1).prod(-1)
+
+
+def _problem(build: Build, dtype: str, size: Size) -> Problem:
+    op, given, options = build(np.random.default_rng(0), size)
+    arrays = {k: jnp.asarray(v, None if k == "labels" else dtype) for k, v in given.items()}
+    ours, reference = (
+        JaxContender.of(getattr(module, op), arrays, options)
+        for module in (jaxops, jaxops.reference)
+    )
+    elements = max(
+        leaf.size for leaf in jax.tree.leaves((jax.eval_shape(ours.function, arrays), arrays))
+    )
+    # Many sets have two least rectangles, so only their area can be compared.
+    return Problem(elements, ours, reference, {}, _area if op == "min_area_polygons" else None)
+
+
+_WITH_GRADIENTS: dict[str, Build] = {
+    "assign64": functools.partial(_assign, 64),
+    "assign512": functools.partial(_assign, 512),
+    "giou": _giou,
+    "rect": _rect,
+}
+_FORWARD: dict[str, Build] = {
+    "boxiou_rotated": functools.partial(_box_iou, True),
+    "boxiou_quad": functools.partial(_box_iou, False),
+    "nms_rotated": functools.partial(_nms, True),
+    "nms_quad": functools.partial(_nms, False),
+}
+
+CASES = [
+    *(Case(n, ("float32",), functools.partial(_problem, b)) for n, b in _WITH_GRADIENTS.items()),
+    *(Case(n, ("float32",), functools.partial(_problem, b), ("fwd",)) for n, b in _FORWARD.items()),
+]

@@ -1,0 +1,1 @@
+"""Convex geometry for oriented detectors: hulls, overlaps, least rectangles and NMS."""

@@ -1,0 +1,43 @@
+// A loop over independent indices, for code that both back ends compile.
+#pragma once
+
+#include <algorithm>
+
+#include "common/device.h"
+#include "common/portable.h"
+
+#ifdef __CUDACC__
+#include "common/launch.cuh"
+#endif
+
+namespace jaxops {
+
+#ifdef __CUDACC__
+// Small blocks spread a small batch over many multiprocessors.
+constexpr int kForEachThreads = 64;
+
+template <typename Task>
+__global__ void __launch_bounds__(kForEachThreads)
+    for_each_kernel(int64_t count, const __grid_constant__ Task task) {
+  const int64_t index = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x;
+  if (index < count) task(index);
+}
+
+// Calls task(0) ... task(count - 1), in any order.
+template <typename Task>
+void for_each(const Device& device, int64_t count, const Task& task) {
+  launch(device, for_each_kernel<Task>, item_grid(ceil_div(count, kForEachThreads), 1),
+         kForEachThreads, 0, count, task);
+}
+#else
+template <typename Task>
+void for_each(const Device& device, int64_t count, const Task& task) {
+  constexpr int64_t kLeastStretch = 32, kTasksPerThread = 16;
+  const int64_t stretch = std::max(count / (kTasksPerThread * device.threads()), kLeastStretch);
+  device.parallel_for(ceil_div(count, stretch), [&](int64_t part) {
+    for (int64_t i = part * stretch; i < std::min((part + 1) * stretch, count); ++i) task(i);
+  });
+}
+#endif
+
+}  // namespace jaxops

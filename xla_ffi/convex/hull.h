@@ -1,0 +1,69 @@
+// Exact convex hulls and containment. Every loop is bounded by the number of points.
+#pragma once
+
+#include "convex/point.h"
+
+namespace jaxops::convex {
+
+constexpr int kMaxPoints = 32;
+
+// Andrew's monotone chain over `count` <= capacity finite points. Writes the indices of the strict
+// corners, turning from +x towards +y from the least point on, and returns how many there are.
+template <int capacity, typename Real>
+JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) {
+  uint8_t order[capacity];
+  for (int i = 0; i < count; ++i) {
+    int place = i;
+    for (; place > 0 && points[i] < points[order[place - 1]]; --place)
+      order[place] = order[place - 1];
+    order[place] = i;
+  }
+  int distinct = 1;
+  for (int i = 1; i < count; ++i) {
+    if (!(points[order[i]] == points[order[distinct - 1]])) order[distinct++] = order[i];
+  }
+
+  // Out along the lower chain and back along the upper. There is room for every step, so even a
+  // wrong sign could not overrun it.
+  uint8_t chain[2 * capacity];
+  int size = 0, floor = 1;
+  for (int step = 0; step < 2 * distinct - 1; ++step) {
+    if (step == distinct) floor = size;
+    const int next = order[step < distinct ? step : 2 * distinct - 2 - step];
+    while (size > floor &&
+           turn(points[chain[size - 2]], points[chain[size - 1]], points[next]) <= 0) {
+      --size;
+    }
+    chain[size++] = next;
+  }
+  size = std::min(std::max(size - 1, 1), distinct);
+  for (int i = 0; i < size; ++i) corners[i] = chain[i];
+  return size;
+}
+
+// By the even-odd rule, with the boundary inside. `corner(i)` gives the outline's points.
+template <typename Real, typename Corner>
+JAXOPS_HD bool contains(const Corner& corner, int count, Point<Real> point) {
+  bool odd = false, on_edge = false, finite = point.finite();
+  Point<Real> a = corner(count - 1);
+  for (int i = 0; i < count; ++i) {
+    const Point<Real> b = corner(i);
+    finite = finite && b.finite();
+    const bool level = std::min(a.y, b.y) <= point.y && point.y <= std::max(a.y, b.y);
+    if (finite && level && point.x <= std::max(a.x, b.x)) {
+      // A ray towards +x crosses an edge that has exactly one end above the point.
+      const bool spans = (a.y > point.y) != (b.y > point.y), rises = b.y > a.y;
+      if (point.x < std::min(a.x, b.x)) {
+        odd ^= spans;
+      } else {
+        const int side = turn(a, b, point);
+        on_edge |= side == 0;
+        odd ^= spans && (side > 0) == rises;
+      }
+    }
+    a = b;
+  }
+  return finite && (odd || on_edge);
+}
+
+}  // namespace jaxops::convex

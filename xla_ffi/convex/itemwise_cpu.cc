@@ -1,0 +1,1 @@
+#include "convex/itemwise.inl"
