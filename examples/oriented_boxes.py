@@ -16,7 +16,8 @@ import optax
 from flax import nnx
 from matplotlib.figure import Figure
 from scipy import ndimage
-from skimage import data, feature, measure, morphology
+from skimage import data, feature, measure
+from skimage.morphology import disk
 from tqdm import trange
 
 import jaxops
@@ -35,8 +36,8 @@ class View(NamedTuple):
 def find_coins() -> tuple[np.ndarray, np.ndarray]:
     """The photograph at half size, and 32 points (x, y) on each coin's outline."""
     photo = data.coins() / 255
-    edges = ndimage.binary_closing(feature.canny(photo), morphology.disk(2))
-    coins = ndimage.binary_opening(ndimage.binary_fill_holes(edges), morphology.disk(10))
+    edges = ndimage.binary_closing(feature.canny(photo), disk(2))
+    coins = ndimage.binary_opening(ndimage.binary_fill_holes(edges), disk(10))
     outlines = [
         c[np.linspace(0, len(c) - 1, 32, dtype=int), ::-1] for c in measure.find_contours(coins)
     ]

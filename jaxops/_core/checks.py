@@ -77,7 +77,7 @@ def int_pair(op: str, name: str, value: Any) -> tuple[int, int]:
 def resolved_precision(op: str, precision: Any) -> Any:
     """Returns a hashable precision for `dot_general`, with `None` looked up now."""
     if precision is None:
-        return jax.config.jax_default_matmul_precision or jax.lax.Precision.DEFAULT
+        return jax.default_matmul_precision.value or jax.lax.Precision.DEFAULT
     precision = tuple(precision) if isinstance(precision, list) else precision
     vector = jax.ShapeDtypeStruct((1,), jnp.float32)
     try:

@@ -115,6 +115,15 @@ def test_pairwise_equals_aligned_and_repeats(op, n, m, points):
     assert_close(case.run(), got, 0)
 
 
+@pytest.mark.large
+def test_over_two_to_the_31_pairs():
+    boxes = cases.boxes(np.random.default_rng(0), 47_001, spread=30).astype(np.float16)
+    rows = np.array([0, 22_845, 45_690, 47_000])  # the middle two lie across launches
+    got = jax.jit(lambda boxes: jaxops.rotated_box_iou(boxes, boxes))(boxes)
+    expected = jaxops.rotated_box_iou(boxes[rows], boxes)
+    np.testing.assert_array_equal([got[int(row)] for row in rows], expected)
+
+
 @pytest.mark.hostile
 @pytest.mark.parametrize("kind", [*cases.KINDS, "bits"])
 def test_every_op_survives_many_degenerate_sets(kind):

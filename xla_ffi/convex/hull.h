@@ -11,33 +11,42 @@ constexpr int kMaxPoints = 32;
 // corners, turning from +x towards +y from the least point on, and returns how many there are.
 template <int capacity, typename Real>
 JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) {
+  // Sorted by counting, whose loads do not wait for each other as an insertion sort's do.
   uint8_t order[capacity];
+  Point<Real> sorted[capacity];
   for (int i = 0; i < count; ++i) {
-    int place = i;
-    for (; place > 0 && points[i] < points[order[place - 1]]; --place)
-      order[place] = order[place - 1];
-    order[place] = i;
+    const Point<Real> own = points[i];
+    int rank = 0;
+    for (int j = 0; j < count; ++j) rank += (points[j] < own) | ((points[j] == own) & (j < i));
+    order[rank] = i;
+    sorted[rank] = own;
   }
   int distinct = 1;
   for (int i = 1; i < count; ++i) {
-    if (!(points[order[i]] == points[order[distinct - 1]])) order[distinct++] = order[i];
+    if (sorted[i] == sorted[distinct - 1]) continue;
+    order[distinct] = order[i];
+    sorted[distinct++] = sorted[i];
   }
 
   // Out along the lower chain and back along the upper. There is room for every step, so even a
   // wrong sign could not overrun it.
   uint8_t chain[2 * capacity];
+  Point<Real> last{}, before{};  // the chain's end
   int size = 0, floor = 1;
   for (int step = 0; step < 2 * distinct - 1; ++step) {
     if (step == distinct) floor = size;
-    const int next = order[step < distinct ? step : 2 * distinct - 2 - step];
-    while (size > floor &&
-           turn(points[chain[size - 2]], points[chain[size - 1]], points[next]) <= 0) {
-      --size;
+    const int next = step < distinct ? step : 2 * distinct - 2 - step;
+    const Point<Real> point = sorted[next];
+    while (size > floor && turn(before, last, point) <= 0) {
+      last = before;
+      if (--size > 1) before = sorted[chain[size - 2]];
     }
     chain[size++] = next;
+    before = last;
+    last = point;
   }
   size = std::min(std::max(size - 1, 1), distinct);
-  for (int i = 0; i < size; ++i) corners[i] = chain[i];
+  for (int i = 0; i < size; ++i) corners[i] = order[chain[i]];
   return size;
 }
 

@@ -132,7 +132,7 @@ struct AlignedOverlap {
     Real value = p.masked_value;
     if (!p.a.masked(item, 0) && !p.b.masked(item, 0)) {
       const OwnOutline<Real, V::kCapacity> a(p.a, item), b(p.b, item);
-      value = Overlap<Real, V::kCapacity>(p.measure, a.view(), b.view()).value();
+      value = Overlap<Real, V::kCapacity>::of(p.measure, a.view(), b.view());
     }
     result.own_floats(item).store(0, value);
   }
@@ -144,20 +144,20 @@ struct AlignedOverlapBackward {
   Pairs p;
   Batched d_out, d_a, d_b;
 
-  JAXOPS_HD void operator()(int64_t item) const {
+  // One task for each gradient of each item, which shortens a small batch's wait.
+  JAXOPS_HD void operator()(int64_t task) const {
+    const bool second = !d_a || task >= p.items;
+    const int64_t item = task < p.items ? task : task - p.items;
     const Real cotangent = d_out.floats(item).load<Real>(0);
     const OwnOutline<Real, V::kCapacity> a(p.a, item), b(p.b, item);
-    const bool live = cotangent != 0 && !p.a.masked(item, 0) && !p.b.masked(item, 0);
-    const Overlap<Real, V::kCapacity> overlap(p.measure, a.view(), b.view());
-    JAXOPS_ROLLED
-    for (int second = 0; second < 2; ++second) {
-      const Batched& result = second ? d_b : d_a;
-      if (!result) continue;
-      const OwnOutline<Real, V::kCapacity>& own = second ? b : a;
-      CornerGradient<Real, V::kCapacity> gradient(own.summary.count);
-      if (live) overlap.add_gradient(second, cotangent, gradient);
-      gradient.write(second ? p.b : p.a, item, 0, own.summary.count, own.sources, result);
+    const int corners = second ? b.summary.count : a.summary.count;
+    CornerGradient<Real, V::kCapacity> gradient(corners);
+    if (cotangent != 0 && !p.a.masked(item, 0) && !p.b.masked(item, 0)) {
+      Overlap<Real, V::kCapacity>::add_gradient(p.measure, a.view(), b.view(), second, cotangent,
+                                                gradient);
     }
+    gradient.write(second ? p.b : p.a, item, 0, corners, second ? b.sources : a.sources,
+                   second ? d_b : d_a);
   }
 };
 
@@ -212,7 +212,8 @@ void aligned_overlaps(const Device& device, const Pairs& p, const Batched& out) 
 
 void aligned_overlaps_backward(const Device& device, const Pairs& p, const Batched& d_out,
                                const Batched& d_a, const Batched& d_b) {
-  run<AlignedOverlapBackward>(device, p, d_out, d_a, d_b);
+  run<AlignedOverlapBackward>(device, p.items * (d_a && d_b ? 2 : 1), p.a.data.dtype, p.points(), p,
+                              d_out, d_a, d_b);
 }
 
 }  // namespace jaxops::convex

@@ -125,8 +125,24 @@ JAXOPS_HD void add_intersection_gradient(const Placed<Real>& own, const Placed<R
 template <typename Real, int capacity>
 class Overlap {
  public:
-  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b)
-      : measure_(measure), finite_(a.count > 0 && b.count > 0) {
+  JAXOPS_HD static Real of(Measure measure, const Outline<Real>& a, const Outline<Real>& b) {
+    Room room;
+    return Overlap(measure, a, b, room).value();
+  }
+
+  JAXOPS_HD static void add_gradient(Measure measure, const Outline<Real>& a,
+                                     const Outline<Real>& b, bool second, Real cotangent,
+                                     CornerGradient<Real, capacity>& sum) {
+    Room room;
+    Overlap(measure, a, b, room).add_gradient(second, cotangent, sum);
+  }
+
+ private:
+  // Lent to the object, since a member array would move all of it out of registers.
+  using Room = uint8_t[2 * capacity];
+
+  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b, Room& room)
+      : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(room) {
     if (!finite_) return;
     equal_ = a.count > 2 && a.count == b.count && a.origin == b.origin;
     for (int i = 0; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];
@@ -141,7 +157,8 @@ class Overlap {
     const Real area_a = a_.area(), area_b = b_.area();
     Real shared = -1;
     if (a.count > 2 && b.count > 2) {
-      shared = intersection_area<capacity>(a_is_smaller ? a_ : b_, a_is_smaller ? b_ : a_);
+      const Placed<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
+      shared = intersection_area<capacity>(smaller, larger);
     }
     meet_ = shared >= 0;
     shared = std::min(std::max(shared, Real{0}), std::min(area_a, area_b));
@@ -167,7 +184,7 @@ class Overlap {
                               CornerGradient<Real, capacity>& sum) const {
     sum.spoilt |= !finite_;
     if (!finite_ || equal_) return;
-    const Placed<Real>&own = second ? b_ : a_, &other = second ? a_ : b_;
+    const Placed<Real> own = second ? b_ : a_, other = second ? a_ : b_;
     const bool iof = measure_ == Measure::kIof;
     CornerGradient<Real, capacity> local(own.count);
     own.add_area_gradient(over_hull_ - (iof && second ? 0 : ratio_ * over_base_), local.at);
@@ -187,7 +204,6 @@ class Overlap {
       sum.at[i] += local.at[i] * cotangent * (own.scale * kEighth);
   }
 
- private:
   // An area this small, for a pair 1 across, counts as zero.
   JAXOPS_HD static Real reciprocal(Real area) { return area > Real(0x1p-62) ? 1 / area : 0; }
 
@@ -213,11 +229,11 @@ class Overlap {
 
   Measure measure_;
   bool finite_, equal_ = false, meet_ = false;
+  uint8_t* hull_;  // the corners of the joint hull
   Placed<Real> a_{}, b_{};
   Real ratio_ = 0, over_base_ = 0;   // I/U and 1/U, or I/A and 1/A
   Real filled_ = 0, over_hull_ = 0;  // U/C and 1/C
   int hull_count_ = 0;
-  uint8_t hull_[2 * capacity];
 };
 
 }  // namespace jaxops::convex

@@ -1,5 +1,6 @@
 // Pairwise overlaps on CUDA. Few pairs of bounding boxes meet, so both passes first sift the pairs,
-// and queue those that need work so that warps stay full.
+// and queue those that need work so that warps stay full. Large shapes, which meet many, tend to
+// lie together in their array, so a block takes its share from all over it.
 #include "common/launch.cuh"
 #include "convex/table.h"
 
@@ -7,110 +8,196 @@ namespace jaxops::convex {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBlockPairs = 8192;
-constexpr int kMaxWarps = 8;  // that share one shape's gradient
-constexpr int kOthersPerWarp = 1024;
+constexpr int kMaxPieces = 32;         // of kThreads adjacent results, in a block
+constexpr int64_t kMaxSlab = 1 << 30;  // results in a launch
+constexpr int kMaxWarps = 16;          // in a block of the backward pass
+constexpr int kSiftedAtOnce = 4;       // by each thread
+constexpr int kPairsPerWarp = 2048;    // to sift, for about one warp's worth of work
+constexpr int64_t kSumsBudget = 24 << 10;
 
-// Parallel over stretches of the flat result.
+// Through the read-only cache, so that the load need not wait for earlier stores.
+template <typename Real>
+__device__ Bounds<Real> load_bounds(const Bounds<Real>* bounds) {
+  uint4 words[sizeof(Bounds<Real>) / sizeof(uint4)];
+  for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i)
+    words[i] = __ldg(reinterpret_cast<const uint4*>(bounds) + i);
+  return bit_cast<Bounds<Real>>(words);
+}
+
+// A stretch of the flat result.
+struct Slab {
+  Divisor rows, cols;
+  int64_t first_row, first_col;  // in the two tables: its first pair's, and its first item's first
+  int row_0, col_0;              // of its first pair, within that item
+  int size;
+  AnyFloatsOut out;
+
+  // The rows in both tables for result i, from first_row and first_col.
+  __device__ void locate(int i, int& row, int& col) const {
+    row = col_0 + i;
+    col = cols.take(row);
+    col += rows.divide(row_0 + row) * cols.value();
+  }
+};
+
 template <typename V>
 __global__ void __launch_bounds__(kThreads)
-    overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Divisor rows,
-                    const Divisor cols, int64_t size, int block_pairs, const AnyFloatsOut out) {
-  __shared__ uint16_t queue[kMaxBlockPairs];
+    overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Slab slab) {
+  __shared__ uint16_t queue[kMaxPieces * kThreads];
   __shared__ int queued;
   if (threadIdx.x == 0) queued = 0;
   __syncthreads();
 
-  const int64_t first = int64_t{blockIdx.x} * block_pairs;
-  const int64_t first_row = first / cols.value(), first_item = first_row / rows.value();
-  const int col_0 = first - first_row * cols.value(), row_0 = first_row - first_item * rows.value();
-  const int64_t first_col = first_item * cols.value();
-  // The rows of both tables for the block's pair i, less those of its first item and row.
-  const auto locate = [&](int i, int& row, int& col) {
-    row = col_0 + i;
-    col = cols.take(row);
-    col += rows.divide(row_0 + row) * cols.value();
+  const auto result = [](unsigned piece, unsigned thread) {
+    return (piece * gridDim.x + blockIdx.x) * kThreads + thread;
   };
-
-  const int count = min(int64_t{block_pairs}, size - first);
-  const auto* const row_bounds = tables.a.bounds + first_row;
-  const auto* const col_bounds = tables.b.bounds + first_col;
+  const auto* const row_bounds = tables.a.bounds + slab.first_row;
+  const auto* const col_bounds = tables.b.bounds + slab.first_col;
+  const int pieces = (slab.size + gridDim.x * kThreads - 1) / (gridDim.x * kThreads);
+  uint32_t wanted = 0;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < count; i += kThreads) {
+  for (int piece = 0; piece < pieces; ++piece) {
+    const int i = result(piece, threadIdx.x);
     int row, col;
-    locate(i, row, col);
-    const auto one = row_bounds[row], other = col_bounds[col];
-    if (tables.needs_work(one, other)) queue[atomicAdd(&queued, 1)] = i;
-    // Even for a queued pair, so that whole sectors are written.
-    out.store(first + i, tables.plain_value(one, other));
+    slab.locate(min(i, slab.size - 1), row, col);
+    const auto one = load_bounds(row_bounds + row), other = load_bounds(col_bounds + col);
+    if (i >= slab.size) continue;
+    wanted |= uint32_t{tables.needs_work(one, other)} << piece;
+    // Even for a pair that needs work, so that whole sectors are written.
+    slab.out.store(i, tables.plain_value(one, other));
+  }
+  for (int place = wanted ? atomicAdd(&queued, __popc(wanted)) : 0; wanted; wanted &= wanted - 1) {
+    queue[place++] = (__ffs(wanted) - 1) * kThreads + threadIdx.x;
   }
   __syncthreads();
   for (int next = threadIdx.x; next < queued; next += kThreads) {
+    const int i = result(queue[next] / kThreads, queue[next] % kThreads);
     int row, col;
-    locate(queue[next], row, col);
-    out.store(first + queue[next], tables.overlap(first_row + row, first_col + col).value());
+    slab.locate(i, row, col);
+    slab.out.store(i, tables.overlap(slab.first_row + row, slab.first_col + col));
   }
 }
 
-// A block for each shape of one operand. Which thread takes which pair depends on the data alone,
-// and so does the order of the sums.
+// The pairs that a warp has sifted out and not yet worked on.
+struct Queue {
+  static constexpr int kRoom = (kSiftedAtOnce + 1) * kWarpSize;
+  int partner[kRoom];
+  uint8_t shape[kRoom];
+};
+
+// A block sums the gradients of `shapes` shapes. Which thread takes which pair depends on the data
+// alone, and so does the order of the sums.
 template <typename V>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
-    gradient_kernel(const __grid_constant__ PairTables<V> tables,
-                    const __grid_constant__ Batched d_out, bool second, int64_t rows,
-                    const __grid_constant__ Batched result) {
+    gradient_kernel(const __grid_constant__ Side<V> side, int shapes) {
   using Real = typename V::Real;
-  __shared__ int queues[kMaxWarps][2 * kWarpSize];
-  __shared__ Point<Real> warp_sums[kMaxWarps][V::kCapacity];
-  if (grid_item() >= rows) return;
-  Gatherer<V> shape(tables, d_out, second, grid_item());
+  __shared__ int spoilt[kWarpSize];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  int* const queue = queues[warp];
+  const int warps = blockDim.x / kWarpSize, points = side.own().points;
+  const int partners = side.other().count;
+  Point<Real>* const sums = dynamic_shared<Point<Real>>();  // (warps, shapes, points)
+  Queue& queue = reinterpret_cast<Queue*>(sums + warps * shapes * points)[warp];
+  for (int i = threadIdx.x; i < warps * shapes * points; i += blockDim.x) sums[i] = {};
+  if (warp == 0) spoilt[lane] = false;
+  __syncthreads();
+  const auto row_of = [](int shape) { return int64_t{shape} * gridDim.x + blockIdx.x; };
+  const int own_shapes = shapes - (row_of(shapes - 1) >= side.rows());
 
-  int queued = 0;
-  for (int base = warp * kWarpSize; base < shape.others() || queued > 0;) {
-    for (; base < shape.others() && queued < kWarpSize; base += blockDim.x) {
-      const bool wanted = base + lane < shape.others() && shape.hears_from(base + lane);
-      const unsigned votes = __ballot_sync(kWholeWarp, wanted);
-      if (wanted) queue[queued + __popc(votes & ((1u << lane) - 1))] = base + lane;
-      queued += __popc(votes);
+  int queued = 0, shape = 0, base = warp * kWarpSize;
+  while (shape < own_shapes || queued > 0) {
+    while (shape < own_shapes && queued < kWarpSize) {
+      const Bounds<Real> own = load_bounds(side.own().bounds + row_of(shape));
+      const Bounds<Real>* const others = side.partners(row_of(shape));
+      bool wanted[kSiftedAtOnce];
+#pragma unroll
+      for (int k = 0; k < kSiftedAtOnce; ++k) {
+        const int partner = base + k * blockDim.x + lane;
+        wanted[k] =
+            partner < partners && side.tables.needs_work(own, load_bounds(others + partner));
+      }
+#pragma unroll
+      for (int k = 0; k < kSiftedAtOnce; ++k, base += blockDim.x) {
+        const unsigned votes = __ballot_sync(kWholeWarp, wanted[k]);
+        const int place = queued + __popc(votes & ((1u << lane) - 1));
+        queued += __popc(votes);
+        if (!wanted[k]) continue;
+        queue.partner[place] = base + lane;
+        queue.shape[place] = shape;
+      }
+      if (base < partners) continue;
+      base = warp * kWarpSize;
+      ++shape;
     }
     __syncwarp();
     const int taken = min(queued, kWarpSize);
     queued -= taken;
-    if (lane < taken) shape.add(queue[queued + lane]);
+    const int mine = lane < taken ? queue.shape[queued + lane] : -1;
+    typename Side<V>::Gradient part(points);
+    if (mine >= 0) side.add(row_of(mine), queue.partner[queued + lane], part);
+    if (part.spoilt) atomicOr(spoilt + mine, 1);
+
+    // Pairs of one shape are adjacent in the queue; the first of them collects their sum.
+    const unsigned same = __match_any_sync(kWholeWarp, mine);
+    for (int i = 0; i < points; ++i) {
+      Point<Real> sum = part.at[i];
+#pragma unroll
+      for (int step = 1; step < kWarpSize; step *= 2) {
+        const Point<Real> next{__shfl_down_sync(kWholeWarp, sum.x, step),
+                               __shfl_down_sync(kWholeWarp, sum.y, step)};
+        if (same >> lane >> step & 1) sum += next;
+      }
+      if (mine >= 0 && lane == __ffs(same) - 1) sums[(warp * shapes + mine) * points + i] += sum;
+    }
     __syncwarp();
   }
+  __syncthreads();
 
-  for (int i = 0; i < shape.corners(); ++i) {
-    Point<Real> sum = shape.sum().at[i];
-    for (int step = kWarpSize / 2; step > 0; step /= 2) {
-      sum += {__shfl_xor_sync(kWholeWarp, sum.x, step), __shfl_xor_sync(kWholeWarp, sum.y, step)};
-    }
-    if (lane == 0) warp_sums[warp][i] = sum;
+  if (threadIdx.x >= own_shapes) return;
+  typename Side<V>::Gradient total(points);
+  total.spoilt = spoilt[threadIdx.x];
+  for (int other = 0; other < warps; ++other) {
+    for (int i = 0; i < points; ++i)
+      total.at[i] += sums[(other * shapes + threadIdx.x) * points + i];
   }
-  shape.sum().spoilt = __syncthreads_or(shape.sum().spoilt);
-  if (threadIdx.x > 0) return;
-  for (int i = 0; i < shape.corners(); ++i) {
-    Point<Real> sum{};
-    for (int other = 0; other < blockDim.x / kWarpSize; ++other) sum += warp_sums[other][i];
-    shape.sum().at[i] = sum;
-  }
-  shape.write(result);
+  side.write(row_of(threadIdx.x), total);
+}
+
+template <typename V>
+void launch_gradient(const Device& device, const Side<V>& side) {
+  const int64_t partners = std::max(side.other().count, 1);
+  const int warps = std::min<int64_t>(ceil_div(partners, kSiftedAtOnce * kWarpSize), kMaxWarps);
+  const int64_t bytes_per_shape = warps * side.own().points * sizeof(Point<typename V::Real>);
+  const int64_t most =
+      std::min({warps * kPairsPerWarp / partners, kSumsBudget / bytes_per_shape,
+                side.rows() / (4 * device_attribute(cudaDevAttrMultiProcessorCount))});
+  const int64_t blocks = ceil_div(side.rows(), std::clamp<int64_t>(most, 1, kWarpSize));
+  if (blocks == 0) return;
+  const int shapes = ceil_div(side.rows(), blocks);
+  launch(device, gradient_kernel<V>, item_grid(blocks, 1), warps * kWarpSize,
+         shapes * bytes_per_shape + warps * sizeof(Queue), side, shapes);
 }
 
 }  // namespace
 
 void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out, Call& call) {
-  // Long stretches fill the queue, but every multiprocessor should get a few.
-  const int64_t blocks_wanted = 4 * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int block_pairs =
-      std::min<int64_t>(ceil_div(p.size(), blocks_wanted * kThreads) * kThreads, kMaxBlockPairs);
   dispatch_variant(out.dtype, p.points(), [&](auto variant) {
     using V = decltype(variant);
-    launch(device, overlaps_kernel<V>, item_grid(ceil_div(p.size(), block_pairs), 1), kThreads, 0,
-           PairTables<V>(device, p, call), Divisor(p.a.count), Divisor(p.b.count), p.size(),
-           block_pairs, out.own_floats(0));
+    const PairTables<V> tables(device, p, call);
+    Slab slab{Divisor(p.a.count), Divisor(p.b.count)};
+    for (int64_t first = 0; first < p.size(); first += kMaxSlab) {
+      slab.first_row = first / p.b.count;
+      slab.first_col = slab.first_row / p.a.count * p.b.count;
+      slab.row_0 = slab.first_row % p.a.count;
+      slab.col_0 = first % p.b.count;
+      slab.size = std::min(kMaxSlab, p.size() - first);
+      slab.out = {out.data + first * byte_width(out.dtype), out.dtype};
+      // Many pieces fill a block's queue, but every multiprocessor should get a few blocks.
+      const int64_t pieces = ceil_div(slab.size, kThreads);
+      const int64_t blocks =
+          std::clamp<int64_t>(4 * device_attribute(cudaDevAttrMultiProcessorCount),
+                              ceil_div(pieces, kMaxPieces), pieces);
+      launch(device, overlaps_kernel<V>, blocks, kThreads, 0, tables, slab);
+    }
   });
 }
 
@@ -119,14 +206,8 @@ void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batc
   dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    for (const bool second : {false, true}) {
-      const Batched& result = second ? d_b : d_a;
-      const int64_t rows = result ? p.items * (second ? p.b : p.a).count : 0;
-      const int warps =
-          std::clamp<int>(ceil_div((second ? p.a : p.b).count, kOthersPerWarp), 1, kMaxWarps);
-      launch(device, gradient_kernel<V>, item_grid(1, rows), warps * kWarpSize, 0, tables, d_out,
-             second, rows, result);
-    }
+    launch_gradient(device, Side<V>{tables, d_out, d_a, false});
+    launch_gradient(device, Side<V>{tables, d_out, d_b, true});
   });
 }
 

@@ -13,7 +13,7 @@ void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out,
       for (int j = 0; j < p.b.count; ++j) {
         const auto other = tables.b.bounds[first + j];
         values.store(row * p.b.count + j, tables.needs_work(own, other)
-                                              ? tables.overlap(row, first + j).value()
+                                              ? tables.overlap(row, first + j)
                                               : tables.plain_value(own, other));
       }
     });
@@ -26,13 +26,15 @@ void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batc
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     for (const bool second : {false, true}) {
-      const Batched& result = second ? d_b : d_a;
-      for_each(device, result ? p.items * (second ? p.b : p.a).count : 0, [&](int64_t row) {
-        Gatherer<V> shape(tables, d_out, second, row);
-        for (int other = 0; other < shape.others(); ++other) {
-          if (shape.hears_from(other)) shape.add(other);
+      const Side<V> side{tables, d_out, second ? d_b : d_a, second};
+      for_each(device, side.rows(), [&](int64_t row) {
+        typename Side<V>::Gradient sum(side.corners(row));
+        const auto own = side.own().bounds[row];
+        const auto* const partners = side.partners(row);
+        for (int partner = 0; partner < side.other().count; ++partner) {
+          if (tables.needs_work(own, partners[partner])) side.add(row, partner, sum);
         }
-        shape.write(result);
+        side.write(row, sum);
       });
     }
   });

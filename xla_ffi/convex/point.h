@@ -16,8 +16,8 @@ struct alignas(2 * sizeof(Real)) Point {
   JAXOPS_HD Point operator-(Point b) const { return {x - b.x, y - b.y}; }
   JAXOPS_HD Point operator*(Real s) const { return {x * s, y * s}; }
   JAXOPS_HD void operator+=(Point b) { *this = *this + b; }
-  JAXOPS_HD bool operator==(Point b) const { return x == b.x && y == b.y; }
-  JAXOPS_HD bool operator<(Point b) const { return x < b.x || (x == b.x && y < b.y); }
+  JAXOPS_HD bool operator==(Point b) const { return (x == b.x) & (y == b.y); }
+  JAXOPS_HD bool operator<(Point b) const { return (x < b.x) | ((x == b.x) & (y < b.y)); }
 
   // Turned a quarter from +x towards +y.
   JAXOPS_HD Point left() const { return {-y, x}; }

@@ -28,6 +28,9 @@ struct Shapes {
 
 template <typename Real>
 JAXOPS_HD Point<Real> load_point(const AnyFloats& numbers, int index) {
+  if (numbers.dtype == DType::kFloat32) {  // with no branch between the two loads
+    return {numbers.load<Real, float>(2 * index), numbers.load<Real, float>(2 * index + 1)};
+  }
   return {numbers.load<Real>(2 * index), numbers.load<Real>(2 * index + 1)};
 }
 

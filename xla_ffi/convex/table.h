@@ -67,65 +67,44 @@ struct PairTables {
     return one.masked() || other.masked() ? Real(p.masked_value) : 0;
   }
 
-  JAXOPS_HD Overlap<Real, V::kCapacity> overlap(int64_t row_a, int64_t row_b) const {
-    return {p.measure, a.outline(row_a), b.outline(row_b)};
+  JAXOPS_HD Real overlap(int64_t row_a, int64_t row_b) const {
+    return Overlap<Real, V::kCapacity>::of(p.measure, a.outline(row_a), b.outline(row_b));
   }
 };
 
-// One shape of a pairwise call, as it gathers its gradient from the shapes of the other operand.
+// One operand of a pairwise call, whose shapes gather their gradients from those of the other.
 template <typename V>
-class Gatherer {
- public:
+struct Side {
   using Real = typename V::Real;
+  using Gradient = CornerGradient<Real, V::kCapacity>;
+  PairTables<V> tables;
+  Batched d_out, result;
+  bool second;
 
-  JAXOPS_HD Gatherer(const PairTables<V>& tables, const Batched& d_out, bool second, int64_t row)
-      : tables_(tables),
-        own_(second ? tables.b : tables.a),
-        second_(second),
-        row_(row),
-        item_(row / own_.count),
-        index_(row - item_ * own_.count),
-        others_(second ? tables.a.count : tables.b.count),
-        corners_(own_.summaries[row].count),
-        bounds_(own_.bounds[row]),
-        other_bounds_((second ? tables.a : tables.b).bounds + item_ * others_),
-        d_out_(d_out.floats(item_)),
-        sum_(corners_) {}
+  JAXOPS_HD const Table<V>& own() const { return second ? tables.b : tables.a; }
+  JAXOPS_HD const Table<V>& other() const { return second ? tables.a : tables.b; }
+  JAXOPS_HD int64_t rows() const { return result ? tables.p.items * own().count : 0; }
+  JAXOPS_HD int corners(int64_t row) const { return own().summaries[row].count; }
 
-  JAXOPS_HD int others() const { return others_; }
-  JAXOPS_HD int corners() const { return corners_; }
-  JAXOPS_HD CornerGradient<Real, V::kCapacity>& sum() { return sum_; }
-
-  JAXOPS_HD bool hears_from(int other) const {
-    return tables_.needs_work(bounds_, other_bounds_[other]) && cotangent(other) != 0;
+  // The bounds of the shapes that this row is paired with.
+  JAXOPS_HD const Bounds<Real>* partners(int64_t row) const {
+    return other().bounds + row / own().count * other().count;
   }
 
-  JAXOPS_HD void add(int other) {
-    const int64_t other_row = item_ * others_ + other;
-    tables_.overlap(second_ ? other_row : row_, second_ ? row_ : other_row)
-        .add_gradient(second_, cotangent(other), sum_);
+  JAXOPS_HD void add(int64_t row, int partner, Gradient& sum) const {
+    const int64_t item = row / own().count, index = row - item * own().count;
+    const int64_t i = second ? partner : index, j = second ? index : partner;
+    const Real cotangent = d_out.floats(item).template load<Real>(i * tables.b.count + j);
+    if (cotangent == 0) return;
+    Overlap<Real, V::kCapacity>::add_gradient(
+        tables.p.measure, tables.a.outline(item * tables.a.count + i),
+        tables.b.outline(item * tables.b.count + j), second, cotangent, sum);
   }
 
-  JAXOPS_HD void write(const Batched& result) const {
-    sum_.write(second_ ? tables_.p.b : tables_.p.a, item_, index_, corners_,
-               own_.sources + row_ * own_.points, result);
+  JAXOPS_HD void write(int64_t row, const Gradient& sum) const {
+    sum.write(second ? tables.p.b : tables.p.a, row / own().count, row % own().count, corners(row),
+              own().sources + row * own().points, result);
   }
-
- private:
-  JAXOPS_HD Real cotangent(int other) const {
-    const int64_t i = second_ ? other : index_, j = second_ ? index_ : other;
-    return d_out_.load<Real>(i * tables_.b.count + j);
-  }
-
-  const PairTables<V>& tables_;
-  const Table<V>& own_;
-  const bool second_;
-  const int64_t row_, item_;
-  const int index_, others_, corners_;
-  const Bounds<Real> bounds_;
-  const Bounds<Real>* const other_bounds_;
-  const AnyFloats d_out_;
-  CornerGradient<Real, V::kCapacity> sum_;
 };
 
 // The candidates of NMS, by rank.
@@ -155,7 +134,7 @@ struct Ranked {
   // For two rows whose labels agree and whose bounds meet.
   JAXOPS_HD bool suppresses(int64_t earlier, int64_t later) const {
     using Pair = Overlap<Real, V::kCapacity>;
-    return Pair(Measure::kIou, table.outline(earlier), table.outline(later)).value() >
+    return Pair::of(Measure::kIou, table.outline(earlier), table.outline(later)) >
            Real(p.threshold);
   }
 };
