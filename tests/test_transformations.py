@@ -108,13 +108,15 @@ def test_gradient_of_nested_vmap_on_other_axes(case):
         for name in names:
             arrays[name] = np.stack([arrays[name] * (1 - i / 8) for i in range(size)], -1)
 
-    def nested(module):
+    def nested(module, **options):
         function = case.function(module)
         for names in (odd, even, odd):
             function = jax.vmap(function, ({n: -1 if n in names else None for n in arrays},), 1)
-        return jax.jit(with_gradients(function))(arrays)
+        return jax.jit(with_gradients(function), compiler_options=options)(arrays)
 
-    assert_close(nested(jaxops), nested(jaxops.reference))
+    # The reference's arrays get up to ten axes here, on which jaxlib 0.10.2's CPU library crashes.
+    expected = nested(jaxops.reference, xla_cpu_experimental_ynn_fusion_type="")
+    assert_close(nested(jaxops), expected)
 
 
 def test_vmap_over_nothing(case):

@@ -62,12 +62,14 @@ def deform_kernel2d(
     groups, (height, width) = plan.scope_groups, operands.kernel.shape[:2]
     pairs = _pairs(operands.kernel_offsets, groups, taps, samples.dtype)
     i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
-    rows = _hat(i, pairs[..., 0], plan.kernel_size[0], height)
-    cols = _hat(j, pairs[..., 1], plan.kernel_size[1], width)
+    # Few axes, since jaxlib 0.10.2 crashes on the CPU when it reduces an array with many.
+    pairs = jnp.broadcast_to(pairs, (*pixels, *pairs.shape[3:])).reshape(-1, taps, groups, 2)
+    a, b = jnp.divmod(jnp.arange(height * width), width)
+    rows = _hat(i, pairs[..., 0], plan.kernel_size[0], height, a)
+    cols = _hat(j, pairs[..., 1], plan.kernel_size[1], width, b)
     # Interpolating a weight from the scope is the same as dealing the sample out to its cells.
-    shares = (rows[..., :, None] * cols[..., None, :]).astype(samples.dtype)
-    grouped = samples.reshape(*pixels, taps, groups, 1, 1, channels // groups)
-    cells = jnp.moveaxis((shares[..., None] * grouped).sum(3), 3, 5)
+    grouped = samples.reshape(-1, taps, groups, 1, channels // groups)
+    cells = ((rows * cols).astype(samples.dtype)[..., None] * grouped).sum(1).swapaxes(1, 2)
     return _contract(
         plan, cells.reshape(*pixels, height * width, channels), operands.kernel, precision
     )
@@ -98,12 +100,12 @@ def _pairs(offsets: jax.Array, groups: int, taps: int, dtype: Any) -> jax.Array:
     return jnp.where(jnp.abs(pairs) >= 2**30, -(2.0**30), pairs)
 
 
-def _hat(tap: jax.Array, offset: jax.Array, taps: int, size: int) -> jax.Array:
-    """The bilinear weights of a moved tap on all cells of one axis of the scope."""
+def _hat(tap: jax.Array, offset: jax.Array, taps: int, size: int, cells: jax.Array) -> jax.Array:
+    """The bilinear weights of a moved tap along one axis, on the cells at these places."""
     # Adding the tap's place to the offset first would round it, now and then into the next cell.
     margin, odd = divmod(size - taps, 2)
     offset = offset[..., None] + odd / 2
-    fraction, cells = offset - jnp.floor(offset), jnp.arange(size)
+    fraction = offset - jnp.floor(offset)
     low = jnp.floor(offset) + tap[..., None] + margin
     upper = (cells == low + 1) | jnp.isnan(fraction)
     return jnp.where(cells == low, 1 - fraction, jnp.where(upper, fraction, 0))

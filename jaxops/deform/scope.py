@@ -1,6 +1,7 @@
 """Interpolation in a kernel's scope, for the paths that do it in JAX: the global and the dense."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -18,13 +19,15 @@ def _by_tap(plan: Plan, kernel_offsets: jax.Array) -> jax.Array:
     return kernel_offsets.reshape(*kernel_offsets.shape[:-1], plan.scope_groups, plan.taps, 2)
 
 
-def _axis_shares(offset: jax.Array, tap: jax.Array, taps: int, side: int) -> tuple[Any, Any]:
-    """Each tap's weights on one axis of the scope, and which cells it touches."""
+def _axis_shares(
+    offset: jax.Array, tap: jax.Array, taps: int, side: int, cells: jax.Array
+) -> tuple[Any, Any]:
+    """Each tap's weights along one axis on the cells at these places, and which it touches."""
     limit = side + taps
     offset = jnp.where(jnp.abs(offset) < limit, offset, limit) + (side - taps) % 2 / 2
     whole = jnp.floor(offset)
     fraction = (offset - whole)[..., None]
-    step = jnp.arange(side) - (whole.astype(jnp.int32) + tap + (side - taps) // 2)[..., None]
+    step = cells - (whole.astype(jnp.int32) + tap + (side - taps) // 2)[..., None]
     shares = jnp.where(step == 0, 1 - fraction, jnp.where(step == 1, fraction, 0))
     return shares, (step == 0) | (step == 1)
 
@@ -36,13 +39,16 @@ def _cell_shares(
 
     A tap with a NaN offset has none: `mark_nans` puts the NaN in.
     """
-    pairs = _by_tap(plan, kernel_offsets).astype(jnp.promote_types(kernel_offsets.dtype, dtype))
-    (height, width), tap = plan.kernel_size, jnp.arange(plan.taps)
-    rows, on_rows = _axis_shares(pairs[..., 0], tap // width, height, scope[0])
-    cols, on_cols = _axis_shares(pairs[..., 1], tap % width, width, scope[1])
-    touched = on_rows[..., :, None] & on_cols[..., None, :]
-    shares = jnp.where(touched, rows[..., :, None] * cols[..., None, :], 0).astype(dtype)
-    return shares.reshape(*shares.shape[:-2], scope[0] * scope[1])
+    # Few axes, since jaxlib 0.10.2 crashes on the CPU when it reduces an array with many.
+    *leading, numbers = kernel_offsets.shape
+    count, cells = math.prod(leading[1:]) * numbers // 2, jnp.arange(scope[0] * scope[1])
+    pairs = kernel_offsets.reshape(leading[0], count, 2)
+    pairs = pairs.astype(jnp.promote_types(pairs.dtype, dtype))
+    (height, width), tap = plan.kernel_size, jnp.arange(count) % plan.taps
+    rows, on_rows = _axis_shares(pairs[..., 0], tap // width, height, scope[0], cells // scope[1])
+    cols, on_cols = _axis_shares(pairs[..., 1], tap % width, width, scope[1], cells % scope[1])
+    shares = jnp.where(on_rows & on_cols, rows * cols, 0).astype(dtype)
+    return shares.reshape(*leading, plan.scope_groups, plan.taps, cells.size)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
