@@ -10,10 +10,12 @@ Arrays = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class JaxContender:
-    """A function of a dict of arrays. With backward, every array gets its gradient."""
+    """A function of a dict of arrays. With backward, all but the constants get gradients."""
 
     function: Callable[[Arrays], Any]
     arrays: Arrays
+    constants: tuple[str, ...] = ()
+    compiler_options: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, op: Callable[..., Any], arrays: Arrays, options: dict[str, Any]) -> "JaxContender":
@@ -25,6 +27,7 @@ class TorchContender:
     """The same in PyTorch. `build` runs only if PyTorch is installed."""
 
     build: Callable[[], tuple[Callable[..., Any], list[Any]]]
+    constants: int = 0  # how many of the tensors, the last ones, get no gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Problem:
     reference: JaxContender | None
     peers: dict[str, JaxContender | TorchContender]
     invariant: Callable[[Any], Any] | None = None  # what to check, if several results are right
+    # Rounding may move a few points across a kink, where the gradient jumps: compare norms.
+    has_kinks: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

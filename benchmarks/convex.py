@@ -1,5 +1,6 @@
 """The convex ops, on the shapes of an oriented detector for a 1024 x 1024 image."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -102,6 +103,8 @@ def _problem(build: Build, dtype: str, size: Size) -> Problem:
         JaxContender.of(getattr(module, op), arrays, options)
         for module in (jaxops, jaxops.reference)
     )
+    # XLA's GPU autotuner takes very long over the reference's large fusions.
+    reference = dataclasses.replace(reference, compiler_options={"xla_gpu_autotune_level": 0})
     elements = max(
         leaf.size for leaf in jax.tree.leaves((jax.eval_shape(ours.function, arrays), arrays))
     )

@@ -1,6 +1,8 @@
 """Compiles, checks and times the contenders of one problem."""
 
 import collections
+import dataclasses
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -17,6 +19,7 @@ _BATCHES = 5
 _MAX_CALLS = 200
 # Relative to the largest value. float32 runs at default precision, so products may use TF32.
 _TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+_KINKED_TOLERANCE = 5e-2  # one jump in a thousand moves a norm by 3%
 
 
 def wall_ms(call: Callable[[], Any], wait: Callable[[Any], Any], seconds: float) -> float:
@@ -39,7 +42,8 @@ class Compiled:
 
     def __init__(self, contender: JaxContender, pass_: Pass) -> None:
         def with_gradients(arrays: Arrays, dy: jax.Array) -> Any:
-            y, pull_back = jax.vjp(contender.function, arrays)
+            variables = {k: v for k, v in arrays.items() if k not in contender.constants}
+            y, pull_back = jax.vjp(lambda v: contender.function(arrays | v), variables)
             return y, pull_back(dy)
 
         self.arguments: tuple[Any, ...] = (contender.arrays,)
@@ -48,7 +52,9 @@ class Compiled:
             y = jax.eval_shape(function, contender.arrays)
             self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
             function = with_gradients
-        self.executable = jax.jit(function).lower(*self.arguments).compile()
+        self.executable = (
+            jax.jit(function).lower(*self.arguments).compile(contender.compiler_options)
+        )
 
     def __call__(self) -> Any:
         return self.executable(*self.arguments)
@@ -72,22 +78,27 @@ class Compiled:
         return times
 
 
-@jax.jit
-def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _relative_error(order: float, got: jax.Array, expected: jax.Array) -> jax.Array:
     if not jnp.issubdtype(got.dtype, jnp.floating):
         return (got != expected).any()
-    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
-    return jnp.abs(got - expected).max() / jnp.abs(expected).max()
+    got, expected = got.astype(jnp.float32).ravel(), expected.astype(jnp.float32).ravel()
+    return jnp.linalg.norm(got - expected, order) / jnp.linalg.norm(expected, order)
 
 
 def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> JaxContender:
-    return JaxContender(lambda arrays: function(contender.function(arrays)), contender.arrays)
+    return dataclasses.replace(
+        contender, function=lambda arrays: function(contender.function(arrays))
+    )
 
 
-def _check(ours: Compiled, reference: Compiled, dtype: str) -> None:
-    errors = jax.tree.map(_relative_error, ours(), reference())
-    for path, error in jax.tree.leaves_with_path(errors):
-        if not error <= _TOLERANCE[dtype]:
+def _check(ours: Compiled, reference: Compiled, dtype: str, has_kinks: bool) -> None:
+    for (path, got), expected in zip(
+        jax.tree.leaves_with_path(ours()), jax.tree.leaves(reference()), strict=True
+    ):
+        jumps = has_kinks and len(path) > 1  # a gradient
+        error = _relative_error(2 if jumps else jnp.inf, got, expected)
+        if not error <= (_KINKED_TOLERANCE if jumps else _TOLERANCE[dtype]):
             raise AssertionError(f"result{jax.tree_util.keystr(path)} is off by {error:.2g}")
 
 
@@ -101,7 +112,10 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
         return None
     torch.set_float32_matmul_precision("high")  # TF32, as JAX's default allows
     function, tensors = contender.build()
-    tensors = [t.to("cuda" if on_gpu else "cpu").requires_grad_(pass_ != "fwd") for t in tensors]
+    tensors = [t.to("cuda" if on_gpu else "cpu") for t in tensors]
+    variables = [
+        t.requires_grad_(pass_ != "fwd") for t in tensors[: len(tensors) - contender.constants]
+    ]
     try:
         dy = torch.randn_like(function(*tensors))
     except NotImplementedError:  # it has no kernel for this dtype
@@ -109,7 +123,7 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
 
     def call() -> Any:
         y = function(*tensors)
-        return y if pass_ == "fwd" else torch.autograd.grad(y, tensors, dy)
+        return y if pass_ == "fwd" else torch.autograd.grad(y, variables, dy)
 
     figures = {"wall_ms": wall_ms(call, lambda _: on_gpu and torch.cuda.synchronize(), seconds)}
     torch.cuda.empty_cache()
@@ -125,9 +139,9 @@ def measure(
     if problem.reference and (invariant := problem.invariant):
         pair = (problem.ours, problem.reference)
         checked = [Compiled(_followed_by(invariant, contender), pass_) for contender in pair]
-        _check(checked[0], checked[1], dtype)
+        _check(checked[0], checked[1], dtype, problem.has_kinks)
     elif reference:
-        _check(ours, reference, dtype)
+        _check(ours, reference, dtype, problem.has_kinks)
     figures = {"jaxops": ours.measure(seconds)}
     if jax.default_backend() == "gpu":
         kernels = ours.kernel_ms()

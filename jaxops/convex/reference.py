@@ -3,6 +3,9 @@
 They leave out the native ops' extremes. Signs are not exact, so a point within rounding of an edge
 may fall on either side; areas must fit the dtype; equal hulls give 1 only within rounding, and some
 gradient; and a non-finite shape, though it gives NaN, sends back no gradient.
+
+On a GPU, compile the overlaps with `compiler_options={"xla_gpu_autotune_level": 0}`: XLA's fusion
+autotuner takes very long over them.
 """
 
 import functools
