@@ -1,4 +1,4 @@
-"""Times jaxops beside jaxops.reference, torchvision (if installed) and plain convolutions."""
+"""Times jaxops beside jaxops.reference, PyTorch (if installed) and plain convolutions."""
 
 import argparse
 import fnmatch

@@ -21,6 +21,20 @@ from jaxops.convex.ops import (
 )
 from jaxops.convex.shapes import NMSResult
 from jaxops.deform.ops import deform_aggregate2d, deform_conv2d, deform_kernel2d
+from jaxops.depth.cameras import pose_matrix
+from jaxops.depth.ops import (
+    cross_entropy,
+    grid_sample,
+    photometric_loss,
+    smoothness_loss,
+    warp_by_depth,
+)
+from jaxops.depth.plain import (
+    count_invalid_labels,
+    min_reprojection,
+    moving_object_mask,
+    scale_gradient,
+)
 
 if TYPE_CHECKING:
     from jaxops import linen as linen
@@ -37,17 +51,27 @@ __all__ = [
     "convex_giou_loss",
     "convex_hull",
     "convex_iou",
+    "count_invalid_labels",
+    "cross_entropy",
     "deform_aggregate2d",
     "deform_conv2d",
     "deform_kernel2d",
+    "grid_sample",
     "min_area_polygons",
+    "min_reprojection",
+    "moving_object_mask",
+    "photometric_loss",
     "points_in_polygons",
     "polygon_nms",
     "polygons_to_rotated_boxes",
+    "pose_matrix",
     "rotated_box_iou",
     "rotated_box_nms",
     "rotated_boxes_to_polygons",
+    "scale_gradient",
+    "smoothness_loss",
     "take_rows",
+    "warp_by_depth",
 ]
 
 _LAZY_MODULES = ("linen", "nnx", "reference")

@@ -14,20 +14,32 @@ from jaxops.convex.reference import (
     rotated_boxes_to_polygons,
 )
 from jaxops.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
+from jaxops.depth.reference import (
+    cross_entropy,
+    grid_sample,
+    photometric_loss,
+    smoothness_loss,
+    warp_by_depth,
+)
 
 __all__ = [
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
     "convex_iou",
+    "cross_entropy",
     "deform_aggregate2d",
     "deform_conv2d",
     "deform_kernel2d",
+    "grid_sample",
     "min_area_polygons",
+    "photometric_loss",
     "points_in_polygons",
     "polygon_nms",
     "polygons_to_rotated_boxes",
     "rotated_box_iou",
     "rotated_box_nms",
     "rotated_boxes_to_polygons",
+    "smoothness_loss",
+    "warp_by_depth",
 ]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
@@ -35,23 +36,27 @@ class Case:
         return dataclasses.replace(self, arrays={**self.arrays, **arrays})
 
     def astype(self, dtype, names=None):
-        names = self.arrays if names is None else names
+        names = floats(self.arrays) if names is None else names
         return self.replace(**{n: a.astype(dtype) for n, a in self.arrays.items() if n in names})
 
     def value(self):
-        return np.asarray(jax.jit(self.function())(self.arrays))
+        return jax.device_get(jax.jit(self.function())(self.arrays))
 
     def cotangent(self):
-        result = jax.eval_shape(self.function(), self.arrays)
+        result = jax.tree.leaves(jax.eval_shape(self.function(), self.arrays))[0]
         return np.random.default_rng(1).normal(size=result.shape).astype(result.dtype)
 
     def run(self, dy=None, module=jaxops):
-        """The value under "y", and each array's gradient under its name."""
+        """The value under "y", any further results under "flags", and each gradient by name.
+
+        The gradient of an argument called y is under "d_y".
+        """
         dy = self.cotangent() if dy is None else dy
 
         def both(arrays, dy):
-            y, pull_back = jax.vjp(self.function(module), arrays)
-            return {"y": y, **pull_back(dy)[0]}
+            y, pull_back, flags = vjp(self.function(module), arrays)
+            gradients = {gradient_key(name): g for name, g in pull_back(dy)[0].items()}
+            return {"y": y, **({"flags": flags} if flags else {}), **gradients}
 
         return jax.device_get(jax.jit(both)(self.arrays, dy))
 
@@ -60,6 +65,24 @@ class Case:
         dy = self.cotangent() if dy is None else dy
         with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
             return self.astype(np.float64).run(dy.astype(np.float64), jaxops.reference)
+
+
+def gradient_key(name):
+    return "d_y" if name == "y" else name
+
+
+def floats(arrays):
+    return {name: a for name, a in arrays.items() if jnp.issubdtype(a.dtype, jnp.floating)}
+
+
+def vjp(function, arrays):
+    """For the first result and the floating arrays. The other results come last, as a list."""
+
+    def first(floating):
+        y, *flags = jax.tree.leaves(function({**arrays, **floating}))
+        return y, flags
+
+    return jax.vjp(first, floats(arrays), has_aux=True)
 
 
 def assert_close(got, expected, tolerance=TOLERANCE["float32"]):

@@ -68,6 +68,17 @@ def test_the_oriented_box_head_learns(tmp_path):
     assert cv2.imread(str(picture)).std() > 10
 
 
+def test_the_joint_network_learns_depth_and_labels(tmp_path):
+    picture = tmp_path / "depth.png"
+    done = run_python(
+        "-m", "examples.joint_depth", "--height", 32, "--steps", 120, "--output", picture
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = np.float32(re.findall(r"error ([\d.]+), label accuracy ([\d.]+)", done.stdout))
+    assert after[0] < 0.8 * before[0] and after[1] > 0.9
+    assert cv2.imread(str(picture)).std() > 10
+
+
 def test_a_folder_without_photographs_is_refused(tmp_path):
     done = run_python("-m", "examples.denoise", "--images", tmp_path)
     assert done.returncode == 1

@@ -13,21 +13,26 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests.convex.cases import calls as convex_calls
 from tests.deform.cases import on_path
-from tests.helpers import assert_close
+from tests.depth.cases import calls as depth_calls
+from tests.helpers import assert_close, floats, vjp
 
 BATCH = 8
-CASES = {
-    path: on_path(path, shape=(BATCH, 4, 5, 8))
-    for path in (
-        "aggregate",
-        "conv_depthwise",
-        "conv_dense",
-        "kernel_depthwise_both",
-        "kernel_dense",
-        "kernel_global_depthwise",
-        "kernel_global_dense",
-    )
-} | convex_calls(BATCH)
+CASES = (
+    {
+        path: on_path(path, shape=(BATCH, 4, 5, 8))
+        for path in (
+            "aggregate",
+            "conv_depthwise",
+            "conv_dense",
+            "kernel_depthwise_both",
+            "kernel_dense",
+            "kernel_global_depthwise",
+            "kernel_global_dense",
+        )
+    }
+    | convex_calls(BATCH)
+    | depth_calls(BATCH)
+)
 DISCRETE = ("convex_hull", "points_in_polygons", "polygon_nms", "rotated_box_nms")
 
 
@@ -40,10 +45,9 @@ def with_gradients(function):
     """`arrays -> (value, gradients)`, with a cotangent that differs from place to place."""
 
     def both(arrays):
-        y, pull_back = jax.vjp(function, arrays)
-        if isinstance(y, tuple) or y.dtype == bool:  # a discrete op has only its value to compare
-            return y, jax.tree.map(jnp.zeros_like, arrays)
-        return y, pull_back(jnp.cos(y))[0]
+        y, pull_back, flags = vjp(function, arrays)
+        gradients = pull_back(jnp.cos(y))[0] if y.dtype.kind == "f" else {}
+        return (y, flags), jax.tree.map(jnp.zeros_like, arrays) | gradients
 
     return both
 
@@ -52,10 +56,14 @@ def plain(case, arrays=None):
     return jax.jit(with_gradients(case.function()))(arrays or case.arrays)
 
 
+def varied(array, step):
+    return array * (1 + step / 8) if array.dtype.kind == "f" else np.roll(array, step, 0)
+
+
 def stacked(case, names, size):
     """Arrays with a new leading axis on `names`, and the axes for vmap."""
     arrays = {
-        name: np.stack([array * (1 + i / 8) for i in range(size)]) if name in names else array
+        name: np.stack([varied(array, i) for i in range(size)]) if name in names else array
         for name, array in case.arrays.items()
     }
     return arrays, {name: 0 if name in names else None for name in arrays}
@@ -106,7 +114,7 @@ def test_gradient_of_nested_vmap_on_other_axes(case):
     arrays = dict(case.arrays)
     for names, size in ((odd, 2), (even, 3), (odd, 2)):
         for name in names:
-            arrays[name] = np.stack([arrays[name] * (1 - i / 8) for i in range(size)], -1)
+            arrays[name] = np.stack([varied(arrays[name], -i) for i in range(size)], -1)
 
     def nested(module, **options):
         function = case.function(module)
@@ -141,11 +149,13 @@ def test_checkpoint(case):
 @pytest.mark.parametrize("name", [name for name in CASES if name not in DISCRETE])
 def test_forward_mode_and_second_derivatives_raise(name):
     case = CASES[name]
+    variables, first = floats(case.arrays), next(iter(case.arrays))
     with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(case.function(), (case.arrays,), (case.arrays,))
-    first = next(iter(case.arrays))
+        jax.jvp(lambda a: case.function()(case.arrays | a), (variables,), (variables,))
     with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{case.op}"):
-        jax.grad(lambda a: with_gradients(case.function())(a)[1][first].sum())(case.arrays)
+        jax.grad(lambda a: with_gradients(case.function())(case.arrays | a)[1][first].sum())(
+            variables
+        )
 
 
 @pytest.mark.parametrize("platform", [None, "cpu"])

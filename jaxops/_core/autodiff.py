@@ -19,19 +19,19 @@ def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
 
 
 def differentiable(
-    forward: Callable[..., jax.Array], backward: Callable[..., Arrays]
-) -> Callable[..., jax.Array]:
+    forward: Callable[..., Any], backward: Callable[..., Arrays]
+) -> Callable[..., Any]:
     """Returns `f(options, *operands)`, where `options` is static and operands may be `None`.
 
     Args:
-        forward: `(options, *operands) -> result`.
+        forward: `(options, *operands) -> result`, or a tuple of that and of flags or indices.
         backward: `(options, wanted, cotangent, *operands) -> gradients`. `wanted` has a bool for
             each operand; the gradient of one that is not wanted is `None`. Gradients may come in
             any dtype, and are cast to their operands' after a sum over the axes that those share.
     """
     function = jax.custom_vjp(forward, nondiff_argnums=(0,))
 
-    def forward_rule(options: Hashable, *primals: Any) -> tuple[jax.Array, Any]:
+    def forward_rule(options: Hashable, *primals: Any) -> tuple[Any, Any]:
         operands = [primal and primal.value for primal in primals]
         # Residuals must be arrays, so this rides in their tree structure.
         wanted = [() if primal and primal.perturbed else None for primal in primals]
@@ -40,6 +40,7 @@ def differentiable(
     def backward_rule(options: Hashable, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
         operands, marks = residuals
         wanted = tuple(mark is not None for mark in marks)
+        cotangent = cotangent[0] if isinstance(cotangent, tuple) else cotangent
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero) or not any(wanted):
             return (None,) * len(operands)
         gradients = backward(options, wanted, cotangent, *operands)
@@ -51,7 +52,7 @@ def differentiable(
     function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def apply(options: Hashable, *operands: jax.Array | None) -> jax.Array:
+    def apply(options: Hashable, *operands: jax.Array | None) -> Any:
         # Outside the rule, so that the cast's transpose sums a replicated operand's gradient.
         arrays, tree = jax.tree.flatten(operands)
         return function(options, *jax.tree.unflatten(tree, vary_alike(*arrays)))

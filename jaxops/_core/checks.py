@@ -1,5 +1,6 @@
 """Argument checks that all families share. Messages start with the name of the op."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -15,15 +16,29 @@ def accumulator(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def would_wrap(value: Any) -> bool:
+    """Whether these are NumPy integers that JAX, without x64, cannot hold."""
+    if not isinstance(value, np.ndarray | np.integer) or value.dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+    narrowed = limits.bits < 8 * value.itemsize and value.size > 0
+    return narrowed and not limits.min <= value.min() <= value.max() <= limits.max
+
+
 def array(op: str, name: str, value: Any) -> jax.Array:
     if not hasattr(value, "dtype") or not hasattr(value, "shape"):
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}.")
+    if would_wrap(value):
+        raise ValueError(
+            f"{op}: {name} holds {value.dtype} values that would wrap round in 32 bits. Set "
+            f"jax_enable_x64, or renumber them."
+        )
     return jnp.asarray(value)
 
 
 def int_array(op: str, name: str, value: Any) -> jax.Array:
     value = array(op, name, np.asarray(value) if is_int(value) else value)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
+    if value.dtype.kind not in "iu":
         raise TypeError(f"{op}: {name} must be integers, got {value.dtype}.")
     return value
 
@@ -56,6 +71,18 @@ def choice(op: str, name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if not isinstance(value, str | bool | np.bool_) or value not in allowed:
         raise ValueError(f"{op}: {name} must be one of {allowed}, and static; got {value!r}.")
     return value
+
+
+def real_number(op: str, name: str, value: Any, low: float, high: float) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not low <= float(value) <= high
+    ):
+        raise ValueError(
+            f"{op}: {name} must be a static number in [{low:g}, {high:g}], got {value!r}."
+        )
+    return float(value)
 
 
 def positive_int(op: str, name: str, value: Any) -> int:

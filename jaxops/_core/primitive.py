@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jaxops._core import native
+from jaxops._core.checks import accumulator
 
 Size = Any  # an int, or a symbolic dimension under `jax.export`
 Shape = tuple[Size, ...]
@@ -35,6 +36,10 @@ class Item(NamedTuple):
     shape: Shape
     dtype: Any
     summed: bool = False
+
+    def widened(self) -> "Item":
+        """The type of a gradient that is added up in place."""
+        return Item(self.shape, accumulator(self.dtype))
 
 
 Items = Sequence[Item | None]
@@ -89,6 +94,10 @@ def call(op: Op, *operands: jax.Array | None, rank: int = 1) -> list[Any]:
     results = _call_p.bind(*arrays, op=op, slots=slots, rank=rank, split=0)
     types = op.results(*_items(arrays, slots, rank))
     return _spread(results, [item is not None for item in types])
+
+
+def if_wanted(items: Items, wanted: Sequence[bool]) -> Items:
+    return [item if want else None for item, want in zip(items, wanted, strict=True)]
 
 
 def real_attribute(value: float) -> int:

@@ -10,7 +10,17 @@ import numpy as np
 
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
-from jaxops._core.primitive import Arrays, Item, Items, NativeOp, Shape, Size, call, real_attribute
+from jaxops._core.primitive import (
+    Arrays,
+    Item,
+    Items,
+    NativeOp,
+    Shape,
+    Size,
+    call,
+    if_wanted,
+    real_attribute,
+)
 from jaxops.convex.shapes import ANGLE_RANGES
 
 MEASURES = ("iou", "iof", "giou", "giou_loss")
@@ -28,10 +38,6 @@ def _table_bytes(items: Size, shapes: Item) -> Size:
     real = accumulator(shapes.dtype).itemsize
     points = 4 if len(shapes.shape) == 2 else shapes.shape[1]
     return items * shapes.shape[0] * (8 * real + points * (2 * real + 1)) + 4 * _ALIGNMENT
-
-
-def _gradient(operand: Item) -> Item:
-    return Item(operand.shape, accumulator(operand.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +65,7 @@ class _RectangleBackward(Rectangle):
     target = "jaxops_convex_rectangle_bwd_v1"
 
     def results(self, *operands: Any) -> Items:
-        return [_gradient(operands[0])]
+        return [operands[0].widened()]
 
 
 def _rectangle_backward(op: Rectangle, _: Any, dy: jax.Array, points: jax.Array) -> Arrays:
@@ -84,7 +90,7 @@ class _CornersBackward(NativeOp):
     target = "jaxops_convex_corners_bwd_v1"
 
     def results(self, *operands: Any) -> Items:
-        return [_gradient(operands[0])]
+        return [operands[0].widened()]
 
 
 def _corners_backward(op: Corners, _: Any, dy: jax.Array, boxes: jax.Array) -> Arrays:
@@ -146,7 +152,7 @@ class _OverlapBackward(Overlap):
     wanted: tuple[bool, ...]
 
     def results(self, *operands: Any) -> Items:
-        return [_gradient(operands[i]) if self.wanted[i] else None for i in range(2)]
+        return if_wanted([shapes.widened() for shapes in operands[:2]], self.wanted[:2])
 
 
 def _overlap_backward(op: Overlap, wanted: tuple[bool, ...], dy: jax.Array, *pair: Any) -> Arrays:

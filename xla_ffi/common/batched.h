@@ -50,6 +50,9 @@ struct Batched {
 
   JAXOPS_HD AnyFloatsOut own_floats(int64_t index) const { return {own_item<char>(index), dtype}; }
   JAXOPS_HD AnyFloats floats(int64_t index) const { return {item<const char>(index), dtype}; }
+  JAXOPS_HD AnyInts ints(int64_t index) const { return {item<const char>(index), dtype}; }
+
+  bool aligned(int bytes) const { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 };
 
 }  // namespace jaxops

@@ -9,15 +9,6 @@ namespace {
 
 constexpr int64_t kScratchAlignment = 256;
 
-int64_t product(const Shape& shape) {
-  if (std::count(shape.begin(), shape.end(), 0)) return 0;
-  int64_t total = 1;
-  for (int64_t size : shape) {
-    require(!__builtin_mul_overflow(total, size, &total), "a shape has over 2^63 elements");
-  }
-  return total;
-}
-
 std::string describe(const Shape& shape) {
   std::string text;
   for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
@@ -55,6 +46,15 @@ void map_items(const Shape& batch, const Shape& shape, int64_t item_bytes, Batch
 
 }  // namespace
 
+int64_t product(const Shape& shape) {
+  if (std::count(shape.begin(), shape.end(), 0)) return 0;
+  int64_t total = 1;
+  for (int64_t size : shape) {
+    require(!__builtin_mul_overflow(total, size, &total), "a shape has over 2^63 elements");
+  }
+  return total;
+}
+
 const RawBuffer& Buffer::present() const {
   require(raw_ != nullptr, name_, " is missing");
   return *raw_;
@@ -67,6 +67,10 @@ Shape Buffer::item_shape(size_t rank) const {
   require(shape.size() == batch_.size() + rank, name_, " must have ", batch_.size(),
           " batch axes and ", rank, " more, got ", shape.size(), " axes");
   return Shape(shape.end() - rank, shape.end());
+}
+
+Shape Buffer::item_shape() const {
+  return item_shape(std::max<size_t>(present().shape.size() - batch_.size(), 1));
 }
 
 Batched Buffer::checked_view(DType dtype, const Shape& item, size_t whole_axes) const {
@@ -101,7 +105,7 @@ Batched Buffer::optional_floats(const Shape& item) const {
 }
 
 Batched Buffer::optional_sum(DType dtype, const Shape& item) const {
-  return raw_ ? checked_view(dtype, item, batch_.size() - 1) : Batched{};
+  return raw_ ? checked_view(dtype, item, is_result_ ? batch_.size() - 1 : 0) : Batched{};
 }
 
 Call::Call(std::vector<RawBuffer> operands, std::vector<RawBuffer> results, Attributes attributes)

@@ -16,6 +16,8 @@ namespace jaxops {
 
 using Shape = std::vector<int64_t>;
 
+int64_t product(const Shape& shape);
+
 struct RawBuffer {
   void* data;
   DType dtype;
@@ -33,6 +35,10 @@ class Buffer {
 
   // The shape of one item, which must have this rank.
   Shape item_shape(size_t rank) const;
+  // The same for an item of any rank from 1 on.
+  Shape item_shape() const;
+  // The size of the last batch axis, which is the op's own.
+  int64_t own_items() const { return present().shape[batch_.size() - 1]; }
 
   // Checks the buffer and returns its view. A result must have the whole batch.
   Batched view(DType dtype, const Shape& item) const;
@@ -40,7 +46,7 @@ class Buffer {
   Batched optional_view(DType dtype, const Shape& item) const;
   // The same for a buffer that may be absent and may have any floating dtype.
   Batched optional_floats(const Shape& item) const;
-  // The same for a result that may be absent, and may be summed over the last batch axis.
+  // The same for a buffer that may be absent, and may be summed over the last batch axis.
   Batched optional_sum(DType dtype, const Shape& item) const;
 
  private:
@@ -60,6 +66,7 @@ class Call {
   Call(std::vector<RawBuffer> operands, std::vector<RawBuffer> results, Attributes attributes);
 
   int64_t items() const { return items_; }
+  int64_t own_items() const { return batch_.back(); }
   Buffer operand(int slot, const char* name) const;
   Buffer result(int slot, const char* name) const;
 

@@ -17,7 +17,22 @@
 
 namespace jaxops {
 
-enum class DType { kOther, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kUInt8, kBool };
+enum class DType {
+  kOther,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+  kBool
+};
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
   constexpr const char* kNames[] = {"an unsupported dtype",
@@ -25,8 +40,14 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
                                     "bfloat16",
                                     "float32",
                                     "float64",
+                                    "int8",
+                                    "int16",
                                     "int32",
+                                    "int64",
                                     "uint8",
+                                    "uint16",
+                                    "uint32",
+                                    "uint64",
                                     "bool"};
   return out << kNames[static_cast<int>(dtype)];
 }
@@ -34,11 +55,14 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
 constexpr bool is_float(DType dtype) {
   return dtype >= DType::kFloat16 && dtype <= DType::kFloat64;
 }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
 
 JAXOPS_HD constexpr int byte_width(DType dtype) {
-  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
-  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
-  return dtype == DType::kFloat64 ? 8 : 1;
+  using D = DType;
+  if (dtype == D::kFloat32 || dtype == D::kInt32 || dtype == D::kUInt32) return 4;
+  if (dtype == D::kFloat64 || dtype == D::kInt64 || dtype == D::kUInt64) return 8;
+  const bool half = dtype == D::kFloat16 || dtype == D::kBFloat16;
+  return half || dtype == D::kInt16 || dtype == D::kUInt16 ? 2 : 1;
 }
 
 struct Float16 {
@@ -152,6 +176,26 @@ struct AnyFloatsOut {
     }
   }
 };
+
+// An array of integers whose type is known only at run time. A uint64 of 2^63 or more loads as the
+// negative number with its bits.
+struct AnyInts {
+  const void* data;
+  DType dtype;
+
+  JAXOPS_HD int64_t load(int64_t index) const {
+    if (dtype == DType::kUInt8) return static_cast<const uint8_t*>(data)[index];
+    if (dtype == DType::kInt32) return static_cast<const int32_t*>(data)[index];
+    if (dtype == DType::kInt8) return static_cast<const int8_t*>(data)[index];
+    if (dtype == DType::kInt16) return static_cast<const int16_t*>(data)[index];
+    if (dtype == DType::kUInt16) return static_cast<const uint16_t*>(data)[index];
+    if (dtype == DType::kUInt32) return static_cast<const uint32_t*>(data)[index];
+    return static_cast<const int64_t*>(data)[index];
+  }
+};
+
+template <typename Real>
+constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
 
 template <typename Real>
 JAXOPS_HD bool is_finite(Real value) {

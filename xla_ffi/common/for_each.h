@@ -8,6 +8,8 @@
 
 #ifdef __CUDACC__
 #include "common/launch.cuh"
+#else
+#include "common/simd.h"
 #endif
 
 namespace jaxops {
@@ -36,6 +38,17 @@ void for_each(const Device& device, int64_t count, const Task& task) {
   const int64_t stretch = std::max(count / (kTasksPerThread * device.threads()), kLeastStretch);
   device.parallel_for(ceil_div(count, stretch), [&](int64_t part) {
     for (int64_t i = part * stretch; i < std::min((part + 1) * stretch, count); ++i) task(i);
+  });
+}
+
+// Calls body(item, begin, end) on stretches that cover [0, count) in each item.
+template <typename Body>
+void for_each_stretch(const Device& device, int64_t items, int64_t count, int64_t stretch,
+                      const Body& body) {
+  const int64_t parts = ceil_div(count, stretch);
+  device.parallel_for(items * parts, [&](int64_t task) {
+    const int64_t begin = task % parts * stretch;
+    with_widest_simd([&] { body(task / parts, begin, std::min(begin + stretch, count)); });
   });
 }
 #endif

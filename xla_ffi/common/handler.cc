@@ -27,10 +27,22 @@ DType decode(ffi::DataType dtype) {
       return DType::kFloat32;
     case ffi::F64:
       return DType::kFloat64;
+    case ffi::S8:
+      return DType::kInt8;
+    case ffi::S16:
+      return DType::kInt16;
     case ffi::S32:
       return DType::kInt32;
+    case ffi::S64:
+      return DType::kInt64;
     case ffi::U8:
       return DType::kUInt8;
+    case ffi::U16:
+      return DType::kUInt16;
+    case ffi::U32:
+      return DType::kUInt32;
+    case ffi::U64:
+      return DType::kUInt64;
     case ffi::PRED:
       return DType::kBool;
     default:

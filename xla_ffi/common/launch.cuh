@@ -30,6 +30,14 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// How many blocks of this kernel the device runs at once.
+template <typename Kernel>
+int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
+  int blocks;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return std::max(blocks, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 // A grid with `blocks` blocks along x for each item. It may hold a few items too many, so kernels
 // compare grid_item() with their count.
 inline dim3 item_grid(int64_t blocks, int64_t items) {

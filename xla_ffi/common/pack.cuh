@@ -6,7 +6,7 @@
 namespace jaxops {
 
 template <typename T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+struct alignas(std::min<size_t>(sizeof(T) * (N & -N), 16)) Pack {
   T at[N];
 };
 
@@ -35,7 +35,7 @@ __device__ __forceinline__ void load_if(Bits& bits, const void* address, unsigne
 }
 
 template <typename T, int N>
-__device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(const PackBits<T, N>& bits) {
+__device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(PackBits<T, N> bits) {
   Pack<Accumulator<T>, N> wide;
   if constexpr (sizeof(T) == 2 && N > 1) {
     const auto pairs = bit_cast<Pack<uint32_t, N / 2>>(bits);
@@ -128,6 +128,11 @@ __device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
 #pragma unroll
   for (int i = 0; i < N; ++i) found |= values.at[i] != 0;
   return found;
+}
+
+// Starts bringing a line to L2, without holding a register for it.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
 // Hides how a pointer was made, so that the compiler keeps it whole rather than adding up its

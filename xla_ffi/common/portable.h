@@ -11,11 +11,16 @@
 #define JAXOPS_OUT_OF_LINE [[gnu::noinline]]
 #endif
 
-// Before a loop that the GPU compiler must not unroll.
+// Before a loop that the GPU compiler must not unroll, and one that every compiler must.
 #ifdef __CUDA_ARCH__
 #define JAXOPS_ROLLED _Pragma("unroll 1")
+#define JAXOPS_UNROLLED _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define JAXOPS_ROLLED
+#define JAXOPS_UNROLLED
 #else
 #define JAXOPS_ROLLED
+#define JAXOPS_UNROLLED _Pragma("GCC unroll 64")
 #endif
 
 namespace jaxops {

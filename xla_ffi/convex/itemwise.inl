@@ -17,7 +17,7 @@ JAXOPS_HD bool load_cotangent(const AnyFloats& numbers, int count, Real* cotange
 
 template <typename Real>
 JAXOPS_HD void store_nans(const AnyFloatsOut& out, int count) {
-  for (int i = 0; i < count; ++i) out.store(i, std::numeric_limits<Real>::quiet_NaN());
+  for (int i = 0; i < count; ++i) out.store(i, kNaN<Real>);
 }
 
 template <typename V>

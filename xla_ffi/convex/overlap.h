@@ -170,7 +170,7 @@ class Overlap {
   }
 
   JAXOPS_HD Real value() const {
-    if (!finite_) return std::numeric_limits<Real>::quiet_NaN();
+    if (!finite_) return kNaN<Real>;
     if (equal_) return measure_ == Measure::kGiouLoss ? 0 : 1;
     if (!is_generalised(measure_)) return ratio_;
     const Real giou = ratio_ + (filled_ - 1);

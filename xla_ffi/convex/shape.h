@@ -145,7 +145,7 @@ template <typename Real>
 JAXOPS_HD Bounds<Real> bounds_of(const Outline<Real>& outline) {
   using Limits = std::numeric_limits<Real>;
   if (outline.count < 0) {
-    const Real far = outline.count == outline.kMasked ? Limits::quiet_NaN() : Limits::infinity();
+    const Real far = outline.count == outline.kMasked ? kNaN<Real> : Limits::infinity();
     return {{-far, -far}, {far, far}};
   }
   Point<Real> low = outline.corners[0], high = low;
@@ -185,7 +185,7 @@ struct CornerGradient {
                        const uint8_t* sources, const Batched& result) const {
     Real* const out = result.own_item<Real>(item) + int64_t{index} * shapes.numbers();
     for (int i = 0; i < shapes.numbers(); ++i) {
-      out[i] = spoilt ? std::numeric_limits<Real>::quiet_NaN() : 0;
+      out[i] = spoilt ? kNaN<Real> : 0;
     }
     if (spoilt) return;
     if (shapes.boxes) {

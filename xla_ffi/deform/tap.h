@@ -101,7 +101,7 @@ template <typename Real>
 JAXOPS_HD Interpolated<Real> cell_gradient(const Cell<Real>& cell, const Corners<Real>& dots,
                                            Real scale, bool poisoned, bool live) {
   if (!cell.inside) {
-    const Real all = poisoned && live ? std::numeric_limits<Real>::quiet_NaN() : 0;
+    const Real all = poisoned && live ? kNaN<Real> : 0;
     return {all, all, all};
   }
   const Interpolated<Real> at = interpolate(cell, dots);

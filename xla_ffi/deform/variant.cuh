@@ -23,7 +23,7 @@ struct Variant {
 
 inline bool can_pack(const Problem& p, int width, std::initializer_list<Batched> buffers) {
   for (const Batched& buffer : buffers) {
-    if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0) return false;
+    if (!buffer.aligned(16)) return false;
   }
   // Records count cells in what their flags leave of 32 bits, and addresses count vectors in 32.
   const auto fits = [&](int64_t height, int64_t breadth) {

@@ -1,0 +1,1 @@
+"""Joint self-supervised depth and segmentation, in the form of SGDepth."""

@@ -1,0 +1,78 @@
+"""The depth loss of Monodepth2 and SGDepth, from jaxops' pieces."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+
+
+class View(NamedTuple):
+    """Another picture of the target's scene."""
+
+    image: jax.Array
+    pose: jax.Array  # from the target camera to this one
+    intrinsics: jax.Array
+
+    def seen_from(
+        self, depth: jax.Array, intrinsics: jax.Array, ops: Any = jaxops, **options: Any
+    ) -> jax.Array:
+        return ops.warp_by_depth(
+            self.image, depth, self.pose, intrinsics, self.intrinsics, **options
+        )[0]
+
+
+def to_depth(disparity: jax.Array) -> jax.Array:
+    """From (0, 1) to between 100 and 0.1."""
+    return 1 / (0.01 + 9.99 * disparity)
+
+
+def static_pixels(
+    disparity: jax.Array,
+    intrinsics: jax.Array,
+    views: Sequence[View],
+    labels: jax.Array,
+    view_labels: Any,
+    iou_threshold: Any,
+    moving_classes: Sequence[int],
+) -> tuple[jax.Array, jax.Array]:
+    """`jaxops.moving_object_mask`, with each view's labels warped to the target."""
+    warped = [
+        view._replace(image=own[..., None]).seen_from(
+            to_depth(disparity), intrinsics, mode="nearest"
+        )
+        for view, own in zip(views, view_labels, strict=True)
+    ]
+    return jaxops.moving_object_mask(
+        labels, jnp.stack(warped)[..., 0], iou_threshold, moving_classes=tuple(moving_classes)
+    )
+
+
+def depth_loss(
+    disparities: Sequence[jax.Array],
+    target: jax.Array,
+    intrinsics: jax.Array,
+    views: Sequence[View],
+    keep: jax.Array | None = None,
+    ops: Any = jaxops,
+) -> jax.Array:
+    """The mean over the maps, of which map k has 1 / 2^k of the target's height and width.
+
+    `ops` may be `jaxops.reference`.
+    """
+    unwarped = jnp.stack([ops.photometric_loss(view.image, target) for view in views])
+    losses = []
+    for k, disparity in enumerate(disparities):
+        depth = to_depth(jax.image.resize(disparity, target.shape[:3], "bilinear"))
+        errors = [
+            ops.photometric_loss(view.seen_from(depth, intrinsics, ops), target) for view in views
+        ]
+        least = jaxops.min_reprojection(jnp.stack(errors), unwarped)
+        small = jax.image.resize(
+            target, (*disparity.shape, target.shape[3]), "bilinear", antialias=False
+        )
+        roughness = ops.smoothness_loss(disparity, small).mean()
+        losses.append((least if keep is None else least * keep).mean() + 0.001 / 2**k * roughness)
+    return jnp.stack(losses).mean()

@@ -1,0 +1,1 @@
+"""Depth and segmentation: cross-entropy, sampling, warping, and the losses of a warp."""

@@ -1,0 +1,49 @@
+// Functions for inner loops, good to a few ulps in float32: one instruction on the GPU, and free of
+// branches and calls on the CPU, so that loops vectorise. float64 gets the exact ones.
+#pragma once
+
+#include <cmath>
+
+#include "common/dtype.h"
+
+namespace jaxops {
+
+// e^x for x <= 0 or NaN. A result under the least normal number may become 0.
+JAXOPS_HD double decay(double x) { return std::exp(x); }
+JAXOPS_HD float decay(float x) {
+  constexpr float kLog2E = 1.44269504f;
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+  return result;
+#else
+  // Adding this rounds to a whole number n, and leaves n + 127 in the lowest bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
+  const float marked = x * kLog2E + kRounder, n = marked - kRounder;
+  const float r = x - n * kLn2High - n * kLn2Low;
+  const float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
+  const float series = 1 + r * (1 + r * (0.5f + r * tail));
+  return x < -87 ? 0 : series * bit_cast<float>(bit_cast<uint32_t>(marked) << 23);
+#endif
+}
+
+// 1 / x. Subnormal arguments and results may count as 0.
+JAXOPS_HD double reciprocal(double x) { return 1 / x; }
+JAXOPS_HD float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1 / x;
+#endif
+}
+
+// The slope of |x|, which is 0 at 0, and NaN at NaN.
+template <typename Real>
+JAXOPS_HD Real sign(Real x) {
+  return std::abs(x) > 0 ? std::copysign(Real{1}, x) : x;
+}
+
+}  // namespace jaxops
