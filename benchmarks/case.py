@@ -15,6 +15,7 @@ class JaxContender:
     function: Callable[[Arrays], Any]
     arrays: Arrays
     constants: tuple[str, ...] = ()
+    squared: bool = False  # take the gradient of sum(y²), not that for a random cotangent
     compiler_options: dict[str, Any] | None = None
 
     @classmethod
@@ -41,6 +42,8 @@ class Problem:
     invariant: Callable[[Any], Any] | None = None  # what to check, if several results are right
     # Rounding may move a few points across a kink, where the gradient jumps: compare norms.
     has_kinks: bool = False
+    # On a grid, rounding also decides which vertices a lattice has: the same for the value.
+    has_ties: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

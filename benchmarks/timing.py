@@ -41,17 +41,18 @@ class Compiled:
     """A contender under `jax.jit`, with every array an argument and every result returned."""
 
     def __init__(self, contender: JaxContender, pass_: Pass) -> None:
-        def with_gradients(arrays: Arrays, dy: jax.Array) -> Any:
+        def with_gradients(arrays: Arrays, dy: jax.Array | None = None) -> Any:
             variables = {k: v for k, v in arrays.items() if k not in contender.constants}
             y, pull_back = jax.vjp(lambda v: contender.function(arrays | v), variables)
-            return y, pull_back(dy)
+            return y, pull_back(2 * y if dy is None else dy)
 
         self.arguments: tuple[Any, ...] = (contender.arrays,)
         function: Callable[..., Any] = contender.function
         if pass_ == "fwd+bwd":
+            function = with_gradients
+        if pass_ == "fwd+bwd" and not contender.squared:
             y = jax.eval_shape(function, contender.arrays)
             self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
-            function = with_gradients
         self.executable = (
             jax.jit(function).lower(*self.arguments).compile(contender.compiler_options)
         )
@@ -92,12 +93,12 @@ def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> Jax
     )
 
 
-def _check(ours: Compiled, reference: Compiled, dtype: str, has_kinks: bool) -> None:
+def _check(ours: Compiled, reference: Compiled, dtype: str, problem: Problem) -> None:
     for (path, got), expected in zip(
         jax.tree.leaves_with_path(ours()), jax.tree.leaves(reference()), strict=True
     ):
-        jumps = has_kinks and len(path) > 1  # a gradient
-        error = _relative_error(2 if jumps else jnp.inf, got, expected)
+        jumps = (problem.has_kinks or problem.has_ties) and len(path) > 1  # in a gradient
+        error = _relative_error(2 if jumps or problem.has_ties else jnp.inf, got, expected)
         if not error <= (_KINKED_TOLERANCE if jumps else _TOLERANCE[dtype]):
             raise AssertionError(f"result{jax.tree_util.keystr(path)} is off by {error:.2g}")
 
@@ -139,9 +140,9 @@ def measure(
     if problem.reference and (invariant := problem.invariant):
         pair = (problem.ours, problem.reference)
         checked = [Compiled(_followed_by(invariant, contender), pass_) for contender in pair]
-        _check(checked[0], checked[1], dtype, problem.has_kinks)
+        _check(checked[0], checked[1], dtype, problem)
     elif reference:
-        _check(ours, reference, dtype, problem.has_kinks)
+        _check(ours, reference, dtype, problem)
     figures = {"jaxops": ours.measure(seconds)}
     if jax.default_backend() == "gpu":
         kernels = ours.kernel_ms()

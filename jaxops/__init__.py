@@ -35,6 +35,14 @@ from jaxops.depth.plain import (
     moving_object_mask,
     scale_gradient,
 )
+from jaxops.lattice.ops import (
+    bilateral_filter,
+    dense_crf,
+    dense_crf_num_vertices,
+    permutohedral_filter,
+    permutohedral_lattice,
+)
+from jaxops.lattice.records import CRFParams, PermutohedralLattice
 
 if TYPE_CHECKING:
     from jaxops import linen as linen
@@ -45,8 +53,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_CHECKS",
+    "CRFParams",
     "NMSResult",
+    "PermutohedralLattice",
     "backends",
+    "bilateral_filter",
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
@@ -56,10 +67,14 @@ __all__ = [
     "deform_aggregate2d",
     "deform_conv2d",
     "deform_kernel2d",
+    "dense_crf",
+    "dense_crf_num_vertices",
     "grid_sample",
     "min_area_polygons",
     "min_reprojection",
     "moving_object_mask",
+    "permutohedral_filter",
+    "permutohedral_lattice",
     "photometric_loss",
     "points_in_polygons",
     "polygon_nms",

@@ -1,5 +1,6 @@
 """Flax Linen layers. They need the `flax` extra."""
 
 from jaxops.deform.linen import CondConv, DeformConv, DeformKernel
+from jaxops.lattice.linen import BilateralFilter, DenseCRF
 
-__all__ = ["CondConv", "DeformConv", "DeformKernel"]
+__all__ = ["BilateralFilter", "CondConv", "DeformConv", "DeformKernel", "DenseCRF"]

@@ -21,8 +21,16 @@ from jaxops.depth.reference import (
     smoothness_loss,
     warp_by_depth,
 )
+from jaxops.lattice.reference import (
+    bilateral_filter,
+    dense_crf,
+    dense_crf_num_vertices,
+    permutohedral_filter,
+    permutohedral_lattice,
+)
 
 __all__ = [
+    "bilateral_filter",
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
@@ -31,8 +39,12 @@ __all__ = [
     "deform_aggregate2d",
     "deform_conv2d",
     "deform_kernel2d",
+    "dense_crf",
+    "dense_crf_num_vertices",
     "grid_sample",
     "min_area_polygons",
+    "permutohedral_filter",
+    "permutohedral_lattice",
     "photometric_loss",
     "points_in_polygons",
     "polygon_nms",

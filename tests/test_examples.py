@@ -79,6 +79,15 @@ def test_the_joint_network_learns_depth_and_labels(tmp_path):
     assert cv2.imread(str(picture)).std() > 10
 
 
+def test_a_trained_crf_refines_a_brain(tmp_path):
+    picture = tmp_path / "brain.png"
+    done = run_python("-m", "examples.brain_crf", "--crop", 24, "--steps", 15, "--output", picture)
+    assert done.returncode == 0, done.stderr
+    noisy, untrained, trained = map(float, re.findall(r"mean ([\d.]+)", done.stdout))
+    assert trained > untrained and trained > noisy + 0.1
+    assert cv2.imread(str(picture)).std() > 10
+
+
 def test_a_folder_without_photographs_is_refused(tmp_path):
     done = run_python("-m", "examples.denoise", "--images", tmp_path)
     assert done.returncode == 1

@@ -15,6 +15,7 @@ from tests.convex.cases import calls as convex_calls
 from tests.deform.cases import on_path
 from tests.depth.cases import calls as depth_calls
 from tests.helpers import assert_close, floats, vjp
+from tests.lattice.cases import calls as lattice_calls
 
 BATCH = 8
 CASES = (
@@ -32,8 +33,15 @@ CASES = (
     }
     | convex_calls(BATCH)
     | depth_calls(BATCH)
+    | lattice_calls(BATCH)
 )
-DISCRETE = ("convex_hull", "points_in_polygons", "polygon_nms", "rotated_box_nms")
+DISCRETE = (
+    "convex_hull",
+    "points_in_polygons",
+    "polygon_nms",
+    "rotated_box_nms",
+    "dense_crf_num_vertices",
+)
 
 
 @pytest.fixture(params=CASES)
@@ -101,10 +109,11 @@ def test_vmap_over_each_array_and_over_all(case):
         assert_close(jax.jit(jax.vmap(both, (axes,)))(arrays), looped(both, arrays, axes))
 
 
-def test_vmap_is_one_native_call(case):
+def test_vmap_adds_no_native_call(case):
     arrays, axes = stacked(case, list(case.arrays)[:1], 3)
     text = jax.jit(jax.vmap(case.function(), (axes,))).lower(arrays).as_text()
-    assert text.count("custom_call @jaxops") == 1
+    unmapped = jax.jit(case.function()).lower(case.arrays).as_text()
+    assert text.count("custom_call @jaxops") == unmapped.count("custom_call @jaxops") > 0
     assert "while" not in text
 
 

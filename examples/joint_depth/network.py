@@ -12,7 +12,7 @@ import jaxops
 WIDTHS = (8, 16, 32, 48, 64)  # from the full size down to a sixteenth
 SCALES = 4
 DEPTH_SHARE, SEGMENTATION_SHARE = 0.9, 0.1  # of the encoder's gradient
-FIRST_LOGIT = -3.3  # of the disparity: a depth of 2.7 m, from which the loss can find its way
+FIRST_LOGIT = -3.6  # of the disparity: 3.6 m. From much nearer, auto-masking hides the far wall.
 
 
 class Decoder(nnx.Module):

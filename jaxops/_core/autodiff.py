@@ -19,7 +19,7 @@ def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
 
 
 def differentiable(
-    forward: Callable[..., Any], backward: Callable[..., Arrays]
+    forward: Callable[..., Any], backward: Callable[..., Arrays], saves: bool = False
 ) -> Callable[..., Any]:
     """Returns `f(options, *operands)`, where `options` is static and operands may be `None`.
 
@@ -28,6 +28,7 @@ def differentiable(
         backward: `(options, wanted, cotangent, *operands) -> gradients`. `wanted` has a bool for
             each operand; the gradient of one that is not wanted is `None`. Gradients may come in
             any dtype, and are cast to their operands' after a sum over the axes that those share.
+        saves: Whether the further results of `forward` follow the operands into `backward`.
     """
     function = jax.custom_vjp(forward, nondiff_argnums=(0,))
 
@@ -35,15 +36,16 @@ def differentiable(
         operands = [primal and primal.value for primal in primals]
         # Residuals must be arrays, so this rides in their tree structure.
         wanted = [() if primal and primal.perturbed else None for primal in primals]
-        return forward(options, *operands), (operands, wanted)
+        results = forward(options, *operands)
+        return results, (operands, wanted, results[1:] if saves else ())
 
     def backward_rule(options: Hashable, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
-        operands, marks = residuals
+        operands, marks, saved = residuals
         wanted = tuple(mark is not None for mark in marks)
         cotangent = cotangent[0] if isinstance(cotangent, tuple) else cotangent
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero) or not any(wanted):
             return (None,) * len(operands)
-        gradients = backward(options, wanted, cotangent, *operands)
+        gradients = backward(options, wanted, cotangent, *operands, *saved)
         return tuple(
             None if gradient is None else _like_primal(gradient, operand)
             for gradient, operand in zip(gradients, operands, strict=True)

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,11 @@ FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.
 def accumulator(dtype: Any) -> np.dtype:
     """The dtype in which values of `dtype` are summed."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def working_dtype(*arrays: jax.Array) -> np.dtype:
+    """float32, or float64 if an array is."""
+    return np.dtype(np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32)
 
 
 def would_wrap(value: Any) -> bool:
@@ -61,6 +66,17 @@ def float_array(op: str, name: str, value: Any) -> jax.Array:
             f"Convert it, as with {name}.astype(jnp.float32)."
         )
     return value
+
+
+def refuse_shape(
+    op: str, name: str, wanted: str, shape: tuple[Any, ...], remedy: str = ""
+) -> NoReturn:
+    raise ValueError(f"{op}: {name} must be {wanted}, got {shape}.{remedy}")
+
+
+def channels_first(name: str) -> str:
+    """A remedy for `refuse_shape`."""
+    return f" It looks channels-first: use jnp.moveaxis({name}, 1, -1)."
 
 
 def is_int(value: Any) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxops._core import checks
 from jaxops._core.autodiff import differentiable
 from jaxops._core.primitive import Arrays, batchwise
-from jaxops.depth.shapes import working_dtype
 
 
 def pose_matrix(
@@ -35,7 +34,7 @@ def pose_matrix(
             f"{axis_angle.shape} and {translation.shape}."
         )
     checks.choice(op, "invert", invert, (False, True))
-    dtype = working_dtype(axis_angle, translation)
+    dtype = checks.working_dtype(axis_angle, translation)
     rotation = _rotation((-axis_angle if invert else axis_angle).astype(dtype))
     shift = translation.astype(dtype)[..., None]
     top = jnp.concatenate([rotation, -_product(rotation, shift) if invert else shift], -1)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import checks
 from jaxops.depth import calls, cameras, shapes
 
 
@@ -93,7 +94,7 @@ def grid_sample(
     x, grid, sampler = shapes.check_grid_sample(
         x, grid, mode, padding_mode, align_corners, normalized
     )
-    return _sample("grid_sample", sampler, x, grid.astype(shapes.working_dtype(x, grid)), None)[0]
+    return _sample("grid_sample", sampler, x, grid.astype(checks.working_dtype(x, grid)), None)[0]
 
 
 def warp_by_depth(
@@ -147,7 +148,7 @@ def photometric_loss(
         `(N, H, W)`, in the working dtype; exactly 0 where the windows agree.
     """
     x, y, weight, span = shapes.check_photometric(x, y, ssim_weight, data_range)
-    dtype = x.dtype if x.dtype == y.dtype else shapes.working_dtype(x, y)
+    dtype = x.dtype if x.dtype == y.dtype else checks.working_dtype(x, y)
     op = calls.Photometric("photometric_loss", weight, span)
     return calls.photometric(op, x.astype(dtype), y.astype(dtype))
 

@@ -85,7 +85,7 @@ def grid_sample(
     x, grid, sampler = shapes.check_grid_sample(
         x, grid, mode, padding_mode, align_corners, normalized
     )
-    coordinates = list(jnp.moveaxis(grid.astype(shapes.working_dtype(x, grid)), -1, 0))
+    coordinates = list(jnp.moveaxis(grid.astype(checks.working_dtype(x, grid)), -1, 0))
     for axis, size in enumerate(x.shape[-2:0:-1] if normalized else ()):
         g = coordinates[axis]
         coordinates[axis] = (
@@ -130,7 +130,7 @@ def photometric_loss(
 ) -> jax.Array:
     """`jaxops.photometric_loss` in plain JAX."""
     x, y, weight, span = shapes.check_photometric(x, y, ssim_weight, data_range)
-    dtype, (height, width) = shapes.working_dtype(x, y), x.shape[1:3]
+    dtype, (height, width) = checks.working_dtype(x, y), x.shape[1:3]
     x, y = x.astype(dtype), y.astype(dtype)
     s, d = (jnp.pad(v, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect") for v in (x + y, x - y))
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +27,6 @@ class Sampler(NamedTuple):
     padding: str
     align_corners: bool
     normalized: bool
-
-
-def working_dtype(*arrays: jax.Array) -> np.dtype:
-    return np.dtype(np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32)
 
 
 def check_labels(op: str, labels: Any, ignore_index: Any, name: str = "labels") -> Labels:
@@ -68,7 +64,7 @@ def check_entropy(
     if logits.ndim == 0 or logits.shape[:-1] != shape:
         remedy = ""
         if logits.ndim > 2 and _without_axis_1(logits.shape) == shape:
-            remedy = _channels_first("logits")
+            remedy = checks.channels_first("logits")
         elif shape == (*logits.shape[:-1], 1) or _without_axis_1(shape) == logits.shape[:-1]:
             remedy = " Remove the labels' class axis: they are indices."
         raise ValueError(
@@ -79,7 +75,7 @@ def check_entropy(
     if class_weights is not None:
         weights = checks.float_array(op, "class_weights", class_weights)
         if weights.shape != logits.shape[-1:]:
-            _refuse(
+            checks.refuse_shape(
                 op, "class_weights", f"({logits.shape[-1]},), one for each class", weights.shape
             )
         class_weights = jax.lax.stop_gradient(weights.astype(checks.accumulator(logits.dtype)))
@@ -98,12 +94,14 @@ def check_grid_sample(
     sampler = _check_sampler(op, mode, padding_mode, align_corners, normalized)
     x, grid = _check_pixels(op, "x", x, mode), checks.float_array(op, "grid", grid)
     if x.ndim not in (4, 5):
-        _refuse(op, "x", "(N, H, W, C) or (N, D, H, W, C)", x.shape)
+        checks.refuse_shape(op, "x", "(N, H, W, C) or (N, D, H, W, C)", x.shape)
     axes = x.ndim - 2
     if grid.ndim < 2 or grid.shape[-1] != axes or grid.shape[0] != x.shape[0]:
         first = grid.ndim > 2 and grid.shape[-1] != axes and grid.shape[1] == axes
         wanted = f"({x.shape[0]}, ..., {axes}) for x of shape {x.shape}"
-        _refuse(op, "grid", wanted, grid.shape, _channels_first("grid") if first else "")
+        checks.refuse_shape(
+            op, "grid", wanted, grid.shape, checks.channels_first("grid") if first else ""
+        )
     if mode == "bicubic" and axes == 3:
         raise ValueError(f'{op}: mode "bicubic" needs a 2-D image, got x of shape {x.shape}.')
     _check_sides(op, "every axis of x but the first", x.shape[1:])
@@ -128,25 +126,25 @@ def check_warp(
         checks.float_array(op, "depth", depth),
     )
     if source.ndim != 4:
-        _refuse(op, "source", "(N, H, W, C)", source.shape)
+        checks.refuse_shape(op, "source", "(N, H, W, C)", source.shape)
     batch = source.shape[0]
     _check_map(op, "depth", depth, batch)
     if _looks_channels_first(source.shape, depth.shape):
         wanted = f"(N, H, W, C) for a depth of shape {depth.shape}"
-        _refuse(op, "source", wanted, source.shape, _channels_first("source"))
+        checks.refuse_shape(op, "source", wanted, source.shape, checks.channels_first("source"))
     _check_sides(op, "every axis of source but the first", source.shape[1:])
 
     pose = checks.float_array(op, "pose", pose)
     if pose.shape not in ((batch, 4, 4), (batch, 3, 4)):
-        _refuse(op, "pose", f"({batch}, 4, 4) or ({batch}, 3, 4)", pose.shape)
+        checks.refuse_shape(op, "pose", f"({batch}, 4, 4) or ({batch}, 3, 4)", pose.shape)
     matrices = [pose[:, :3]]
     source_intrinsics = intrinsics if source_intrinsics is None else source_intrinsics
     for name, given in (("intrinsics", intrinsics), ("source_intrinsics", source_intrinsics)):
         matrices.append(matrix := checks.float_array(op, name, given))
         if matrix.shape != (batch, 3, 3):
             remedy = f" Use {name}[:, :3, :3]." if matrix.shape == (batch, 4, 4) else ""
-            _refuse(op, name, f"({batch}, 3, 3)", matrix.shape, remedy)
-    dtype = working_dtype(source, depth, *matrices)
+            checks.refuse_shape(op, name, f"({batch}, 3, 3)", matrix.shape, remedy)
+    dtype = checks.working_dtype(source, depth, *matrices)
     return source, depth.astype(dtype), [matrix.astype(dtype) for matrix in matrices], sampler
 
 
@@ -159,13 +157,13 @@ def check_photometric(
         remedy = ""
         for name, one, other in (("x", x.shape, y.shape), ("y", y.shape, x.shape)):
             if len(one) == 4 and (*_without_axis_1(one), one[1]) == other:
-                remedy = _channels_first(name)
+                remedy = checks.channels_first(name)
         raise ValueError(
             f"{op}: x and y must both be (N, H, W, C), got {x.shape} and {y.shape}.{remedy}"
         )
     if x.shape[1] == 1 or x.shape[2] == 1:
-        remedy = _channels_first("x") if x.shape[1] == 1 else ""
-        _refuse(op, "x and y", "at least 2 pixels high and wide", x.shape, remedy)
+        remedy = checks.channels_first("x") if x.shape[1] == 1 else ""
+        checks.refuse_shape(op, "x and y", "at least 2 pixels high and wide", x.shape, remedy)
     _check_sides(op, "every axis of x but the first", x.shape[1:])
     weight = checks.real_number(op, "ssim_weight", ssim_weight, 0, 1)
     limits = sys.float_info.min, sys.float_info.max
@@ -178,22 +176,20 @@ def check_smoothness(disparity: Any, image: Any, normalize: Any) -> tuple[jax.Ar
     disparity = checks.float_array(op, "disparity", disparity)
     image = checks.float_array(op, "image", image)
     if image.ndim != 4:
-        _refuse(op, "image", "(N, H, W, C)", image.shape)
+        checks.refuse_shape(op, "image", "(N, H, W, C)", image.shape)
     _check_map(op, "disparity", disparity, image.shape[0])
     if image.shape[:3] != disparity.shape:
-        remedy = _channels_first("image") if _without_axis_1(image.shape) == disparity.shape else ""
-        _refuse(op, "image", f"{disparity.shape} and then C, like disparity", image.shape, remedy)
+        remedy = (
+            checks.channels_first("image")
+            if _without_axis_1(image.shape) == disparity.shape
+            else ""
+        )
+        checks.refuse_shape(
+            op, "image", f"{disparity.shape} and then C, like disparity", image.shape, remedy
+        )
     _check_sides(op, "the channel axis of image", image.shape[-1:])
     checks.choice(op, "normalize", normalize, (False, True))
-    return disparity.astype(working_dtype(disparity, image)), image
-
-
-def _refuse(op: str, name: str, wanted: str, shape: Shape, remedy: str = "") -> NoReturn:
-    raise ValueError(f"{op}: {name} must be {wanted}, got {shape}.{remedy}")
-
-
-def _channels_first(name: str) -> str:
-    return f" It looks channels-first: use jnp.moveaxis({name}, 1, -1)."
+    return disparity.astype(checks.working_dtype(disparity, image)), image
 
 
 def _without_axis_1(shape: Shape) -> Shape:
@@ -225,7 +221,7 @@ def _check_map(op: str, name: str, plane: jax.Array, batch: Any) -> None:
             remedy = f" It looks channels-first: use {name}[:, 0]."
         elif plane.ndim == 4 and plane.shape[3] == 1:
             remedy = f" Use {name}[..., 0]."
-        _refuse(op, name, f"({batch}, H, W)", plane.shape, remedy)
+        checks.refuse_shape(op, name, f"({batch}, H, W)", plane.shape, remedy)
     _check_sides(op, f"every axis of {name} but the first", plane.shape[1:])
     _check_points(op, name, plane.shape[1:])
 

@@ -35,10 +35,6 @@ struct Cell {
   Real down, right;  // the fractions
 };
 
-JAXOPS_HD bool in_range(int index, int size) {
-  return static_cast<unsigned>(index) < static_cast<unsigned>(size);
-}
-
 template <typename Real>
 JAXOPS_HD Cell<Real> displaced_cell(int row, int col, Split<Real> dy, Split<Real> dx, int height,
                                     int width) {

@@ -48,6 +48,13 @@ inline dim3 item_grid(int64_t blocks, int64_t items) {
   return dim3(blocks, ceil_div(items, layers), layers);
 }
 
+// The same for a kernel that strides over an amount of work that only the device knows: no more
+// blocks than keep the device busy.
+inline dim3 striding_grid(int64_t most_blocks, int64_t items) {
+  const int64_t busy = 8 * device_attribute(cudaDevAttrMultiProcessorCount);
+  return item_grid(std::min(most_blocks, ceil_div(busy, items)), items);
+}
+
 __device__ inline int64_t grid_item() { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
 
 // Launches on XLA's stream; an empty grid launches nothing.

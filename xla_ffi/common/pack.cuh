@@ -25,7 +25,11 @@ __device__ __forceinline__ void load_if(Bits& bits, const void* address, unsigne
     asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
         : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
         : "l"(address), "r"(wanted));
-  } else if constexpr (sizeof(Bits) == 8) {
+  } else if constexpr (std::is_same_v<Bits, float>) {
+    asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1];}"
+        : "+f"(bits)
+        : "l"(address), "r"(wanted));
+  } else if constexpr (std::is_same_v<Bits, uint2>) {
     asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2];}"
         : "+r"(bits.x), "+r"(bits.y)
         : "l"(address), "r"(wanted));
@@ -73,7 +77,7 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<Accumulator<T>
   *reinterpret_cast<PackBits<T, N>*>(address) = bit_cast<PackBits<T, N>>(stored);
 }
 
-// Adds to global memory if `wanted`. Hopper takes four floats in one instruction.
+// Adds to global memory if `wanted`. Hopper takes two or four floats in one instruction.
 template <typename Real, int N>
 __device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, N>& values,
                                                 unsigned wanted = 1) {
@@ -84,6 +88,11 @@ __device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, 
         :
         : "l"(address), "f"(values.at[0]), "f"(values.at[1]), "f"(values.at[2]), "f"(values.at[3]),
           "r"(wanted));
+    return;
+  } else if constexpr (std::is_same_v<Real, float> && N == 2) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p red.global.add.v2.f32 [%0], {%1, %2};}"
+                 :
+                 : "l"(address), "f"(values.at[0]), "f"(values.at[1]), "r"(wanted));
     return;
   }
 #endif
@@ -133,14 +142,6 @@ __device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
 // Starts bringing a line to L2, without holding a register for it.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-}
-
-// Hides how a pointer was made, so that the compiler keeps it whole rather than adding up its
-// parts again at each use.
-template <typename T>
-__device__ __forceinline__ T* opaque(T* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
 }
 
 }  // namespace jaxops

@@ -11,21 +11,49 @@
 #define JAXOPS_OUT_OF_LINE [[gnu::noinline]]
 #endif
 
-// Before a loop that the GPU compiler must not unroll, and one that every compiler must.
+// Before a loop that the GPU compiler must not unroll, or must unroll if its length is known.
 #ifdef __CUDA_ARCH__
 #define JAXOPS_ROLLED _Pragma("unroll 1")
-#define JAXOPS_UNROLLED _Pragma("unroll")
-#elif defined(__CUDACC__)
-#define JAXOPS_ROLLED
-#define JAXOPS_UNROLLED
+#define JAXOPS_UNROLLED_IF_KNOWN _Pragma("unroll")
 #else
 #define JAXOPS_ROLLED
+#define JAXOPS_UNROLLED_IF_KNOWN
+#endif
+
+// Before a short loop of known length, which every compiler must unroll.
+#ifdef __CUDACC__
+#define JAXOPS_UNROLLED JAXOPS_UNROLLED_IF_KNOWN
+#else
 #define JAXOPS_UNROLLED _Pragma("GCC unroll 64")
 #endif
 
 namespace jaxops {
 
 JAXOPS_HD constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+
+JAXOPS_HD bool in_range(int index, int size) {
+  return static_cast<unsigned>(index) < static_cast<unsigned>(size);
+}
+
+// Hides how a pointer was made, so that the GPU compiler keeps it whole rather than
+// adding up its parts again at each use.
+template <typename T>
+JAXOPS_HD T* opaque(T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+#endif
+  return pointer;
+}
+
+// Reads what no thread of this call writes.
+template <typename T>
+JAXOPS_HD T read_only(const T* address) {
+#ifdef __CUDA_ARCH__
+  return __ldg(address);
+#else
+  return *address;
+#endif
+}
 
 // The least k with 2^k >= n.
 constexpr int ceil_log2(int64_t n) {

@@ -8,14 +8,21 @@
 
 namespace jaxops {
 
+#ifdef __CUDACC__
+__device__ __forceinline__ double power_of_two(double x) { return exp2(x); }
+__device__ __forceinline__ float power_of_two(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+#endif
+
 // e^x for x <= 0 or NaN. A result under the least normal number may become 0.
 JAXOPS_HD double decay(double x) { return std::exp(x); }
 JAXOPS_HD float decay(float x) {
   constexpr float kLog2E = 1.44269504f;
 #ifdef __CUDA_ARCH__
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
-  return result;
+  return power_of_two(x * kLog2E);
 #else
   // Adding this rounds to a whole number n, and leaves n + 127 in the lowest bits.
   constexpr float kRounder = 0x1.8p23f + 127;

@@ -20,6 +20,7 @@ template <typename Real, int N>
 class Sums {
  public:
   using Total = Terms<Real, N>;
+  static constexpr int64_t kMaxParts = 2048, kLeastPerPart = 8;
 
   Sums() = default;
 
@@ -69,8 +70,6 @@ class Sums {
 #endif
 
  private:
-  static constexpr int64_t kMaxParts = 2048, kLeastPerPart = 8;
-
 #ifdef __CUDACC__
   static __device__ void store_block_sum(const Total& terms, Total& out) {
     __shared__ Total of_warp[kSumThreads / kWarpSize];

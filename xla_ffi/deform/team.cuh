@@ -38,12 +38,14 @@ struct PerTapResult {
   __device__ void put(int64_t item, int64_t index, const Pack<typename V::Real, N>& values) const {
     if (!buffer) return;
     typename V::Real* const address = buffer.own_item<typename V::Real>(item) + index * N;
-    if (has_parts) return atomic_add_pack(address, values);
     if constexpr (V::kWidth > 1) {
-      store_pack(address, values);
+      has_parts ? atomic_add_pack(address, values) : store_pack(address, values);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) address[i] = values.at[i];
+      for (int i = 0; i < N; ++i) {
+        const Pack<typename V::Real, 1> one{values.at[i]};
+        has_parts ? atomic_add_pack(address + i, one) : store_pack(address + i, one);
+      }
     }
   }
 };

@@ -1,6 +1,5 @@
 // The photometric loss on CUDA. A warp walks down a strip of the image, a lane to a column, with
 // the last rows' sums in registers and its neighbours' by shuffles. The outer lanes are the halo.
-#include "common/bilinear.h"
 #include "common/warp.cuh"
 #include "depth/photometric.h"
 

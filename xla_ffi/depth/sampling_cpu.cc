@@ -18,13 +18,47 @@ auto image_of(const Sampling& p) {
   return p.image<typename Points::Real, Points::kAxes, uint64_t>();
 }
 
-// Calls body(first, width) over the channels [begin, end), with the width as an integral constant.
-template <typename Body>
-void in_vectors(int begin, int end, const Body& body) {
-  if (end - begin == 3) return body(begin, std::integral_constant<int, 3>{});
-  for (; begin + kLanes <= end; begin += kLanes) body(begin, std::integral_constant<int, kLanes>{});
-  for (; begin < end; ++begin) body(begin, std::integral_constant<int, 1>{});
-}
+// How the loops over a point's taps and channels are compiled. Unrolling them for every dtype and
+// mode would take the compiler minutes, so only bilinear float32 gets that.
+template <typename T, int kTaps>
+struct Loops {
+  static constexpr bool kUnrolled = std::is_same_v<T, float> && kTaps == 2;
+
+  // Calls body(stencil).
+  template <typename Image, typename Place, typename Body>
+  static void at(const Image& image, const Place& place, const Body& body) {
+    with_stencil<kTaps, kUnrolled>(image, place.position, !place.lost, body);
+  }
+
+  // Calls body(first, width) over [begin, end), with a width of at most kLanes.
+  template <typename Body>
+  static void channels(int begin, int end, const Body& body) {
+    if constexpr (kUnrolled) {
+      if (end - begin == 3) return body(begin, std::integral_constant<int, 3>{});
+      for (; begin + kLanes <= end; begin += kLanes)
+        body(begin, std::integral_constant<int, kLanes>{});
+      for (; begin < end; ++begin) body(begin, std::integral_constant<int, 1>{});
+    } else {
+      for (; begin < end; begin += kLanes) body(begin, std::min(kLanes, end - begin));
+    }
+  }
+
+  // Calls body(tap) for the taps that are present.
+  template <typename Stencil, typename Body>
+  static void taps(const Stencil& stencil, const Body& body) {
+    if constexpr (kUnrolled) {
+      JAXOPS_UNROLLED
+      for (int tap = 0; tap < Stencil::kSize; ++tap) {
+        if (stencil.has(tap)) body(tap);
+      }
+    } else {
+#pragma GCC unroll 1
+      for (int tap = 0; tap < Stencil::kSize; ++tap) {
+        if (stencil.has(tap)) body(tap);
+      }
+    }
+  }
+};
 
 template <typename Points>
 void copy_nearest(const Sampling& p, const Points& points, int64_t item, int begin, int end) {
@@ -55,20 +89,18 @@ void blend(const Sampling& p, const Points& points, int64_t item, int begin, int
     const auto place = points.place(points.load(point), point);
     points.mark(place, point);
     T* const y = p.y.own_item<T>(item) + int64_t{point} * p.channels;
-    with_stencil<kTaps>(image, place.position, !place.lost, [&](auto stencil) {
+    Loops<T, kTaps>::at(image, place, [&](auto stencil) {
       stencil.drop_weightless_taps();
-      in_vectors(0, p.channels, [&](int first, auto width) {
-        Real sum[width];
+      Loops<T, kTaps>::channels(0, p.channels, [&](int first, auto width) {
+        Real sum[kLanes];
         std::fill_n(sum, int{width}, stencil.start());
-        JAXOPS_UNROLLED
-        for (int tap = 0; tap < StencilOf<Points, kTaps>::kSize; ++tap) {
-          if (!stencil.has(tap)) continue;
+        Loops<T, kTaps>::taps(stencil, [&](int tap) {
           const T* const pixel = x + stencil.offset(tap) + first;
 #pragma omp simd
-          for (int c = 0; c < width(); ++c) sum[c] += stencil.weight(tap) * widen(pixel[c]);
-        }
+          for (int c = 0; c < int{width}; ++c) sum[c] += stencil.weight(tap) * widen(pixel[c]);
+        });
 #pragma omp simd
-        for (int c = 0; c < width(); ++c) y[first + c] = narrow<T>(sum[c]);
+        for (int c = 0; c < int{width}; ++c) y[first + c] = narrow<T>(sum[c]);
       });
     });
   }
@@ -85,22 +117,20 @@ CameraTerms<double> gather(const Sampling& p, const Points& points, int64_t item
   for (int point = begin; point < end; ++point) {
     const auto place = points.place(points.load(point), point);
     const T* const dy = cotangents + int64_t{point} * p.channels;
-    with_stencil<kTaps>(image, place.position, !place.lost, [&](const auto& stencil) {
+    Loops<T, kTaps>::at(image, place, [&](const auto& stencil) {
       Real dots[StencilOf<Points, kTaps>::kSize] = {};
       bool has_cotangent = false;
-      in_vectors(0, p.channels, [&](int first, auto width) {
-        Real cotangent[width];
-        for (int c = 0; c < width(); ++c) cotangent[c] = widen(dy[first + c]);
-        for (int c = 0; c < width() && !has_cotangent; ++c) has_cotangent = cotangent[c] != 0;
-        JAXOPS_UNROLLED
-        for (int tap = 0; tap < StencilOf<Points, kTaps>::kSize; ++tap) {
-          if (!stencil.has(tap)) continue;
+      Loops<T, kTaps>::channels(0, p.channels, [&](int first, auto width) {
+        Real cotangent[kLanes];
+        for (int c = 0; c < int{width}; ++c) cotangent[c] = widen(dy[first + c]);
+        for (int c = 0; c < int{width} && !has_cotangent; ++c) has_cotangent = cotangent[c] != 0;
+        Loops<T, kTaps>::taps(stencil, [&](int tap) {
           const T* const pixel = x + stencil.offset(tap) + first;
           Real dot = 0;
 #pragma omp simd reduction(+ : dot)
-          for (int c = 0; c < width(); ++c) dot += cotangent[c] * widen(pixel[c]);
+          for (int c = 0; c < int{width}; ++c) dot += cotangent[c] * widen(pixel[c]);
           dots[tap] += dot;
-        }
+        });
       });
       const auto own = points.push_back(place, stencil.gradient(dots, has_cotangent), point);
       if constexpr (Points::kHasCamera) terms += own;
@@ -118,15 +148,14 @@ void scatter(const Sampling& p, const Points& points, int64_t item, int begin, i
   for (int point = 0; point < p.points; ++point) {
     const auto place = points.place(points.load(point), point);
     const T* const dy = cotangents + int64_t{point} * p.channels;
-    with_stencil<kTaps>(image, place.position, !place.lost, [&](const auto& stencil) {
-      in_vectors(begin, end, [&](int first, auto width) {
-        JAXOPS_UNROLLED
-        for (int tap = 0; tap < StencilOf<Points, kTaps>::kSize; ++tap) {
-          if (!stencil.has(tap)) continue;
+    Loops<T, kTaps>::at(image, place, [&](const auto& stencil) {
+      Loops<T, kTaps>::channels(begin, end, [&](int first, auto width) {
+        Loops<T, kTaps>::taps(stencil, [&](int tap) {
           Real* const pixel = d_x + stencil.offset(tap) + first;
 #pragma omp simd
-          for (int c = 0; c < width(); ++c) pixel[c] += stencil.weight(tap) * widen(dy[first + c]);
-        }
+          for (int c = 0; c < int{width}; ++c)
+            pixel[c] += stencil.weight(tap) * widen(dy[first + c]);
+        });
       });
     });
   }

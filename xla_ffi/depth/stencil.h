@@ -224,10 +224,11 @@ class Stencil {
 };
 
 // Calls body(stencil), with the cheapest stencil that serves. On the GPU, a whole warp calls this.
-template <int kTaps, typename Real, int kAxes, typename Index, typename Body>
+template <int kTaps, bool kTriesInside = kTaps == 2, typename Real, int kAxes, typename Index,
+          typename Body>
 JAXOPS_HD void with_stencil(const Image<Real, kAxes, Index>& image,
                             const Position<Real, kAxes>& position, bool wanted, Body&& body) {
-  if constexpr (kTaps == 2) {
+  if constexpr (kTriesInside) {
     bool inside = wanted & image.surrounds(position);
 #ifdef __CUDA_ARCH__
     inside = __all_sync(~0u, inside);

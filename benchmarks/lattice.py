@@ -1,0 +1,97 @@
+"""The lattice ops, on a CT scan's shape and on a photograph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from skimage import data
+
+import jaxops
+from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+
+Shape = tuple[int, ...]
+
+
+def _sides(usual: Shape, small: Shape, size: Size) -> Shape:
+    sides = small if size.small else usual
+    return tuple(side - 3 | 1 for side in sides) if size.neighbour else sides
+
+
+def _uniform(seed: int, sides: Shape, channels: int) -> jax.Array:
+    return jax.random.uniform(jax.random.key(seed), (1, *sides, channels))
+
+
+def _photograph(size: Size) -> jax.Array:
+    height, width = _sides((512, 512), (128, 128), size)
+    return jnp.asarray(data.astronaut()[None, :height, :width], jnp.float32)
+
+
+def _problem(
+    function: Callable[[Any, Arrays], Any],
+    arrays: Arrays,
+    constants: tuple[str, ...] = (),
+    has_ties: bool = True,
+) -> Problem:
+    ours, reference = (
+        JaxContender(functools.partial(function, module), arrays, constants, squared=True)
+        for module in (jaxops, jaxops.reference)
+    )
+    return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_ties)
+
+
+def _crf(logits: jax.Array, image: jax.Array, *params: float) -> Problem:
+    arrays = {
+        "logits": logits,
+        "image": image,
+        "params": jaxops.CRFParams(*map(jnp.float32, params)),
+    }
+    return _problem(lambda ops, a: ops.dense_crf(**a), arrays, ("image",))
+
+
+def _crf_scan(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
+    sides = _sides(usual, small, size)
+    return _crf(_uniform(0, sides, 2), _uniform(1, sides, 1), 3, 1, 5, 0.5, 5)
+
+
+def _crf_photograph(dtype: str, size: Size) -> Problem:
+    image = _photograph(size)
+    logits = jax.random.normal(jax.random.key(0), (*image.shape[:-1], 15 if size.neighbour else 21))
+    return _crf(logits, image, 10, 3, 80, 13, 3)
+
+
+def _filter(values: jax.Array, colours: jax.Array, spatial_sigma: float) -> Problem:
+    places = jnp.stack(jnp.indices(values.shape[1:-1], jnp.float32), -1)[None] / spatial_sigma
+    arrays = {"values": values, "features": jnp.concatenate([places, colours], -1)}
+    return _problem(lambda ops, a: ops.permutohedral_filter(**a), arrays)
+
+
+def _filter_scan(dtype: str, size: Size) -> Problem:
+    sides = _sides(_LARGE, (64, 64, 48), size)
+    return _filter(_uniform(0, sides, 2), _uniform(1, sides, 1) / 0.5, 5)
+
+
+def _filter_photograph(dtype: str, size: Size) -> Problem:
+    image = _photograph(size)
+    return _filter(image / 255, image / 32, 8)
+
+
+def _exact(dtype: str, size: Size) -> Problem:
+    x = _uniform(0, _sides(_SMALL, (24, 32, 48), size), 1)
+    arrays = {"x": x, "spatial_sigma": jnp.float32(2), "color_sigma": jnp.float32(0.2)}
+    return _problem(
+        lambda ops, a: ops.bilateral_filter(**a, kernel_size=11), arrays, has_ties=False
+    )
+
+
+_LARGE, _SMALL = (512, 512, 96), (128, 128, 96)
+_BUILDERS: dict[str, Callable[[str, Size], Problem]] = {
+    "crf_large": functools.partial(_crf_scan, _LARGE, (64, 64, 48)),
+    "crf_small": functools.partial(_crf_scan, _SMALL, (32, 32, 24)),
+    "crf_image": _crf_photograph,
+    "filter_large": _filter_scan,
+    "filter_image": _filter_photograph,
+    "bilateral_exact": _exact,
+}
+CASES = [Case(name, ("float32",), build) for name, build in _BUILDERS.items()]

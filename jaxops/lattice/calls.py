@@ -1,0 +1,202 @@
+"""The native calls of the lattice ops. Values are planar: `(B, C, N)`, in the working dtype."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core.autodiff import differentiable
+from jaxops._core.primitive import Arrays, Item, Items, NativeOp, Shape, Size, call, if_wanted
+from jaxops._core.sums import sums_bytes
+from jaxops.lattice.records import Layout
+from jaxops.lattice.shapes import MAX_ENTRIES
+
+STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
+_MAX_KNOWN_DIMS, _CHUNK, _GROUP, _CPU_PARTS, _ALIGNMENT = 6, 8, 4, 256, 256
+
+Triple = tuple[int, ...]
+
+
+def three_axes(shape: Triple, fill: int = 1) -> Triple:
+    """With leading axes added or merged."""
+    return (
+        (math.prod(shape[:-2]), *shape[-2:])
+        if len(shape) > 2
+        else (fill,) * (3 - len(shape)) + shape
+    )
+
+
+def _by_axis(name: str, values: Triple) -> dict[str, int]:
+    return {f"{name}_{axis}": value for axis, value in zip("zyx", values, strict=True)}
+
+
+@functools.cache
+def _tiling(op: str, extent: Triple, dims: int, size_log2: int) -> tuple[Triple, int]:
+    """The logarithms of a tile's sides, and the number of tiles.
+
+    A compact tile has few vertices, a wide one reads whole lines of memory, and padding is waste.
+    """
+
+    def count(sides: Triple) -> int:
+        return math.prod(-(-n >> side) for n, side in zip(extent, sides, strict=True))
+
+    def cost(sides: Triple) -> float:
+        halos = zip((3, 3, 8), extent, sides, strict=True)
+        return count(sides) * math.prod(1 + halo / min(n, 2**side) for halo, n, side in halos)
+
+    every = [
+        (size_log2 - y - x, y, x) for x in range(size_log2 + 1) for y in range(size_log2 + 1 - x)
+    ]
+    fitting = [sides for sides in every if (count(sides) << size_log2) * (dims + 1) <= MAX_ENTRIES]
+    if not fitting:
+        raise ValueError(
+            f"{op}: in whole tiles, {extent} points times {dims + 1} reach 2**31. Split them."
+        )
+    best = min(fitting, key=cost)
+    return best, count(best)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnLattice(NativeOp):
+    layout: Layout
+    double: bool
+
+    @property
+    def _tile_log2(self) -> int:
+        return 7 if self.double or self.layout.dims > _MAX_KNOWN_DIMS else 9
+
+    def _tiles(self) -> tuple[Triple, int]:
+        return _tiling(self.name, three_axes(self.layout.shape), self.layout.dims, self._tile_log2)
+
+    def attributes(self) -> dict[str, int]:
+        layout, (_, side_y, side_x) = self.layout, self._tiles()[0]
+        return _by_axis("extent", three_axes(layout.shape)) | {
+            "side_y": side_y,
+            "side_x": side_x,
+            "axes": layout.axes,
+            "colour_first": layout.colour_first,
+            "capacity": layout.capacity,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Build(_OnLattice):
+    """(colours?, scales, mask?) -> STRUCTURE, and the points whose features are not finite."""
+
+    target = "jaxops_lattice_build_v1"
+
+    def results(self, *operands: Any) -> Items:
+        layout, tiles = self.layout, self._tiles()[1]
+        entries = (layout.dims + 1) << self._tile_log2
+        return [
+            Item((tiles, entries), np.uint16),
+            Item((tiles, entries // _CHUNK), np.uint16),
+            Item((tiles, entries), np.int32),
+            Item((layout.dims + 1, layout.capacity, 2), np.int32),
+            Item((2,), np.int32),
+            Item((math.prod(layout.shape),), np.bool_),
+        ]
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        slots = self.layout.capacity * 3 // 2 + 1
+        return _for_items(batch, 12 * slots + 4 * self.layout.capacity, 3)
+
+
+def _for_items(batch: Shape, item_bytes: int, parts: int) -> Size:
+    """In whole rows, so that a symbolic batch is never multiplied by more than an int32 holds."""
+    return _ALIGNMENT * (math.prod(batch) * -(-item_bytes // _ALIGNMENT) + parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter(_OnLattice):
+    """(colours?, scales, *STRUCTURE, values) -> the unnormalised filter, and the blurred table."""
+
+    target = "jaxops_lattice_filter_fwd_v1"
+
+    def _table(self, values: Item) -> Item:
+        """As bytes, since its unused rows may hold what looks like NaN."""
+        width = 2 if self.double or values.shape[0] <= 2 else 4
+        return Item(
+            (-(-values.shape[0] // width), self.layout.capacity, width * values.dtype.itemsize),
+            np.uint8,
+        )
+
+    def results(self, *operands: Any) -> Items:
+        return [operands[7], self._table(operands[7])]
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        return _for_items(batch, math.prod(self._table(operands[7]).shape), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FilterBackward(Filter):
+    target = "jaxops_lattice_filter_bwd_v1"
+    wanted: tuple[bool, ...]
+
+    def results(self, *operands: Any) -> Items:
+        return if_wanted([*operands[:2], operands[7]], self.wanted)
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        sums = 8 * self.layout.dims * min(self._tiles()[1], _CPU_PARTS) if platform == "cpu" else 0
+        return _for_items(batch, 2 * math.prod(operands[8].shape) + sums, 3)
+
+
+def _filter_backward(op: Filter, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
+    backward = _FilterBackward(**vars(op), wanted=(*wanted[:2], wanted[7]))
+    d_colours, d_scales, d_values = call(backward, *operands, dy)
+    return [d_colours, d_scales, *[None] * len(STRUCTURE), d_values]
+
+
+lattice_filter = differentiable(
+    lambda op, *operands: tuple(call(op, *operands)), _filter_backward, saves=True
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window(NativeOp):
+    """(x, guide?, scales) -> the weighted sums of x, then the sum of the weights.
+
+    x is `(B, C, Z, Y, X)`, and the scales are those of the three axes and of the colours.
+    """
+
+    target = "jaxops_lattice_window_fwd_v1"
+    radius: Triple
+    margin: Triple
+
+    def attributes(self) -> dict[str, int]:
+        return _by_axis("radius", self.radius) | _by_axis("margin", self.margin)
+
+    def results(self, *operands: Any) -> Items:
+        channels, *extent = operands[0].shape
+        return [Item((channels + 1, *extent), operands[0].dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _WindowBackward(Window):
+    target = "jaxops_lattice_window_bwd_v1"
+
+    def _moments(self, x: Item, guide: Item | None) -> Item:
+        return Item((-(-max(x.shape[0], (guide or x).shape[0]) // _GROUP), 3 + _GROUP), x.dtype)
+
+    def results(self, *operands: Any) -> Items:
+        return [self._moments(*operands[:2]), *operands[:2]]
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        return sums_bytes(
+            math.prod(batch), math.prod(operands[0].shape[1:]), self._moments(*operands[:2])
+        )
+
+
+def _window_backward(op: Window, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
+    moments, d_x, d_guide = call(_WindowBackward(**vars(op)), *operands, dy)
+    scales = operands[2]
+    by_colour = jax.lax.collapse(moments[:, :, 3:], 1)[:, : scales.shape[1] - 3]
+    d_scales = -scales / 2 * jnp.concatenate([moments[:, 0, :3], by_colour], 1)
+    return [g if want else None for g, want in zip((d_x, d_guide, d_scales), wanted, strict=True)]
+
+
+window_sums = differentiable(lambda op, *operands: call(op, *operands)[0], _window_backward)

@@ -1,0 +1,75 @@
+"""The lattice layers for Flax Linen. Leave their parameters out of weight decay."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxops.lattice import layers
+from jaxops.lattice.records import CRFParams
+
+_DEFAULT_PARAMS = CRFParams()
+
+
+def _declare(layer: Any, initial: layers.Parameters) -> layers.Parameters:
+    return {
+        name: layer.param(name, lambda _, value=value: jnp.asarray(value, layer.param_dtype))
+        for name, value in initial.items()
+    }
+
+
+class DenseCRF(nn.Module):
+    """`jaxops.dense_crf`, with its `CRFParams` learnt.
+
+    The parameters are shaped as their initial values: `bilateral_weight`, `gaussian_weight`,
+    `log_bilateral_spatial_sigma`, `log_bilateral_color_sigma`, `log_gaussian_spatial_sigma` and
+    `compatibility`. The other attributes are the function's options.
+    """
+
+    num_classes: int
+    _: dataclasses.KW_ONLY
+    initial_params: CRFParams = _DEFAULT_PARAMS
+    num_iterations: int = 5
+    normalization: str = "row"
+    capacity: int | tuple[int | None, int | None] | None = None
+    return_logits: bool = False
+    param_dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self,
+        logits: jax.Array,
+        image: jax.Array,
+        spacing: Any = None,
+        mask: jax.Array | None = None,
+        *,
+        return_overflow: bool = False,
+    ) -> Any:
+        parameters = _declare(self, layers.crf_parameters(self, self.initial_params))
+        return layers.crf(self, parameters, logits, image, spacing, mask, return_overflow)
+
+
+class BilateralFilter(nn.Module):
+    """`jaxops.bilateral_filter`, with `log_spatial_sigma` and `log_color_sigma` learnt.
+
+    The default window is that of the initial `spatial_sigma`, and stays so.
+    """
+
+    spatial_sigma: Any
+    color_sigma: Any
+    _: dataclasses.KW_ONLY
+    method: str = "exact"
+    kernel_size: int | tuple[int, ...] | None = None
+    padding: str = "SAME"
+    capacity: int | None = None
+    param_dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, guide: jax.Array | None = None, *, return_overflow: bool = False
+    ) -> Any:
+        return layers.bilateral(
+            self, _declare(self, layers.bilateral_parameters(self)), x, guide, return_overflow
+        )

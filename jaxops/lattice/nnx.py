@@ -1,0 +1,80 @@
+"""The lattice layers for Flax NNX. They are documented in `jaxops.linen`; `rngs` is unused."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops.lattice import layers
+from jaxops.lattice.records import CRFParams
+
+_DEFAULT_PARAMS = CRFParams()
+
+
+class _Learnt(nnx.Module):
+    def _declare(self, initial: layers.Parameters, dtype: Any) -> None:
+        self.param_dtype, self._names = dtype, tuple(initial)
+        for name, value in initial.items():
+            setattr(self, name, nnx.Param(jnp.asarray(value, dtype)))
+
+    def _parameters(self) -> layers.Parameters:
+        return {name: getattr(self, name)[...] for name in self._names}
+
+
+class DenseCRF(_Learnt):
+    """`jaxops.dense_crf`, with its `CRFParams` learnt."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        initial_params: CRFParams = _DEFAULT_PARAMS,
+        num_iterations: int = 5,
+        normalization: str = "row",
+        capacity: int | tuple[int | None, int | None] | None = None,
+        return_logits: bool = False,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.num_classes, self.num_iterations = num_classes, num_iterations
+        self.normalization, self.return_logits = normalization, return_logits
+        self.capacity = layers.hashable(capacity)
+        self._declare(layers.crf_parameters(self, initial_params), param_dtype)
+
+    def __call__(
+        self,
+        logits: jax.Array,
+        image: jax.Array,
+        spacing: Any = None,
+        mask: jax.Array | None = None,
+        *,
+        return_overflow: bool = False,
+    ) -> Any:
+        return layers.crf(self, self._parameters(), logits, image, spacing, mask, return_overflow)
+
+
+class BilateralFilter(_Learnt):
+    """`jaxops.bilateral_filter`, with its sigmas learnt."""
+
+    def __init__(
+        self,
+        spatial_sigma: Any,
+        color_sigma: Any,
+        *,
+        method: str = "exact",
+        kernel_size: int | tuple[int, ...] | None = None,
+        padding: str = "SAME",
+        capacity: int | None = None,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.spatial_sigma, self.color_sigma = map(layers.hashable, (spatial_sigma, color_sigma))
+        self.method, self.padding, self.capacity = method, padding, capacity
+        self.kernel_size = layers.hashable(kernel_size)
+        self._declare(layers.bilateral_parameters(self), param_dtype)
+
+    def __call__(
+        self, x: jax.Array, guide: jax.Array | None = None, *, return_overflow: bool = False
+    ) -> Any:
+        return layers.bilateral(self, self._parameters(), x, guide, return_overflow)

@@ -1,0 +1,223 @@
+"""The public lattice ops.
+
+Arrays are `(B, *S, C)`, and items never interact. Arithmetic is float32, or float64 if either of
+the two data arrays is, and the result has the first argument's dtype. On a GPU the ops that use a
+lattice add with atomics, so their last bits may differ between runs.
+
+`capacity` limits the vertices of each item's lattice. It defaults to `max(2**22, N // 2)` for N
+points, and is never more than they could need. An item that needs more is all NaN, and its
+`overflow` is true; `return_overflow=True` gives `(result, overflow)`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.lattice import calls, crf, filtering, shapes
+from jaxops.lattice.records import CRFParams, PermutohedralLattice
+
+_DEFAULT_PARAMS = CRFParams()
+
+
+def permutohedral_lattice(
+    features: jax.Array, mask: jax.Array | None = None, *, capacity: int | None = None
+) -> PermutohedralLattice:
+    """Builds a lattice for several calls of `permutohedral_filter`, whose arguments these are."""
+    return _lattice("permutohedral_lattice", features, mask, capacity)
+
+
+def permutohedral_filter(
+    values: jax.Array,
+    features: jax.Array | PermutohedralLattice,
+    mask: jax.Array | None = None,
+    *,
+    normalization: str = "row",
+    capacity: int | None = None,
+    return_overflow: bool = False,
+) -> Any:
+    """Approximates A v = Σ_j exp(-|f_i - f_j|² / 2) v_j in linear time, with exact gradients.
+
+    A point with a feature beyond ±2²⁰ keeps its value, and one with a non-finite feature gives NaN.
+    Neither affects the others.
+
+    Args:
+        values: `(B, *S, C)`.
+        features: `(B, *S, D)`, floating or integer, with D from 1 to 32, already divided by their
+            sigmas; or a built lattice, whose precision is then used.
+        mask: bool `(B, *S)`. Where it is false, the point is ignored and gives 0.
+        normalization: With m = A 1: "row" is A v / m, "symmetric" A(v / √m) / √m, "none" A v.
+        capacity: The most vertices of one item.
+        return_overflow: Also return bool `(B,)`: which items needed more.
+    """
+    op = "permutohedral_filter"
+    values = shapes.check_filter(values, features, mask, normalization, capacity, return_overflow)
+    if not isinstance(features, PermutohedralLattice):
+        features = _lattice(op, features, mask, capacity, values)
+    elif "counts" not in features._arrays:
+        raise TypeError(f"{op}: this lattice is from jaxops.reference, and serves only that.")
+    result = filtering.apply(op, features, values, normalization)
+    return (result, features.overflow) if return_overflow else result
+
+
+def dense_crf(
+    logits: jax.Array,
+    image: jax.Array,
+    params: CRFParams = _DEFAULT_PARAMS,
+    spacing: Any = None,
+    mask: jax.Array | None = None,
+    *,
+    num_iterations: int = 5,
+    normalization: str = "row",
+    capacity: int | tuple[int | None, int | None] | None = None,
+    return_logits: bool = False,
+    return_overflow: bool = False,
+) -> Any:
+    """Refines class probabilities with a fully connected CRF. Every float argument has a gradient.
+
+    Each iteration sets z = logits + (w_b F_b(Q) + w_g F_g(Q)) @ compatibility, where Q is
+    softmax(z), F_b filters by position and colour, and F_g by position alone.
+
+    Args:
+        logits: `(B, *S, K)`, with one to three spatial axes and K at least 2. -inf is allowed.
+        image: `(B, *S, F)`, floating or integer.
+        params: The weights, sigmas and compatibility.
+        spacing: The size of a voxel: a scalar, `(n,)` or `(B, n)`, for n spatial axes.
+        mask: bool `(B, *S)`. Where it is false, the voxel takes no part and keeps its logits.
+        num_iterations: 0 or more.
+        normalization: As for `permutohedral_filter`.
+        capacity: The most vertices of one item: one number, or one for each lattice, bilateral
+            first. `dense_crf_num_vertices` says what an image needs.
+        return_logits: Return z, not softmax(z).
+        return_overflow: Also return bool `(B,)`: which items needed more vertices.
+    """
+    logits, scene = shapes.check_crf(
+        logits,
+        image,
+        params,
+        spacing,
+        mask,
+        num_iterations,
+        normalization,
+        capacity,
+        return_logits,
+        return_overflow,
+    )
+    result, overflow = crf.infer(logits, scene, num_iterations, normalization, return_logits)
+    return (result, overflow) if return_overflow else result
+
+
+def dense_crf_num_vertices(
+    image: jax.Array,
+    params: CRFParams = _DEFAULT_PARAMS,
+    spacing: Any = None,
+    mask: jax.Array | None = None,
+    *,
+    capacity: int | tuple[int | None, int | None] | None = None,
+) -> jax.Array:
+    """int32 `(B, 2)`: the vertices of the bilateral and Gaussian lattices of `dense_crf`.
+
+    A count above the capacity says only that the lattice overflowed.
+    """
+    op = "dense_crf_num_vertices"
+    lattices = crf.build_lattices(
+        op, shapes.check_scene(op, image, params, spacing, mask, capacity)
+    )
+    return jnp.stack([lattice.num_vertices for lattice in lattices], 1)
+
+
+def bilateral_filter(
+    x: jax.Array,
+    spatial_sigma: Any,
+    color_sigma: Any,
+    guide: jax.Array | None = None,
+    *,
+    method: str = "exact",
+    kernel_size: int | tuple[int, ...] | None = None,
+    padding: str = "SAME",
+    capacity: int | None = None,
+    return_overflow: bool = False,
+) -> Any:
+    """Averages each pixel with those that are near it and alike. Every argument has a gradient.
+
+    Args:
+        x: `(B, *S, C)`, with one to three spatial axes.
+        spatial_sigma: A scalar, or one for each axis.
+        color_sigma: A scalar, or one for each channel of the guide.
+        guide: `(B, *S, F)`, floating or integer: what is compared, if not `x`.
+        method: "exact" sums over a window, and repeats bit for bit. "lattice" approximates, in a
+            time that does not grow with the sigmas.
+        kernel_size: For "exact": an odd int, or one for each axis. It defaults to
+            `ceil(5 spatial_sigma) | 1`, so a traced sigma needs it.
+        padding: For "exact": "SAME" leaves outside taps out; "EDGE" and "REFLECT" are NumPy's.
+        capacity: For "lattice": the most vertices of one item.
+        return_overflow: Also return bool `(B,)`: which items needed more.
+    """
+    op = "bilateral_filter"
+    given = shapes.check_bilateral(
+        x,
+        spatial_sigma,
+        color_sigma,
+        guide,
+        method,
+        kernel_size,
+        padding,
+        capacity,
+        return_overflow,
+    )
+    by_place, by_colour = (
+        filtering.per(1, sigma) for sigma in (given.spatial_sigma, given.color_sigma)
+    )
+    if given.layout is None:
+        result, overflow = (
+            _exact(given, by_place, by_colour, padding),
+            jnp.zeros_like(given.x, bool, given.x.shape[:1]),
+        )
+    else:
+        colours = given.x.astype(by_place.dtype) if given.guide is None else given.guide
+        lattice = filtering.build(
+            op, given.layout, colours, jnp.concatenate([by_colour, by_place])[None], None
+        )
+        result, overflow = filtering.apply(op, lattice, given.x, "row"), lattice.overflow
+    return (result, overflow) if return_overflow else result
+
+
+def _lattice(
+    op: str, features: Any, mask: Any, capacity: Any, *values: jax.Array
+) -> PermutohedralLattice:
+    features, mask, layout = shapes.check_features(op, features, mask, capacity, *values)
+    return filtering.build(op, layout, features, jnp.ones((1, layout.dims), features.dtype), mask)
+
+
+def _exact(
+    given: shapes.Bilateral, by_place: jax.Array, by_colour: jax.Array, padding: str
+) -> jax.Array:
+    x, guide = given.x, given.guide
+    if 0 in x.shape[1:]:
+        return x
+    if guide is not None and not guide.shape[-1]:
+        guide, by_colour = jnp.zeros_like(x[..., :1]), jnp.zeros(1, by_place.dtype)
+    extent = calls.three_axes(x.shape[1:-1])
+    radius = calls.three_axes(tuple(size // 2 for size in given.window), 0)
+    margin = (0, 0, 0) if padding == "SAME" else radius
+
+    def planes(array: jax.Array) -> jax.Array:
+        array = jnp.moveaxis(array.astype(by_place.dtype), -1, 1).reshape(
+            x.shape[0], array.shape[-1], *extent
+        )
+        return (
+            array
+            if padding == "SAME"
+            else jnp.pad(array, [(m, m) for m in (0, 0, *margin)], padding.lower())
+        )
+
+    scales = jnp.concatenate([jnp.pad(by_place, (3 - len(by_place), 0)), by_colour])[None]
+    sums = calls.window_sums(
+        calls.Window("bilateral_filter", radius, margin),
+        planes(x),
+        None if guide is None else planes(guide),
+        scales,
+    )
+    sums = sums[:, :, *(slice(m, m + n) for m, n in zip(margin, extent, strict=True))]
+    total, mass = jnp.split(jax.lax.collapse(sums, 2), [x.shape[-1]], 1)
+    return filtering.from_planes(total / mass, x)

@@ -1,0 +1,347 @@
+"""Checks the arguments of the lattice ops."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core import checks
+from jaxops._core.primitive import Shape
+from jaxops.lattice.records import CRFParams, Layout, PermutohedralLattice
+
+MAX_DIMS = 32
+MAX_ENTRIES = 2**31 - 1  # corners of all the points of an item
+MAX_TAPS = MAX_CHANNELS = 2**24
+NORMALIZATIONS = ("row", "symmetric", "none")
+
+
+class Scene(NamedTuple):
+    """What a CRF's lattices are built from, in the working dtype."""
+
+    image: jax.Array
+    mask: jax.Array | None
+    spacing: jax.Array  # (1 or B, n)
+    params: CRFParams  # with each sigma of full length
+    bilateral: Layout
+    gaussian: Layout
+
+
+class Bilateral(NamedTuple):
+    """A call of `bilateral_filter`. The guide and the sigmas have the working dtype."""
+
+    x: jax.Array
+    guide: jax.Array | None
+    spatial_sigma: jax.Array
+    color_sigma: jax.Array
+    window: tuple[int, ...]  # for "exact"
+    layout: Layout | None  # for "lattice"
+
+
+def check_features(
+    op: str, features: Any, mask: Any, capacity: Any, *others: jax.Array
+) -> tuple[jax.Array, jax.Array | None, Layout]:
+    features = _real_array(op, "features", features)
+    if (
+        features.ndim < 3
+        or not isinstance(features.shape[-1], int)
+        or not 1 <= features.shape[-1] <= MAX_DIMS
+    ):
+        checks.refuse_shape(
+            op, "features", f"(B, *S, D), with D from 1 to {MAX_DIMS}", features.shape
+        )
+    layout = _layout(op, features.shape[1:-1], features.shape[-1], capacity)
+    mask = _check_mask(op, mask, features.shape[:-1])
+    return features.astype(checks.working_dtype(features, *others)), mask, layout
+
+
+def check_filter(
+    values: Any, features: Any, mask: Any, normalization: Any, capacity: Any, return_overflow: Any
+) -> jax.Array:
+    """Checks all but an array of features, its mask and its capacity."""
+    op = "permutohedral_filter"
+    values = checks.float_array(op, "values", values)
+    if isinstance(features, PermutohedralLattice):
+        if mask is not None or capacity is not None:
+            raise ValueError(
+                f"{op}: a built lattice has its mask and capacity, so both must be None."
+            )
+        points = (*features.num_vertices.shape, *features._layout.shape)
+    else:
+        points = _real_array(op, "features", features).shape[:-1]
+    if values.ndim < 3 or values.shape[:-1] != points:
+        first = (
+            values.ndim > 2
+            and not isinstance(features, PermutohedralLattice)
+            and _agree_channels_first(values.shape, features.shape)
+        )
+        wanted = f"(B, *S, C), where the features' (B, *S) is {points}"
+        checks.refuse_shape(
+            op, "values", wanted, values.shape, checks.channels_first("values") if first else ""
+        )
+    _check_channels(op, "values", values)
+    checks.choice(op, "normalization", normalization, NORMALIZATIONS)
+    checks.choice(op, "return_overflow", return_overflow, (False, True))
+    return values
+
+
+def check_scene(
+    op: str, image: Any, params: Any, spacing: Any, mask: Any, capacity: Any, *others: jax.Array
+) -> Scene:
+    image = _check_image(op, "image", _real_array(op, "image", image))
+    if not isinstance(params, CRFParams):
+        raise TypeError(f"{op}: params must be a jaxops.CRFParams, got {type(params).__name__}.")
+    batch, *shape, colours = image.shape
+    axes, dtype = len(shape), checks.working_dtype(image, *others)
+    params = params._replace(
+        bilateral_spatial_sigma=check_sigma(
+            op, "bilateral_spatial_sigma", params.bilateral_spatial_sigma, axes, dtype
+        ),
+        bilateral_color_sigma=check_sigma(
+            op, "bilateral_color_sigma", params.bilateral_color_sigma, colours, dtype
+        ),
+        gaussian_spatial_sigma=check_sigma(
+            op, "gaussian_spatial_sigma", params.gaussian_spatial_sigma, axes, dtype
+        ),
+    )
+    spacing = _positive(
+        op, "spacing", 1.0 if spacing is None else spacing, dtype, (), (axes,), (batch, axes)
+    )
+    spacing = spacing if spacing.ndim == 2 else jnp.broadcast_to(spacing, (1, axes))
+    pair = (
+        capacity
+        if isinstance(capacity, tuple | list) and len(capacity) == 2
+        else (capacity, capacity)
+    )
+    layouts = (
+        _layout(op, tuple(shape), axes + extra, limit)._replace(axes=axes)
+        for extra, limit in zip((colours, 0), pair, strict=True)
+    )
+    return Scene(
+        image.astype(dtype), _check_mask(op, mask, image.shape[:-1]), spacing, params, *layouts
+    )
+
+
+def check_crf(
+    logits: Any,
+    image: Any,
+    params: Any,
+    spacing: Any,
+    mask: Any,
+    num_iterations: Any,
+    normalization: Any,
+    capacity: Any,
+    *flags: Any,
+) -> tuple[jax.Array, Scene]:
+    """The weights come as `(K,)`."""
+    op = "dense_crf"
+    logits = _check_image(op, "logits", checks.float_array(op, "logits", logits))
+    _check_alike(op, "logits", logits, "image", _real_array(op, "image", image))
+    classes = logits.shape[-1]
+    if classes < 2:
+        remedy = " For one logit z, pass the two classes [0, z]." if classes else ""
+        checks.refuse_shape(op, "logits", "(B, *S, K) with K at least 2", logits.shape, remedy)
+    check_crf_options(op, num_iterations, normalization, *flags)
+    scene = check_scene(op, image, params, spacing, mask, capacity, logits)
+    return logits, scene._replace(
+        params=check_couplings(op, scene.params, classes, scene.image.dtype)
+    )
+
+
+def check_crf_options(op: str, num_iterations: Any, normalization: Any, *flags: Any) -> None:
+    if not checks.is_int(num_iterations) or num_iterations < 0:
+        raise ValueError(
+            f"{op}: num_iterations must be a static int of 0 or more, got {num_iterations!r}."
+        )
+    checks.choice(op, "normalization", normalization, NORMALIZATIONS)
+    for name, flag in zip(("return_logits", "return_overflow"), flags, strict=False):
+        checks.choice(op, name, flag, (False, True))
+
+
+def check_couplings(op: str, params: CRFParams, classes: int, dtype: Any) -> CRFParams:
+    def weight(name: str) -> jax.Array:
+        return jnp.broadcast_to(
+            _parameter(op, name, getattr(params, name), dtype, (), (classes,)), (classes,)
+        )
+
+    matrix = params.compatibility
+    return params._replace(
+        bilateral_weight=weight("bilateral_weight"),
+        gaussian_weight=weight("gaussian_weight"),
+        compatibility=None
+        if matrix is None
+        else _parameter(op, "compatibility", matrix, dtype, (classes, classes)),
+    )
+
+
+def check_bilateral(
+    x: Any,
+    spatial_sigma: Any,
+    color_sigma: Any,
+    guide: Any,
+    method: Any,
+    kernel_size: Any,
+    padding: Any,
+    capacity: Any,
+    return_overflow: Any,
+) -> Bilateral:
+    op = "bilateral_filter"
+    x = _check_image(op, "x", checks.float_array(op, "x", x))
+    if guide is not None:
+        guide = _real_array(op, "guide", guide)
+        _check_alike(op, "x", x, "guide", guide)
+        _check_channels(op, "guide", guide)
+    check_method(op, method, kernel_size, padding, capacity)
+    checks.choice(op, "return_overflow", return_overflow, (False, True))
+    shape, colours = x.shape[1:-1], (x if guide is None else guide).shape[-1]
+    dtype = checks.working_dtype(x, x if guide is None else guide)
+    sigmas = (
+        check_sigma(op, "spatial_sigma", spatial_sigma, len(shape), dtype),
+        check_sigma(op, "color_sigma", color_sigma, colours, dtype),
+    )
+    guide = None if guide is None else guide.astype(dtype)
+    if method == "lattice":
+        layout = _layout(op, shape, len(shape) + colours, capacity)
+        return Bilateral(x, guide, *sigmas, (), layout._replace(axes=len(shape), colour_first=True))
+
+    window = check_window(
+        op, default_window(op, spatial_sigma) if kernel_size is None else kernel_size, len(shape)
+    )
+    padded = [
+        side + (0 if padding == "SAME" else size - 1)
+        for side, size in zip(shape, window, strict=True)
+    ]
+    if math.prod(padded) > MAX_ENTRIES or max(padded) > 2**30:
+        checks.refuse_shape(
+            op, "x", "under 2**31 pixels an item and 2**30 a side, with its padding", x.shape
+        )
+    return Bilateral(x, guide, *sigmas, window, None)
+
+
+def check_method(op: str, method: Any, kernel_size: Any, padding: Any, capacity: Any) -> None:
+    checks.choice(op, "method", method, ("exact", "lattice"))
+    checks.choice(op, "padding", padding, ("SAME", "EDGE", "REFLECT"))
+    if method == "exact" and capacity is not None:
+        raise ValueError(f'{op}: capacity is for method="lattice"; leave it None.')
+    if method == "lattice" and (kernel_size is not None or padding != "SAME"):
+        raise ValueError(f'{op}: kernel_size and padding are for method="exact"; leave them out.')
+
+
+def default_window(op: str, spatial_sigma: Any) -> int | tuple[int, ...]:
+    if not is_concrete(spatial_sigma):
+        raise ValueError(f"{op}: a traced spatial_sigma needs an explicit kernel_size.")
+    with np.errstate(over="ignore"):
+        sides = np.ceil(np.float32(5) * np.asarray(spatial_sigma).astype(np.float32))
+    if not (sides <= MAX_TAPS).all():
+        raise ValueError(f"{op}: spatial_sigma {spatial_sigma} needs an explicit kernel_size.")
+    return tuple(int(side) | 1 for side in sides) if sides.ndim else int(sides) | 1
+
+
+def check_window(op: str, kernel_size: Any, axes: int) -> tuple[int, ...]:
+    sizes = kernel_size if isinstance(kernel_size, tuple | list) else (kernel_size,) * axes
+    if len(sizes) != axes or not all(
+        checks.is_int(size) and size > 0 and size % 2 for size in sizes
+    ):
+        raise ValueError(
+            f"{op}: kernel_size must be an odd, static int or {axes} of them, got {kernel_size!r}."
+        )
+    window = tuple(map(int, sizes))
+    if math.prod(window) > MAX_TAPS:
+        raise ValueError(
+            f'{op}: a kernel_size of {window} has over 2**24 taps. Use method="lattice".'
+        )
+    return window
+
+
+def check_sigma(op: str, name: str, value: Any, length: int, dtype: Any) -> jax.Array:
+    return jnp.broadcast_to(_positive(op, name, value, dtype, (), (length,)), (length,))
+
+
+def is_concrete(value: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _real_array(op: str, name: str, value: Any) -> jax.Array:
+    array = checks.array(op, name, value)
+    return array if array.dtype.kind in "iu" else checks.float_array(op, name, array)
+
+
+def _parameter(op: str, name: str, value: Any, dtype: Any, *shapes: Shape) -> jax.Array:
+    if isinstance(value, int | float | tuple | list):
+        value = jnp.asarray(value, dtype)
+    array = _real_array(op, name, value).astype(dtype)
+    if array.shape not in shapes:
+        wanted = " or ".join(str(shape) if shape else "a scalar" for shape in shapes)
+        checks.refuse_shape(op, name, wanted, array.shape)
+    return array
+
+
+def _positive(op: str, name: str, value: Any, dtype: Any, *shapes: Shape) -> jax.Array:
+    array = _parameter(op, name, value, dtype, *shapes)
+    if is_concrete(value) and not (np.asarray(value) > 0).all():
+        raise ValueError(f"{op}: {name} must be positive, got {value}.")
+    return array
+
+
+def _check_channels(op: str, name: str, array: jax.Array) -> None:
+    if (
+        not all(isinstance(size, int) for size in array.shape[1:])
+        or array.shape[-1] > MAX_CHANNELS // 2
+    ):
+        checks.refuse_shape(
+            op, name, "static but for its batch, with at most 2**23 channels", array.shape
+        )
+
+
+def _check_image(op: str, name: str, array: jax.Array) -> jax.Array:
+    if not 3 <= array.ndim <= 5:
+        checks.refuse_shape(op, name, "(B, *S, C), with one to three axes in S", array.shape)
+    _check_channels(op, name, array)
+    return array
+
+
+def _agree_channels_first(one: Shape, other: Shape) -> bool:
+    return (*one[:1], *one[2:]) == (*other[:1], *other[2:])
+
+
+def _check_alike(op: str, name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:
+    if other.shape[:-1] != array.shape[:-1]:
+        first = _agree_channels_first(array.shape, other.shape)
+        remedy = f"{checks.channels_first(other_name)} So does {name}." if first else ""
+        checks.refuse_shape(
+            op,
+            other_name,
+            f"{array.shape[:-1]} and then its channels, like {name}",
+            other.shape,
+            remedy,
+        )
+
+
+def _check_mask(op: str, mask: Any, shape: Shape) -> jax.Array | None:
+    if mask is None:
+        return None
+    mask = checks.bool_array(op, "mask", mask)
+    if mask.shape != shape:
+        checks.refuse_shape(op, "mask", str(shape), mask.shape)
+    return mask
+
+
+def _layout(op: str, shape: Shape, dims: int, capacity: Any) -> Layout:
+    if dims > MAX_DIMS:
+        raise ValueError(
+            f"{op}: spatial axes and channels may make at most {MAX_DIMS} features, got "
+            f"{dims}. Are the channels last?"
+        )
+    points = math.prod(shape)
+    if not isinstance(points, int) or points * (dims + 1) > MAX_ENTRIES:
+        raise ValueError(
+            f"{op}: an item's points times (features + 1) must be static and under 2**31, got "
+            f"{shape} points with {dims} features. Split it."
+        )
+    limit = (
+        max(2**22, points // 2)
+        if capacity is None
+        else checks.positive_int(op, "capacity", capacity)
+    )
+    return Layout(shape, dims, max(min(limit, points * (dims + 1)), 1))

@@ -1,0 +1,143 @@
+"""Wrong calls fail while tracing, and damaged ones in the handlers."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import CRFParams
+from tests.helpers import call_target, damaged_calls
+
+
+def f(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+FILTER, CRF, BILATERAL = "permutohedral_filter", "dense_crf", "bilateral_filter"
+GOOD = {
+    FILTER: {"values": f(2, 6, 7, 3), "features": f(2, 6, 7, 4)},
+    "permutohedral_lattice": {"features": f(2, 6, 4)},
+    CRF: {"logits": f(2, 6, 7, 3), "image": f(2, 6, 7, 1)},
+    "dense_crf_num_vertices": {"image": f(2, 6, 7, 1)},
+    BILATERAL: {"x": f(2, 6, 7, 3), "spatial_sigma": 1.0, "color_sigma": 1.0},
+}
+WRONG = [
+    (FILTER, {"values": f(2, 3, 6, 7), "features": f(2, 4, 6, 7)}, ValueError, "channels-first"),
+    (FILTER, {"values": f(1, 6, 7, 3)}, ValueError, "values must be"),
+    (FILTER, {"values": f(2, 6, 7, 3, dtype=np.int32)}, TypeError, "values must be float32"),
+    (FILTER, {"features": f(2, 6, 7, 33)}, ValueError, "D from 1 to 32"),
+    (FILTER, {"features": f(2, 6, 7, 0)}, ValueError, "D from 1 to 32"),
+    (FILTER, {"mask": f(2, 6, 7)}, TypeError, "mask must be bool"),
+    (FILTER, {"mask": f(6, 7, dtype=bool)}, ValueError, "mask must be"),
+    (FILTER, {"normalization": "column"}, ValueError, "normalization"),
+    (FILTER, {"capacity": 0}, ValueError, "capacity"),
+    ("permutohedral_lattice", {"features": f(1, 2**30, 1)}, ValueError, r"under 2\*\*31"),
+    (
+        CRF,
+        {"logits": f(1, 30000, 30000, 2), "image": f(1, 30000, 30000, 1)},
+        ValueError,
+        r"under 2\*\*31",
+    ),
+    (CRF, {"logits": f(2, 6, 7, 1)}, ValueError, r"\[0, z\]"),
+    (CRF, {"logits": f(2, 3, 6, 7), "image": f(2, 1, 6, 7)}, ValueError, "channels-first"),
+    (CRF, {"image": f(2, 6, 7, 31)}, ValueError, "at most 32 features"),
+    (CRF, {"logits": f(1, 2, 2, 2, 2, 2)}, ValueError, "one to three axes"),
+    (CRF, {"params": (1, 1, 1, 1, 1)}, TypeError, "CRFParams"),
+    (
+        CRF,
+        {"params": CRFParams(bilateral_weight=(1, 2))},
+        ValueError,
+        r"bilateral_weight must be a scalar or \(3,\)",
+    ),
+    (
+        CRF,
+        {"params": CRFParams(bilateral_color_sigma=0)},
+        ValueError,
+        "bilateral_color_sigma must be positive",
+    ),
+    (CRF, {"params": CRFParams(compatibility=np.eye(2))}, ValueError, "compatibility"),
+    (CRF, {"spacing": (1, np.nan)}, ValueError, "spacing must be positive"),
+    (CRF, {"spacing": f(3, 2)}, ValueError, "spacing must be"),
+    (CRF, {"num_iterations": -1}, ValueError, "num_iterations"),
+    ("dense_crf_num_vertices", {"capacity": (1, 2, 3)}, ValueError, "capacity"),
+    (BILATERAL, {"spatial_sigma": f()}, ValueError, "traced spatial_sigma"),
+    (BILATERAL, {"spatial_sigma": np.inf}, ValueError, "explicit kernel_size"),
+    (BILATERAL, {"spatial_sigma": -1.0}, ValueError, "positive"),
+    (BILATERAL, {"color_sigma": (1, 1)}, ValueError, "color_sigma must be"),
+    (BILATERAL, {"guide": f(2, 6, 8, 1)}, ValueError, "guide must be"),
+    (BILATERAL, {"kernel_size": 4}, ValueError, "odd"),
+    (BILATERAL, {"kernel_size": 4097}, ValueError, r"over 2\*\*24 taps"),
+    (BILATERAL, {"capacity": 9}, ValueError, "capacity is for"),
+    (BILATERAL, {"method": "lattice", "padding": "EDGE"}, ValueError, "are for"),
+    (BILATERAL, {"padding": "VALID"}, ValueError, "padding"),
+]
+
+
+@pytest.mark.parametrize(("op", "changes", "error", "message"), WRONG)
+def test_a_wrong_call_is_refused_while_tracing(op, changes, error, message):
+    given = GOOD[op] | changes
+    arrays = {name: value for name, value in given.items() if hasattr(value, "shape")}
+    for module in (jaxops, jaxops.reference):
+        with pytest.raises(error, match=f"{op}: .*{message}"):
+            jax.eval_shape(functools.partial(getattr(module, op), **given), **arrays)
+
+
+def test_a_built_lattice_takes_no_mask_and_serves_its_own_module():
+    values, features = GOOD[FILTER].values()
+    for one, other in ((jaxops, jaxops.reference), (jaxops.reference, jaxops)):
+        lattice = jax.eval_shape(one.permutohedral_lattice, features)
+        assert lattice.capacity == 6 * 7 * 5
+        with pytest.raises(ValueError, match="both must be None"):
+            jax.eval_shape(one.permutohedral_filter, values, lattice, f(2, 6, 7, dtype=bool))
+        with pytest.raises(TypeError, match=r"jaxops\.reference"):
+            jax.eval_shape(other.permutohedral_filter, values, lattice)
+
+
+def z(*shape, dtype=np.float32):
+    return np.zeros((2, *shape), dtype)
+
+
+SCRATCH = {"scratch": np.zeros((16, 256), np.uint8)}
+CLOUD, VALUES, TABLE = [z(6, 1), z(2)], z(2, 6), z(1, 9, 8, dtype=np.uint8)
+STRUCTURE = [
+    z(1, 1536, dtype=np.uint16),
+    z(1, 192, dtype=np.uint16),
+    z(1, 1536, dtype=np.int32),
+    z(3, 9, 2, dtype=np.int32),
+    z(2, dtype=np.int32),
+]
+LAYOUT = {
+    "extent_z": 1,
+    "extent_y": 1,
+    "extent_x": 6,
+    "side_y": 0,
+    "side_x": 9,
+    "axes": 1,
+    "colour_first": 0,
+    "capacity": 9,
+}
+PIXELS, SUMS = [z(1, 1, 3, 4), z(1, 1, 3, 4), z(4)], z(2, 1, 3, 4)
+WINDOW = {f"{name}_{axis}": 0 for name in ("radius", "margin") for axis in "zyx"}
+TARGETS = {
+    "build": ([*CLOUD, z(6, dtype=bool)], [*STRUCTURE, z(6, dtype=bool)], LAYOUT),
+    "filter_fwd": ([*CLOUD, *STRUCTURE, VALUES], [VALUES, TABLE], LAYOUT),
+    "filter_bwd": ([*CLOUD, *STRUCTURE, VALUES, TABLE, VALUES], [*CLOUD, VALUES], LAYOUT),
+    "window_fwd": (PIXELS, [SUMS], WINDOW),
+    "window_bwd": ([*PIXELS, SUMS], [z(1, 7), *PIXELS[:2]], WINDOW),
+}
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", TARGETS)
+def test_handlers_refuse_damaged_calls(name):
+    target, (inputs, outputs, attributes) = f"jaxops_lattice_{name}_v1", TARGETS[name]
+    inputs, outputs = dict(enumerate(inputs)), dict(enumerate(outputs))
+    call_target(target, inputs, outputs | SCRATCH, **attributes)
+    calls = [(*sides, attributes) for sides in damaged_calls(inputs, outputs | SCRATCH)]
+    calls += [(inputs, outputs | SCRATCH, attributes | {key: 2**31}) for key in attributes]
+    calls += [] if "window" in name else [(inputs, outputs, attributes)]
+    for wrong_inputs, wrong_outputs, wrong_attributes in calls:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=target):
+            call_target(target, wrong_inputs, wrong_outputs, **wrong_attributes)

@@ -1,0 +1,231 @@
+// The filter on the CPU. Every sum has a fixed order, whatever numbers the vertices were given.
+#include <numeric>
+
+#include "common/for_each.h"
+#include "lattice/slicing.h"
+
+namespace jaxops::lattice {
+namespace {
+
+constexpr int kVerticesPerTask = 1 << 14, kTilesPerTask = 4;
+
+// Calls body(pack of all items, begin, end, size) on stretches of the real vertices.
+template <typename Body>
+void over_vertices(const Device& device, const Filtering& p, const Body& body) {
+  int most = 0;
+  for (int64_t item = 0; item < p.lattice.cloud.items; ++item)
+    most = std::max(most, p.lattice.size(item));
+  for_each_stretch(device, p.lattice.cloud.items * p.packs, most, kVerticesPerTask,
+                   [&](int64_t pack, int begin, int end) {
+                     const int size = p.lattice.size(pack / p.packs);
+                     if (begin < size) body(pack, begin, std::min(end, size), size);
+                   });
+}
+
+// Calls on_entry(entry, vertex) for a tile's sorted entries, and on_end(vertex) after each segment.
+template <typename OnEntry, typename OnEnd>
+void walk_tile(const Lattice& lattice, int64_t item, int tile, const OnEntry& on_entry,
+               const OnEnd& on_end) {
+  const int64_t first = int64_t{tile} * lattice.entries;
+  const uint16_t* const order = lattice.order.item<const uint16_t>(item) + first;
+  const int* vertex = lattice.vertices.item<const int>(item) + first;
+  for (int i = 0; i < lattice.entries; ++i) {
+    on_entry(std::min<int>(order[i] % kEndsSegment, lattice.entries - 1), *vertex);
+    if (order[i] >= kEndsSegment) on_end(*vertex++);
+  }
+}
+
+// The real points of a tile, and the vertex of each entry.
+template <typename Real, typename D>
+struct Unsorted {
+  int count = 0, vertices[(D::kMost + 1) * kTilePoints<D>];
+  Point points[kTilePoints<D>];
+  typename Features<Real, D>::Values unscaled[kTilePoints<D>];
+
+  Unsorted(const Lattice& lattice, const Features<Real, D>& features, int64_t item, int number) {
+    std::fill_n(vertices, lattice.entries, kMasked);
+    walk_tile(
+        lattice, item, number, [&](int entry, int vertex) { vertices[entry] = vertex; },
+        [](int) {});
+    const Tile<D> tile(lattice.cloud, number);
+    for (int place = 0; place < kTilePoints<D>; ++place) {
+      points[count] = tile.point(place);
+      unscaled[count] = features.unscaled(tile, points[count]);
+      count += points[count].is_real;
+    }
+  }
+};
+
+// A task owns some packs, or else some of the vertices, and goes through the tiles that have them.
+template <typename Real, typename D, int kWidth>
+void splat_part(const Filtering& p, const Batched& values, const Batched& tables, int64_t item,
+                int first_pack, int end_pack, int first_vertex, int owned) {
+  using Row = Channels<Real, kWidth>;
+  constexpr int kPoints = kTilePoints<D>;
+  const Tiling& tiling = p.lattice.cloud.tiling;
+  const Stretches<Real> stretches;
+  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const auto is_own = [&](int vertex) { return unsigned(vertex) - first_vertex < unsigned(owned); };
+  for (int tile = 0; tile < tiling.tiles; ++tile) {
+    const uint16_t* const order =
+        p.lattice.order.item<const uint16_t>(item) + int64_t{tile} * p.lattice.entries;
+    const int* const vertices =
+        p.lattice.vertices.item<const int>(item) + int64_t{tile} * p.lattice.entries;
+    int segments = 0;
+    for (int i = 0; i < p.lattice.entries; ++i) segments += order[i] >= kEndsSegment;
+    if (std::none_of(vertices, vertices + segments, is_own)) continue;
+
+    Real weights[(D::kMost + 1) * kPoints];
+    Point points[kPoints];
+    const Tile<D> geometry(p.lattice.cloud, tile);
+    for (int place = 0; place < kPoints; ++place) {
+      const Point point = points[place] = geometry.point(place);
+      typename Simplex<Real, D>::Corners corners;
+      features.simplex(features.unscaled(geometry, point)).weigh(corners);
+      for (int k = 0; k < features.dims.corners(); ++k) weights[k * kPoints + place] = corners[k];
+    }
+    for (int pack = first_pack; pack < end_pack; ++pack) {
+      const Planes<Real, kWidth> planes(p, values, item, pack);
+      Row rows[kPoints], sum = {}, *const table = p.pack<Row>(tables, item, pack);
+      for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place]);
+      walk_tile(
+          p.lattice, item, tile,
+          [&](int entry, int) { sum.add(weights[entry], rows[entry % kPoints]); },
+          [&](int vertex) {
+            if (is_own(vertex)) table[vertex].add(1, sum);
+            sum = {};
+          });
+    }
+  }
+}
+
+template <typename Real, typename D, int kWidth>
+void slice_tile(const Filtering& p, const Features<Real, D>& features, int64_t item, int number) {
+  const Unsorted<Real, D> tile(p.lattice, features, item, number);
+  for (int pack = 0; pack < p.packs; ++pack) {
+    const Slicer<Real, D, kWidth> slicer(p, features, item, pack);
+    const Planes<Real, kWidth> out(p, p.out, item, pack);
+    for (int i = 0; i < tile.count; ++i) {
+      out.store(tile.points[i], slicer.slice(tile.points[i], tile.unscaled[i],
+                                             tile.vertices + tile.points[i].place));
+    }
+  }
+}
+
+// Adds to `d_scales`.
+template <typename Real, typename D, int kWidth>
+void push_tile_back(const Filtering& p, const Batched& d_tables, const Stretches<Real>& stretches,
+                    int64_t item, int number, double* d_scales) {
+  const Cloud& cloud = p.lattice.cloud;
+  const Features<Real, D> features(cloud, stretches, item);
+  const Unsorted<Real, D> tile(p.lattice, features, item, number);
+  typename Features<Real, D>::Values totals[kTilePoints<D>] = {}, part;
+  for (int pack = 0; pack < p.packs; ++pack) {
+    const Slicer<Real, D, kWidth> slicer(p, features, item, pack);
+    const Planes<Real, kWidth> d_out(p, p.d_out, item, pack), d_values(p, p.d_values, item, pack);
+    const Rows<Channels<Real, kWidth>> d_table(p, d_tables, item, pack, p.lattice.size(item));
+    for (int i = 0; i < tile.count; ++i) {
+      const Point& point = tile.points[i];
+      d_values.store(
+          point, slicer.push_back(point, tile.unscaled[i], tile.vertices + point.place, d_table,
+                                  d_out.load(point), p.d_colour || p.d_scales, stretches, part));
+      for (int j = 0; j < features.dims.count(); ++j) totals[i].at[j] += part.at[j];
+    }
+  }
+  for (int i = 0; i < tile.count; ++i) {
+    for (int j = 0; j < features.dims.count(); ++j) {
+      d_scales[j] += chained(totals[i].at[j], tile.unscaled[i].at[j]);
+      if (!p.d_colour || !cloud.is_colour(j)) continue;
+      p.d_colour.own_item<Real>(
+          item)[tile.points[i].index * cloud.colours + j - cloud.first_colour] =
+          chained(totals[i].at[j], features.scale(j));
+    }
+  }
+}
+
+}  // namespace
+
+void clear(const Device& device, const Filtering& p, const Batched& table) {
+  dispatch_row(p, [&](auto row) {
+    over_vertices(device, p, [&](int64_t pack, int begin, int end, int) {
+      std::fill_n(table.own_item<decltype(row)>(0) + pack * p.lattice.capacity + begin, end - begin,
+                  row);
+    });
+  });
+}
+
+void blur(const Device& device, const Filtering& p, int axis, const Batched& from,
+          const Batched& to) {
+  dispatch_row(p, [&](auto row) {
+    using Row = decltype(row);
+    over_vertices(device, p, [&](int64_t pack, int begin, int end, int size) {
+      const int64_t first = pack * p.lattice.capacity;
+      const int* const pairs = p.lattice.neighbours.item<const int>(pack / p.packs) +
+                               int64_t{2} * axis * p.lattice.capacity;
+      for (int64_t v = begin; v < end; ++v) {
+        to.own_item<Row>(0)[first + v] =
+            blurred(from.own_item<const Row>(0) + first, v, pairs[2 * v], pairs[2 * v + 1], size);
+      }
+    });
+  });
+}
+
+void splat(const Device& device, const Filtering& p, const Batched& values, const Batched& table) {
+  const int64_t items = p.lattice.cloud.items, threads = ceil_div(device.threads(), items);
+  const int64_t pack_parts = std::min<int64_t>(threads, p.packs),
+                vertex_parts = threads / pack_parts;
+  dispatch_filter(p, [&](auto real, auto dims, auto width) {
+    for_each_stretch(
+        device, items, pack_parts * vertex_parts, 1, [&](int64_t item, int64_t part, int64_t) {
+          const int64_t size = std::max(p.lattice.size(item), 0), i = part % pack_parts,
+                        j = part / pack_parts;
+          const int first = j * size / vertex_parts;
+          splat_part<decltype(real), decltype(dims), decltype(width)::value>(
+              p, values, table, item, i * p.packs / pack_parts, (i + 1) * p.packs / pack_parts,
+              first, (j + 1) * size / vertex_parts - first);
+        });
+  });
+}
+
+void slice(const Device& device, const Filtering& p) {
+  const Cloud& cloud = p.lattice.cloud;
+  dispatch_filter(p, [&](auto real, auto dims, auto width) {
+    using Real = decltype(real);
+    using D = decltype(dims);
+    const Stretches<Real> stretches;
+    for_each_stretch(device, cloud.items, cloud.tiling.tiles, kTilesPerTask,
+                     [&](int64_t item, int begin, int end) {
+                       const Features<Real, D> features(cloud, stretches, item);
+                       for (int tile = begin; tile < end; ++tile)
+                         slice_tile<Real, D, decltype(width)::value>(p, features, item, tile);
+                     });
+  });
+}
+
+void slice_backward(const Device& device, const Filtering& p, const Batched& d_table, Call& call) {
+  constexpr int64_t kMostParts = 256;  // also in jaxops/lattice/calls.py
+  const Cloud& cloud = p.lattice.cloud;
+  const int64_t stretch = ceil_div(cloud.tiling.tiles, kMostParts),
+                parts = ceil_div(cloud.tiling.tiles, stretch);
+  double* const sums = call.scratch<double>(cloud.items * parts * cloud.dims);
+  dispatch_filter(p, [&](auto real, auto dims, auto width) {
+    using Real = decltype(real);
+    const Stretches<Real> stretches;
+    for_each_stretch(device, cloud.items, cloud.tiling.tiles, stretch,
+                     [&](int64_t item, int begin, int end) {
+                       double own[kMaxDims] = {};
+                       for (int tile = begin; tile < end; ++tile) {
+                         push_tile_back<Real, decltype(dims), decltype(width)::value>(
+                             p, d_table, stretches, item, tile, own);
+                       }
+                       for (int j = 0; j < cloud.dims; ++j)
+                         sums[(item * cloud.dims + j) * parts + begin / stretch] = own[j];
+                     });
+    for (int64_t i = 0; p.d_scales && i < cloud.items * cloud.dims; ++i) {
+      p.d_scales.own_item<Real>(0)[i] =
+          std::accumulate(sums + i * parts, sums + (i + 1) * parts, 0.0);
+    }
+  });
+}
+
+}  // namespace jaxops::lattice

@@ -1,0 +1,116 @@
+// Gives each vertex a number, through a hash table that threads fill without locks.
+//
+// A slot holds no key, but part of its hash and one entry at that vertex, from which the key can be
+// worked out again. So keys of any size take one compare-and-swap, and are compared exactly.
+#pragma once
+
+#include "lattice/problem.h"
+
+namespace jaxops::lattice {
+
+template <typename Real, typename D>
+class Numbering {
+ public:
+  JAXOPS_HD Numbering(const Building& p, const Features<Real, D>& features, int64_t item)
+      : features_(features),
+        capacity_(p.lattice.capacity),
+        slots_(p.slots),
+        table_(p.table + item * p.slots),
+        vertex_in_slot_(p.vertex_in_slot + item * p.slots),
+        entry_of_vertex_(p.entry_of_vertex + item * capacity_),
+        neighbours_(p.lattice.neighbours.own_item<int>(item)),
+        counts_(p.lattice.counts.own_item<int>(item)) {}
+
+  // The slot of this entry's vertex, or anything if the lattice has overflowed.
+  JAXOPS_HD int insert(const Key<D>& key, unsigned entry) const {
+    const uint64_t hash = key.hash(features_.dims), mine = (hash >> 16) << 32 | (entry + 1);
+    int slot = first_slot(hash);
+    for (int probes = 0; probes < slots_; ++probes, slot = next_slot(slot)) {
+      if (probes % kPatience == kPatience - 1 && load(counts_ + kVertices) > capacity_) break;
+      const uint64_t found = claim(table_ + slot, mine);
+      if (found == 0) add_vertex(slot, entry);
+      if (found == 0 || holds(found, hash, key)) break;
+    }
+    return slot;
+  }
+
+  JAXOPS_HD void count_left_out(int points) const { add(counts_ + kLeftOut, points); }
+
+  // Once all are inserted:
+  JAXOPS_HD int vertex_in(int slot) const { return vertex_in_slot_[slot]; }
+
+  JAXOPS_HD void link(int vertex, int axis) const {
+    Key<D> key = features_.key(entry_of_vertex_[vertex]);
+    key.advance(axis, features_.dims);
+    const uint64_t hash = key.hash(features_.dims);
+    int slot = first_slot(hash);
+    for (int probes = 0; probes < slots_ && table_[slot] != 0; ++probes, slot = next_slot(slot)) {
+      if (!holds(table_[slot], hash, key)) continue;
+      pair(vertex, axis)[0] = vertex_in(slot);
+      pair(vertex_in(slot), axis)[1] = vertex;
+      return;
+    }
+  }
+
+ private:
+  static constexpr int kPatience = 8;  // probes between looks at the count
+
+  JAXOPS_HD int first_slot(uint64_t hash) const { return (hash >> 32) * slots_ >> 32; }
+  JAXOPS_HD int next_slot(int slot) const { return slot + 1 == slots_ ? 0 : slot + 1; }
+  JAXOPS_HD int* pair(int vertex, int axis) const {
+    return neighbours_ + 2 * (int64_t{axis} * capacity_ + vertex);
+  }
+
+  JAXOPS_HD bool holds(uint64_t found, uint64_t hash, const Key<D>& key) const {
+    return found >> 32 == uint32_t(hash >> 16) &&
+           key.equals(features_.key(uint32_t(found) - 1), features_.dims);
+  }
+
+  JAXOPS_HD void add_vertex(int slot, unsigned entry) const {
+    const int vertex = vertex_in_slot_[slot] = add(counts_ + kVertices, 1);
+    if (vertex >= capacity_) return;
+    entry_of_vertex_[vertex] = entry;
+    for (int axis = 0; axis < features_.dims.corners(); ++axis)
+      pair(vertex, axis)[0] = pair(vertex, axis)[1] = -1;
+  }
+
+  // Relaxed atomics. `claim` stores into an empty slot, and returns what was there.
+#ifdef __CUDA_ARCH__
+  static __device__ int load(const int* counter) {
+    return *static_cast<const volatile int*>(counter);
+  }
+  static __device__ int add(int* counter, int amount) { return atomicAdd(counter, amount); }
+  static __device__ uint64_t claim(uint64_t* slot, uint64_t value) {
+    return atomicCAS(reinterpret_cast<unsigned long long*>(slot), 0, value);
+  }
+#else
+  static int load(const int* counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
+  static int add(int* counter, int amount) {
+    return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
+  }
+  static uint64_t claim(uint64_t* slot, uint64_t value) {
+    uint64_t found = __atomic_load_n(slot, __ATOMIC_RELAXED);
+    if (found == 0)
+      __atomic_compare_exchange_n(slot, &found, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return found;
+  }
+#endif
+
+  const Features<Real, D>& features_;
+  const int capacity_, slots_;
+  uint64_t* const table_;
+  int* const vertex_in_slot_;
+  unsigned* const entry_of_vertex_;
+  int *const neighbours_, *const counts_;
+};
+
+// How many segments a tile has, from its last chunk.
+JAXOPS_HD int count_segments(const Lattice& lattice, int64_t item, int tile) {
+  const int64_t end = int64_t{tile + 1} * lattice.entries;
+  int count = lattice.starts.own_item<const uint16_t>(item)[end / kChunk - 1];
+  for (int i = 1; i <= kChunk; ++i)
+    count += lattice.order.own_item<const uint16_t>(item)[end - i] >= kEndsSegment;
+  return count;
+}
+
+}  // namespace jaxops::lattice
