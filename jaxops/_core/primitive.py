@@ -96,7 +96,7 @@ def call(op: Op, *operands: jax.Array | None, rank: int = 1) -> list[Any]:
     return _spread(results, [item is not None for item in types])
 
 
-def if_wanted(items: Items, wanted: Sequence[bool]) -> Items:
+def if_wanted(items: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     return [item if want else None for item, want in zip(items, wanted, strict=True)]
 
 

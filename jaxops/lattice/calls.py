@@ -16,7 +16,9 @@ from jaxops.lattice.records import Layout
 from jaxops.lattice.shapes import MAX_ENTRIES
 
 STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
-_MAX_KNOWN_DIMS, _CHUNK, _GROUP, _CPU_PARTS, _ALIGNMENT = 6, 8, 4, 256, 256
+_MAX_KNOWN_DIMS, _CHUNK, _GROUP = 6, 8, 4  # as in cloud.h, problem.h and window.h there
+_CPU_PARTS, _UPDATE_PARTS = 256, 8192  # of the sums for the scales, and for the weights
+_ALIGNMENT = 256
 
 Triple = tuple[int, ...]
 
@@ -157,6 +159,39 @@ lattice_filter = differentiable(
 
 
 @dataclasses.dataclass(frozen=True)
+class Update(NativeOp):
+    """(logits?, filter?, filter?, weights?) -> their weighted sum, or its softmax."""
+
+    target = "jaxops_lattice_update_fwd_v1"
+    by_mass: bool
+    softmax: bool
+
+    def attributes(self) -> dict[str, int]:
+        return {"by_mass": self.by_mass, "softmax": self.softmax}
+
+    def results(self, *operands: Any) -> Items:
+        return [operands[0] or operands[1]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _UpdateBackward(Update):
+    target = "jaxops_lattice_update_bwd_v1"
+
+    def results(self, *operands: Any) -> Items:
+        *fields, weights, cotangent = operands
+        parts = min(-(-cotangent.shape[1] // 32), _UPDATE_PARTS)
+        return [*fields, weights and Item((parts, *weights.shape), weights.dtype)]
+
+
+def _update_backward(op: Update, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
+    *gradients, parts = call(_UpdateBackward(**vars(op)), *operands, dy)
+    return if_wanted([*gradients, None if parts is None else parts.sum(1)], wanted)
+
+
+update = differentiable(lambda op, *operands: call(op, *operands)[0], _update_backward)
+
+
+@dataclasses.dataclass(frozen=True)
 class Window(NativeOp):
     """(x, guide?, scales) -> the weighted sums of x, then the sum of the weights.
 
@@ -196,7 +231,7 @@ def _window_backward(op: Window, wanted: tuple[bool, ...], dy: jax.Array, *opera
     scales = operands[2]
     by_colour = jax.lax.collapse(moments[:, :, 3:], 1)[:, : scales.shape[1] - 3]
     d_scales = -scales / 2 * jnp.concatenate([moments[:, 0, :3], by_colour], 1)
-    return [g if want else None for g, want in zip((d_x, d_guide, d_scales), wanted, strict=True)]
+    return if_wanted((d_x, d_guide, d_scales), wanted)
 
 
 window_sums = differentiable(lambda op, *operands: call(op, *operands)[0], _window_backward)

@@ -1,21 +1,22 @@
-"""Mean-field inference: JAX's elementwise work between the native filters."""
+"""Mean-field inference, from the native filter and update."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxops.lattice import filtering
+from jaxops.lattice import calls, filtering
 from jaxops.lattice.records import PermutohedralLattice
 from jaxops.lattice.shapes import Scene
 
-# XLA makes a pass over memory of each reduction. So up to this many classes are kept apart, as
-# *parts* of shape (B, 1, N), and a whole update is one pass. More classes make a single part.
-_FEW_CLASSES = 4
+_OP = "dense_crf"
+# The gradient needs each iteration's filters and tables. Beyond this many bytes of them, only the
+# probabilities are kept, and the filters run again.
+_MOST_SAVED_BYTES = 2**31
+_FEW_CLASSES = 4  # which are mixed without a matrix product
 
-Parts = list[jax.Array]
 Lattices = tuple[PermutohedralLattice, PermutohedralLattice]
 
 
@@ -32,98 +33,79 @@ def build_lattices(op: str, scene: Scene) -> Lattices:
     return bilateral, filtering.build(op, scene.gaussian, None, scales, mask)
 
 
-def _split(planes: jax.Array) -> Parts:
-    return jnp.split(planes, planes.shape[1] if planes.shape[1] <= _FEW_CLASSES else 1, 1)
+def _softmax(logits: jax.Array) -> jax.Array:
+    if not logits.shape[2]:
+        return logits
+    return calls.update(calls.Update(_OP, False, True), logits, None, None, None)
 
 
-def _over_classes(
-    pair: Callable[..., jax.Array], whole: Callable[..., jax.Array], parts: Parts
-) -> jax.Array:
-    return functools.reduce(pair, parts) if len(parts) > 1 else whole(parts[0], 1, keepdims=True)
-
-
-def _softmax(parts: Parts) -> Parts:
-    most = jax.lax.stop_gradient(_over_classes(jnp.maximum, jnp.max, parts))
-    parts = [jnp.exp(part - most) for part in parts]
-    share = 1 / _over_classes(jnp.add, jnp.sum, parts)
-    return [part * share for part in parts]
-
-
-def _mixed(parts: Parts, matrix: jax.Array) -> Parts:
-    if len(parts) == 1:
-        return [jnp.einsum("ab,nap->nbp", matrix, parts[0], precision=jax.lax.Precision.HIGHEST)]
-    return [
-        functools.reduce(jnp.add, (part * matrix[a, b] for a, part in enumerate(parts)))
-        for b in range(len(parts))
-    ]
-
-
-def _message(
-    normalization: str, lattice: PermutohedralLattice, factor: Any, weight: jax.Array, q: jax.Array
-) -> Parts:
-    parts = _split(
-        filtering.unnormalised("dense_crf", lattice, q if factor is None else factor * q)
+def _mixed(message: jax.Array, matrix: jax.Array) -> jax.Array:
+    if len(matrix) > _FEW_CLASSES:
+        return jnp.einsum("ab,nap->nbp", matrix, message, precision=jax.lax.Precision.HIGHEST)
+    return functools.reduce(
+        jnp.add, (message[:, a, None] * row[:, None] for a, row in enumerate(matrix))
     )
-    if normalization == "row":  # probabilities add up to 1, so their filters add up to the mass
-        factor = 1 / filtering.unless_zero(_over_classes(jnp.add, jnp.sum, parts))
-    weights = _split(weight[None, :, None])
-    return [
-        w * (part if factor is None else factor * part)
-        for w, part in zip(weights, parts, strict=True)
-    ]
 
 
-# Only each iteration's probabilities are kept for the gradient; its filters run again.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-@functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _iterate(
-    normalization: str,
-    to_logits: bool,
+    update: calls.Update,
     q: jax.Array,
     logits: jax.Array,
-    kernels: Sequence[Any],
+    lattices: Lattices,
+    factors: Sequence[Any],
+    weights: jax.Array,
     compatibility: Any,
 ) -> jax.Array:
-    bilateral, gaussian = (_message(normalization, *kernel, q) for kernel in kernels)
-    parts = list(map(jnp.add, bilateral, gaussian))
-    parts = parts if compatibility is None else _mixed(parts, compatibility)
-    parts = list(map(jnp.add, _split(logits), parts))
-    return jnp.concatenate(parts if to_logits else _softmax(parts), 1)
+    filters = [
+        filtering.unnormalised(_OP, lattice, q)
+        if factor is None
+        else factor * filtering.unnormalised(_OP, lattice, factor * q)
+        for lattice, factor in zip(lattices, factors, strict=True)
+    ]
+    if compatibility is None:
+        return calls.update(update, logits, *filters, weights)
+    message = calls.update(calls.Update(_OP, update.by_mass, False), None, *filters, weights)
+    logits += _mixed(message, compatibility)
+    return _softmax(logits) if update.softmax else logits
+
+
+def _saves_too_much(planes: jax.Array, lattices: Lattices, iterations: int) -> bool:
+    batch, classes, points = planes.shape
+    rows = 2 * points + sum(lattice.capacity for lattice in lattices)
+    return (
+        not isinstance(batch, int)
+        or iterations * batch * classes * rows * planes.itemsize > _MOST_SAVED_BYTES
+    )
 
 
 def infer(
     logits: jax.Array, scene: Scene, iterations: int, normalization: str, return_logits: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the overflow flags."""
-    op, params = "dense_crf", scene.params
-    lattices = build_lattices(op, scene)
+    params, lattices = scene.params, build_lattices(_OP, scene)
     given = unary = filtering.to_planes(logits, scene.image.dtype)
     mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)[:, None]
     if mask is not None:  # or a NaN there would reach the parameters' gradients
         unary = jnp.where(mask, given, 0)
-    kernels = [
-        (
-            lattice,
-            filtering.symmetric_factor(op, lattice, unary)
-            if normalization == "symmetric"
-            else None,
-            weight,
-        )
-        for lattice, weight in zip(lattices, params[:2], strict=True)
+    factors = [
+        filtering.symmetric_factor(_OP, lattice, unary) if normalization == "symmetric" else None
+        for lattice in lattices
     ]
-
-    def softmax(planes: jax.Array) -> jax.Array:
-        return jnp.concatenate(_softmax(_split(planes)), 1)
+    weights = jnp.stack(params[:2])[None]
+    iterate = (
+        jax.checkpoint(_iterate, static_argnums=0)
+        if _saves_too_much(unary, lattices, iterations)
+        else _iterate
+    )
 
     ends_in_logits = return_logits or mask is not None
-    state = unary if ends_in_logits and not iterations else jax.checkpoint(softmax)(unary)
-    for left in reversed(range(iterations)):
-        state = _iterate(
-            normalization, ends_in_logits and not left, state, unary, kernels, params.compatibility
-        )
+    state = unary if ends_in_logits and not iterations else _softmax(unary)
+    for left in reversed(range(iterations if unary.shape[2] else 0)):
+        update = calls.Update(_OP, normalization == "row", left > 0 or not ends_in_logits)
+        state = iterate(update, state, unary, lattices, factors, weights, params.compatibility)
     if mask is not None:
         state = jnp.where(mask, state, given)
-        state = state if return_logits else softmax(state)
+        state = state if return_logits else _softmax(state)
     bad = filtering.bad_points(lattices[0]) | filtering.bad_points(lattices[1])
     return filtering.from_planes(filtering.spoil(state, bad), logits), lattices[
         0

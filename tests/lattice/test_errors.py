@@ -120,10 +120,13 @@ LAYOUT = {
 }
 PIXELS, SUMS = [z(1, 1, 3, 4), z(1, 1, 3, 4), z(4)], z(2, 1, 3, 4)
 WINDOW = {f"{name}_{axis}": 0 for name in ("radius", "margin") for axis in "zyx"}
+UPDATE = {"by_mass": 1, "softmax": 1}
 TARGETS = {
     "build": ([*CLOUD, z(6, dtype=bool)], [*STRUCTURE, z(6, dtype=bool)], LAYOUT),
     "filter_fwd": ([*CLOUD, *STRUCTURE, VALUES], [VALUES, TABLE], LAYOUT),
     "filter_bwd": ([*CLOUD, *STRUCTURE, VALUES, TABLE, VALUES], [*CLOUD, VALUES], LAYOUT),
+    "update_fwd": ([*[VALUES] * 3, z(2, 2)], [VALUES], UPDATE),
+    "update_bwd": ([*[VALUES] * 3, z(2, 2), VALUES], [*[VALUES] * 3, z(1, 2, 2)], UPDATE),
     "window_fwd": (PIXELS, [SUMS], WINDOW),
     "window_bwd": ([*PIXELS, SUMS], [z(1, 7), *PIXELS[:2]], WINDOW),
 }
@@ -137,7 +140,7 @@ def test_handlers_refuse_damaged_calls(name):
     call_target(target, inputs, outputs | SCRATCH, **attributes)
     calls = [(*sides, attributes) for sides in damaged_calls(inputs, outputs | SCRATCH)]
     calls += [(inputs, outputs | SCRATCH, attributes | {key: 2**31}) for key in attributes]
-    calls += [] if "window" in name else [(inputs, outputs, attributes)]
+    calls += [(inputs, outputs, attributes)] if attributes is LAYOUT else []
     for wrong_inputs, wrong_outputs, wrong_attributes in calls:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=target):
             call_target(target, wrong_inputs, wrong_outputs, **wrong_attributes)

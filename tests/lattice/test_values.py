@@ -10,6 +10,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 import jaxops
+from jaxops.lattice import crf
 from tests.helpers import DTYPES, TOLERANCE, assert_close, floats
 from tests.lattice import cases
 
@@ -100,6 +101,14 @@ def test_crf_options(classes, normalization, return_logits):
             **weights,
         )
     )
+
+
+@pytest.mark.parametrize("classes", [2, 7, 26])
+def test_a_crf_that_runs_its_filters_again_for_the_gradient(monkeypatch, classes):
+    monkeypatch.setattr(crf, "_MOST_SAVED_BYTES", 0)
+    case = cases.crf((2, 11, 13, classes))
+    del case.arrays["compatibility"]
+    check(case)
 
 
 @pytest.mark.parametrize("return_logits", [False, True])

@@ -35,26 +35,20 @@ void walk_tile(const Lattice& lattice, int64_t item, int tile, const OnEntry& on
   }
 }
 
-// The real points of a tile, and the vertex of each entry.
-template <typename Real, typename D>
-struct Unsorted {
-  int count = 0, vertices[(D::kMost + 1) * kTilePoints<D>];
-  Point points[kTilePoints<D>];
-  typename Features<Real, D>::Values unscaled[kTilePoints<D>];
-
-  Unsorted(const Lattice& lattice, const Features<Real, D>& features, int64_t item, int number) {
-    std::fill_n(vertices, lattice.entries, kMasked);
-    walk_tile(
-        lattice, item, number, [&](int entry, int vertex) { vertices[entry] = vertex; },
-        [](int) {});
-    const Tile<D> tile(lattice.cloud, number);
-    for (int place = 0; place < kTilePoints<D>; ++place) {
-      points[count] = tile.point(place);
-      unscaled[count] = features.unscaled(tile, points[count]);
-      count += points[count].is_real;
-    }
+// Calls body(point, unscaled features, vertices) for the real points of a tile.
+template <typename Real, typename D, typename Body>
+void over_points(const Lattice& lattice, const Features<Real, D>& features, int64_t item,
+                 int number, const Body& body) {
+  int vertices[(D::kMost + 1) * kTilePoints<D>];
+  std::fill_n(vertices, lattice.entries, kMasked);
+  walk_tile(
+      lattice, item, number, [&](int entry, int vertex) { vertices[entry] = vertex; }, [](int) {});
+  const Tile<D> tile(lattice.cloud, number);
+  for (int place = 0; place < kTilePoints<D>; ++place) {
+    const Point point = tile.point(place);
+    if (point.is_real) body(point, features.unscaled(tile, point), vertices + place);
   }
-};
+}
 
 // A task owns some packs, or else some of the vertices, and goes through the tiles that have them.
 template <typename Real, typename D, int kWidth>
@@ -85,9 +79,9 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
       for (int k = 0; k < features.dims.corners(); ++k) weights[k * kPoints + place] = corners[k];
     }
     for (int pack = first_pack; pack < end_pack; ++pack) {
-      const Planes<Real, kWidth> planes(p, values, item, pack);
+      const Planes<Real, kWidth> planes(p, values, item);
       Row rows[kPoints], sum = {}, *const table = p.pack<Row>(tables, item, pack);
-      for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place]);
+      for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place], pack);
       walk_tile(
           p.lattice, item, tile,
           [&](int entry, int) { sum.add(weights[entry], rows[entry % kPoints]); },
@@ -100,47 +94,32 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
 }
 
 template <typename Real, typename D, int kWidth>
-void slice_tile(const Filtering& p, const Features<Real, D>& features, int64_t item, int number) {
-  const Unsorted<Real, D> tile(p.lattice, features, item, number);
-  for (int pack = 0; pack < p.packs; ++pack) {
-    const Slicer<Real, D, kWidth> slicer(p, features, item, pack);
-    const Planes<Real, kWidth> out(p, p.out, item, pack);
-    for (int i = 0; i < tile.count; ++i) {
-      out.store(tile.points[i], slicer.slice(tile.points[i], tile.unscaled[i],
-                                             tile.vertices + tile.points[i].place));
-    }
-  }
+void slice_tile(const Filtering& p, const Features<Real, D>& features, int64_t item, int tile) {
+  const Slicer<Real, D, kWidth> slicer(p, features, item, {0, p.packs});
+  over_points(p.lattice, features, item, tile,
+              [&](const Point& point, const auto& unscaled, const int* vertices) {
+                slicer.slice(point, unscaled, vertices);
+              });
 }
 
 // Adds to `d_scales`.
 template <typename Real, typename D, int kWidth>
-void push_tile_back(const Filtering& p, const Batched& d_tables, const Stretches<Real>& stretches,
-                    int64_t item, int number, double* d_scales) {
+void push_tile_back(const Filtering& p, const Stretches<Real>& stretches, int64_t item, int tile,
+                    double* d_scales) {
   const Cloud& cloud = p.lattice.cloud;
   const Features<Real, D> features(cloud, stretches, item);
-  const Unsorted<Real, D> tile(p.lattice, features, item, number);
-  typename Features<Real, D>::Values totals[kTilePoints<D>] = {}, part;
-  for (int pack = 0; pack < p.packs; ++pack) {
-    const Slicer<Real, D, kWidth> slicer(p, features, item, pack);
-    const Planes<Real, kWidth> d_out(p, p.d_out, item, pack), d_values(p, p.d_values, item, pack);
-    const Rows<Channels<Real, kWidth>> d_table(p, d_tables, item, pack, p.lattice.size(item));
-    for (int i = 0; i < tile.count; ++i) {
-      const Point& point = tile.points[i];
-      d_values.store(
-          point, slicer.push_back(point, tile.unscaled[i], tile.vertices + point.place, d_table,
-                                  d_out.load(point), p.d_colour || p.d_scales, stretches, part));
-      for (int j = 0; j < features.dims.count(); ++j) totals[i].at[j] += part.at[j];
-    }
-  }
-  for (int i = 0; i < tile.count; ++i) {
-    for (int j = 0; j < features.dims.count(); ++j) {
-      d_scales[j] += chained(totals[i].at[j], tile.unscaled[i].at[j]);
-      if (!p.d_colour || !cloud.is_colour(j)) continue;
-      p.d_colour.own_item<Real>(
-          item)[tile.points[i].index * cloud.colours + j - cloud.first_colour] =
-          chained(totals[i].at[j], features.scale(j));
-    }
-  }
+  const Slicer<Real, D, kWidth> slicer(p, features, item, {0, p.packs});
+  over_points(
+      p.lattice, features, item, tile,
+      [&](const Point& point, const auto& unscaled, const int* vertices) {
+        const auto d_features = slicer.push_back(point, unscaled, vertices, stretches);
+        for (int j = 0; j < features.dims.count(); ++j) {
+          d_scales[j] += chained(d_features.at[j], unscaled.at[j]);
+          if (!p.d_colour || !cloud.is_colour(j)) continue;
+          p.d_colour.own_item<Real>(item)[point.index * cloud.colours + j - cloud.first_colour] =
+              chained(d_features.at[j], features.scale(j));
+        }
+      });
 }
 
 }  // namespace
@@ -154,18 +133,15 @@ void clear(const Device& device, const Filtering& p, const Batched& table) {
   });
 }
 
-void blur(const Device& device, const Filtering& p, int axis, const Batched& from,
+void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched& from,
           const Batched& to) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
     over_vertices(device, p, [&](int64_t pack, int begin, int end, int size) {
       const int64_t first = pack * p.lattice.capacity;
-      const int* const pairs = p.lattice.neighbours.item<const int>(pack / p.packs) +
-                               int64_t{2} * axis * p.lattice.capacity;
-      for (int64_t v = begin; v < end; ++v) {
-        to.own_item<Row>(0)[first + v] =
-            blurred(from.own_item<const Row>(0) + first, v, pairs[2 * v], pairs[2 * v + 1], size);
-      }
+      const Blur<Row> pass(p, axes, pack / p.packs, from.own_item<const Row>(0) + first, size);
+      for (int vertex = begin; vertex < end; ++vertex)
+        to.own_item<Row>(0)[first + vertex] = pass(vertex);
     });
   });
 }
@@ -202,7 +178,7 @@ void slice(const Device& device, const Filtering& p) {
   });
 }
 
-void slice_backward(const Device& device, const Filtering& p, const Batched& d_table, Call& call) {
+void slice_backward(const Device& device, const Filtering& p, Call& call) {
   constexpr int64_t kMostParts = 256;  // also in jaxops/lattice/calls.py
   const Cloud& cloud = p.lattice.cloud;
   const int64_t stretch = ceil_div(cloud.tiling.tiles, kMostParts),
@@ -216,7 +192,7 @@ void slice_backward(const Device& device, const Filtering& p, const Batched& d_t
                        double own[kMaxDims] = {};
                        for (int tile = begin; tile < end; ++tile) {
                          push_tile_back<Real, decltype(dims), decltype(width)::value>(
-                             p, d_table, stretches, item, tile, own);
+                             p, stretches, item, tile, own);
                        }
                        for (int j = 0; j < cloud.dims; ++j)
                          sums[(item * cloud.dims + j) * parts + begin / stretch] = own[j];

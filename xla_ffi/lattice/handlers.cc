@@ -3,6 +3,7 @@
 
 #include "common/handler.h"
 #include "lattice/problem.h"
+#include "lattice/update.h"
 #include "lattice/window.h"
 
 namespace jaxops::lattice {
@@ -96,13 +97,13 @@ class LatticeCall {
     p.d_out = call_.operand(9, "cotangent").view(dtype_, planes(p));
     p.d_colour = d_colours.optional_view(dtype_, {cloud.tiling.points, cloud.colours});
     p.d_scales = d_scales.optional_view(dtype_, {cloud.dims});
-    p.d_values = call_.result(2, "d_values").optional_view(dtype_, planes(p));
+    p.out = call_.result(2, "d_values").optional_view(dtype_, planes(p));
     if (call_.items() == 0) return;
     if (p.packs > 1) device.zero(p.d_colour.data, d_colours.bytes());
     device.zero(p.d_scales.data, d_scales.bytes());
-    const Batched d_table = scratch_table(p);
-    spread(device, p, p.d_out, d_table, true);
-    slice_backward(device, p, d_table, call_);
+    p.d_table = scratch_table(p);
+    spread(device, p, p.d_out, p.d_table, true);
+    slice_backward(device, p, call_);
   }
 
  private:
@@ -165,11 +166,16 @@ class LatticeCall {
               bool reversed) {
     const int dims = lattice_.cloud.dims;
     Batched from = table, to = scratch_table(p);
-    if (dims % 2 == 0) std::swap(from, to);
+    // Two axes a pass save launches but cost loads, which pays while the lattice is small.
+    const int per_pass = call_.items() * lattice_.cloud.tiling.points <= 1 << 22 ? 2 : 1;
+    if (ceil_div(dims + 1, per_pass) % 2 == 1) std::swap(from, to);
     clear(device, p, from);
     splat(device, p, values, from);
-    for (int step = 0; step <= dims; ++step, std::swap(from, to))
-      blur(device, p, reversed ? dims - step : step, from, to);
+    const auto axis = [&](int step) {
+      return step > dims ? kNoAxis : reversed ? dims - step : step;
+    };
+    for (int step = 0; step <= dims; step += per_pass, std::swap(from, to))
+      blur(device, p, {axis(step), per_pass == 2 ? axis(step + 1) : kNoAxis}, from, to);
   }
 
   Call& call_;
@@ -180,6 +186,48 @@ class LatticeCall {
 void build_lattice(const Device& device, Call& call) { LatticeCall(call).build(device); }
 void filter_fwd(const Device& device, Call& call) { LatticeCall(call).filter(device); }
 void filter_bwd(const Device& device, Call& call) { LatticeCall(call).filter_backward(device); }
+
+// Operands 0 to 3: logits?, and either none or all of the two filters and their weights.
+Update read_update(const Call& call, const Buffer& out) {
+  const Shape shape = out.item_shape(2);
+  const DType dtype = real_dtype(out);
+  const Buffer weights = call.operand(3, "weights");
+  Update p{};
+  p.items = call.items();
+  p.classes = bounded("the number of classes", shape[0], kMaxChannels);
+  p.points = bounded("the number of points", shape[1], 1 << 30);
+  p.parts = ceil_div(p.points, std::max(32, 256 / p.classes / 32 * 32));  // unless sums fix it
+  p.by_mass = call.attribute("by_mass", 0, 1);
+  p.softmax = call.attribute("softmax", 0, 1);
+  p.logits = call.operand(0, "logits").optional_view(dtype, shape);
+  for (int l = 0; l < 2 && weights; ++l)
+    p.filtered[l] = call.operand(1 + l, "a filter").view(dtype, shape);
+  p.weights = weights.optional_view(dtype, {2, p.classes});
+  p.out = out.view(dtype, shape);
+  return p;
+}
+
+void update_fwd(const Device& device, Call& call) {
+  call.expect_slots(4, 1);
+  Update p = read_update(call, call.result(0, "out"));
+  if (p.items > 0) update(device, p);
+}
+
+// Operand 4: the cotangent. -> (d_logits?, and if there are weights, the other three gradients)
+void update_bwd(const Device& device, Call& call) {
+  const bool weighted = bool(call.operand(3, "weights"));
+  call.expect_slots(5, weighted ? 4 : 1);
+  const Buffer cotangent = call.operand(4, "cotangent"), d_weights = call.result(3, "d_weights");
+  Update p = read_update(call, cotangent);
+  const Shape shape = cotangent.item_shape(2);
+  p.d_logits = call.result(0, "d_logits").optional_view(cotangent.dtype(), shape);
+  if (weighted) p.parts = bounded("the number of parts", d_weights.item_shape(3)[0], 1 << 24);
+  for (int l = 0; l < 2 && weighted; ++l)
+    p.d_filtered[l] = call.result(1 + l, "a filter's gradient").view(cotangent.dtype(), shape);
+  p.d_weights = d_weights.optional_view(cotangent.dtype(), {p.parts, 2, p.classes});
+  device.zero(p.d_weights.data, d_weights.bytes());
+  if (p.items > 0) update_backward(device, p);
+}
 
 Shape planes(const Window& p, int64_t count) {
   return {count, p.extent[0], p.extent[1], p.extent[2]};
@@ -232,6 +280,8 @@ void window_bwd(const Device& device, Call& call) {
 JAXOPS_TARGET("jaxops_lattice_build_v1", build_lattice);
 JAXOPS_TARGET("jaxops_lattice_filter_fwd_v1", filter_fwd);
 JAXOPS_TARGET("jaxops_lattice_filter_bwd_v1", filter_bwd);
+JAXOPS_TARGET("jaxops_lattice_update_fwd_v1", update_fwd);
+JAXOPS_TARGET("jaxops_lattice_update_bwd_v1", update_bwd);
 JAXOPS_TARGET("jaxops_lattice_window_fwd_v1", window_fwd);
 JAXOPS_TARGET("jaxops_lattice_window_bwd_v1", window_bwd);
 

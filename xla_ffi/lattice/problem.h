@@ -50,9 +50,10 @@ struct Filtering {
   int channels, width, packs;
   double alpha;
   Batched values, table;  // the table is the values' splat, blurred
-  Batched out;            // forward
+  Batched out;            // the filter; backward, the values' gradient
   // Backward. Any gradient may be absent; those of the features have been zeroed if they are sums.
-  Batched d_out, d_values, d_colour, d_scales;
+  Batched d_out, d_table;  // the cotangent, and its splat, blurred in reverse
+  Batched d_colour, d_scales;
 
   template <typename Row>
   JAXOPS_HD Row* pack(const Batched& table, int64_t item, int index) const {
@@ -60,14 +61,19 @@ struct Filtering {
   }
 };
 
+// A pass blurs along one axis, or two.
+constexpr int kNoAxis = -1;
+struct BlurAxes {
+  int first, second;
+};
+
 // None is called without points, nor the filters' without channels.
 void build(const Device& device, const Building& p);
 void clear(const Device& device, const Filtering& p, const Batched& table);
 void splat(const Device& device, const Filtering& p, const Batched& values, const Batched& table);
-void blur(const Device& device, const Filtering& p, int axis, const Batched& from,
+void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched& from,
           const Batched& to);
 void slice(const Device& device, const Filtering& p);
-// `d_table` is the cotangent's splat, blurred in reverse.
-void slice_backward(const Device& device, const Filtering& p, const Batched& d_table, Call& call);
+void slice_backward(const Device& device, const Filtering& p, Call& call);
 
 }  // namespace jaxops::lattice

@@ -88,8 +88,9 @@ class Simplex {
   }
 
   JAXOPS_HD void weigh(Corners& weights) const {
+    weights[0] = remainder_[0];
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims_.corners(); ++j) {
+    for (int j = 1; j < dims_.corners(); ++j) {
       Real next = remainder_[j];
       JAXOPS_UNROLLED_IF_KNOWN
       for (int i = 0; i < j; ++i) {
@@ -118,9 +119,11 @@ class Simplex {
     }
   }
 
+  JAXOPS_HD bool is_raised(int j, int corner) const { return rank_[j] <= corner; }
+
   // Only for features within kMaxFeature.
   JAXOPS_HD Key<D> key(int corner) const {
-    const auto number = [&](int j) { return static_cast<int>(whole_[j]) + (rank_[j] <= corner); };
+    const auto number = [&](int j) { return static_cast<int>(whole_[j]) + is_raised(j, corner); };
     Key<D> key;
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims_.count(); ++j) key.at[j] = number(j) - number(dims_.count());
@@ -131,10 +134,11 @@ class Simplex {
   JAXOPS_HD void push_back(const Corners& d_weights, const Stretches<Real>& stretches,
                            Real* d_features) const {
     const auto by_coordinate = [&](int j) {
+      // Given `==`, the compiler would index the weights, and so move them out of registers.
       Real slope = d_weights[0] - d_weights[dims_.count()];
       JAXOPS_UNROLLED_IF_KNOWN
       for (int k = 1; k < dims_.corners(); ++k)
-        slope = rank_[j] == k ? d_weights[k] - d_weights[k - 1] : slope;
+        slope = rank_[j] >= k ? d_weights[k] - d_weights[k - 1] : slope;
       return slope;
     };
     Real sum = by_coordinate(0);

@@ -19,6 +19,12 @@ struct alignas(sizeof(Real) * kWidth) Channels {
     for (int c = 0; c < kWidth; ++c) sum += at[c] * other.at[c];
     return sum;
   }
+  JAXOPS_HD bool any() const {
+    bool found = false;
+    JAXOPS_UNROLLED
+    for (int c = 0; c < kWidth; ++c) found |= at[c] != 0;
+    return found;
+  }
   static JAXOPS_HD Channels all(Real value) {
     Channels channels;
     JAXOPS_UNROLLED
@@ -27,52 +33,67 @@ struct alignas(sizeof(Real) * kWidth) Channels {
   }
 };
 
-// One pack of an item's planar values.
+// An item's planar values.
 template <typename Real, int kWidth>
 class Planes {
  public:
-  JAXOPS_HD Planes(const Filtering& p, const Batched& buffer, int64_t item, int pack)
-      : channels_(buffer ? p.channels - pack * kWidth : 0) {
-    Real* const first = buffer.item<Real>(item);
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) {
-      planes_[c] = opaque(
-          first + (c < channels_ ? int64_t{pack * kWidth + c} * p.lattice.cloud.tiling.points : 0));
-    }
-  }
+  using Row = Channels<Real, kWidth>;
 
-  JAXOPS_HD Channels<Real, kWidth> load(const Point& point) const {
-    Channels<Real, kWidth> values;
+  JAXOPS_HD Planes(const Filtering& p, const Batched& buffer, int64_t item)
+      : channels_(buffer ? p.channels : 0),
+        points_(p.lattice.cloud.tiling.points),
+        first_(opaque(buffer.item<Real>(item))) {}
+
+  JAXOPS_HD Row load(const Point& point, int pack) const {
+    Row values;
     JAXOPS_UNROLLED
     for (int c = 0; c < kWidth; ++c)
-      values.at[c] = c < channels_ ? read_only(planes_[c] + point.index) : 0;
+      values.at[c] = has(pack, c) ? read_only(address(point, pack, c)) : 0;
     return values;
   }
 
-  JAXOPS_HD void store(const Point& point, const Channels<Real, kWidth>& values) const {
+  JAXOPS_HD void store(const Point& point, int pack, const Row& values) const {
     JAXOPS_UNROLLED
     for (int c = 0; c < kWidth; ++c) {
-      if (c < channels_ && point.is_real) planes_[c][point.index] = values.at[c];
+      if (has(pack, c) && point.is_real) *address(point, pack, c) = values.at[c];
     }
   }
 
+  // Starts to fetch what `load` will read.
+  JAXOPS_HD void expect([[maybe_unused]] const Point& point, [[maybe_unused]] int pack) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) {
+      if (has(pack, c)) prefetch(address(point, pack, c));
+    }
+#endif
+  }
+
  private:
+  JAXOPS_HD bool has(int pack, int c) const { return pack * kWidth + c < channels_; }
+  JAXOPS_HD Real* address(const Point& point, int pack, int c) const {
+    return first_ + (uint64_t{unsigned(pack * kWidth + c)} * points_ + point.index);
+  }
+
   const int channels_;
-  Real* planes_[kWidth];
+  const unsigned points_;
+  Real* const first_;
 };
 
-// One pack of an item's table, for reading. Any vertex is safe to ask for.
+// An item's table, for reading. Any vertex is safe to ask for.
 template <typename Row>
 class Rows {
  public:
   // An item with no vertices has no row that was written, so it reads some other bytes.
-  JAXOPS_HD Rows(const Filtering& p, const Batched& table, int64_t item, int pack, int size)
+  JAXOPS_HD Rows(const Filtering& p, const Batched& table, int64_t item, int size)
       : last_(std::max(size - 1, 0)),
-        rows_(opaque(size > 0 ? p.pack<const Row>(table, item, pack)
+        stride_(size > 0 ? p.lattice.capacity : 0),
+        rows_(opaque(size > 0 ? table.item<const Row>(item)
                               : reinterpret_cast<const Row*>(p.lattice.order.data))) {}
 
-  JAXOPS_HD Row operator[](int vertex) const {
-    const Row* const row = rows_ + std::min<unsigned>(vertex, last_);
+  JAXOPS_HD Row operator()(int pack, int vertex) const {
+    const Row* const row =
+        rows_ + uint64_t{unsigned(pack)} * stride_ + std::min<unsigned>(vertex, last_);
 #ifdef __CUDA_ARCH__
     return bit_cast<Row>(__ldg(reinterpret_cast<const PackBits<char, sizeof(Row)>*>(row)));
 #else
@@ -81,10 +102,16 @@ class Rows {
   }
 
  private:
-  const unsigned last_;
+  const unsigned last_, stride_;
   const Row* const rows_;
 };
 
+struct PackRange {
+  int begin, end;
+};
+
+// Slices some packs of an item. A point's `vertices` are kTilePoints apart.
+//
 // A masked point gives 0, and one that is too far its own value. One that is not finite, or is in
 // an item that overflowed, gives 1: the caller puts the NaN there, at the very end, so that a
 // cotangent of 0 can mask it.
@@ -94,71 +121,103 @@ class Slicer {
   using Row = Channels<Real, kWidth>;
   using Values = typename Features<Real, D>::Values;
 
-  JAXOPS_HD Slicer(const Filtering& p, const Features<Real, D>& features, int64_t item, int pack)
+  JAXOPS_HD Slicer(const Filtering& p, const Features<Real, D>& features, int64_t item,
+                   PackRange packs)
       : features_(features),
+        packs_(kIsOnePack ? PackRange{0, 1} : packs),
         size_(p.lattice.size(item)),
         alpha_(p.alpha),
-        values_(p, p.values, item, pack),
-        table_(p, p.table, item, pack, size_) {}
+        with_features_(p.d_colour || p.d_scales),
+        values_(p, p.values, item),
+        out_(p, p.out, item),
+        d_out_(p, p.d_out, item),
+        table_(p, p.table, item, size_),
+        d_table_(p, p.d_table, item, size_) {}
 
-  // `vertices` has the point's, kTilePoints apart.
-  JAXOPS_HD Row slice(const Point& point, const Values& unscaled, const int* vertices) const {
-    Row sum = {};
-    typename Simplex<Real, D>::Corners weights;
-    features_.simplex(unscaled).weigh(weights);
-    JAXOPS_UNROLLED_IF_KNOWN
-    for (int k = 0; k < features_.dims.corners(); ++k)
-      sum.add(weights[k], table_[vertices[k * kTilePoints<D>]]);
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) sum.at[c] *= alpha_;
-    const int absent = absence(vertices);
-    if (__builtin_expect(!absent, true)) return sum;
-    return absent == kTooFar ? values_.load(point) : Row::all(absent != kMasked);
+  JAXOPS_HD void slice(const Point& point, const Values& unscaled, const int* vertices) const {
+    const Corners corners(*this, features_.simplex(unscaled), vertices);
+    JAXOPS_ROLLED
+    for (int pack = packs_.begin; pack < packs_.end; ++pack) {
+      Row sum = {};
+      JAXOPS_UNROLLED_IF_KNOWN
+      for (int k = 0; k < features_.dims.corners(); ++k)
+        sum.add(corners.weights[k], table_(pack, corners.vertices[k]));
+      if (__builtin_expect(corners.absence, false)) {
+        sum = corners.absence == kTooFar ? values_.load(point, pack)
+                                         : Row::all(corners.absence != kMasked);
+      }
+      out_.store(point, pack, sum);
+    }
   }
 
-  // Returns the gradient of the point's values, and if `with_features`, gives that of its features.
-  JAXOPS_HD Row push_back(const Point& point, const Values& unscaled, const int* vertices,
-                          const Rows<Row>& d_table, const Row& cotangent, bool with_features,
-                          const Stretches<Real>& stretches, Values& d_features) const {
+  // Starts to fetch what `push_back` will read first.
+  JAXOPS_HD void expect(const Point& point) const { expect(point, packs_.begin); }
+
+  // Writes the gradient of the point's values, and returns that of its features.
+  JAXOPS_HD Values push_back(const Point& point, const Values& unscaled, const int* vertices,
+                             const Stretches<Real>& stretches) const {
     const D dims = features_.dims;
-    const Row own = with_features ? values_.load(point) : Row{};
     Simplex<Real, D> simplex = features_.simplex(unscaled);
-    typename Simplex<Real, D>::Corners weights, d_weights;
-    simplex.weigh(weights);
-    Row sum = {};
-    JAXOPS_UNROLLED_IF_KNOWN
-    for (int k = 0; k < dims.corners(); ++k) {
-      const Row back = d_table[vertices[k * kTilePoints<D>]];
-      sum.add(alpha_ * weights[k], back);
-      d_weights[k] =
-          with_features
-              ? alpha_ * (own.dot(back) + cotangent.dot(table_[vertices[k * kTilePoints<D>]]))
-              : 0;
+    const Corners corners(*this, simplex, vertices);
+    typename Simplex<Real, D>::Corners d_weights = {};
+    bool spoilt = false;
+    JAXOPS_ROLLED
+    for (int pack = packs_.begin; pack < packs_.end; ++pack) {
+      const Row cotangent = d_out_.load(point, pack),
+                own = with_features_ ? values_.load(point, pack) : Row{};
+      if (pack + 1 < packs_.end) expect(point, pack + 1);
+      Row sum = {};
+      JAXOPS_UNROLLED_IF_KNOWN
+      for (int k = 0; k < dims.corners(); ++k) {
+        const Row back = d_table_(pack, corners.vertices[k]);
+        sum.add(corners.weights[k], back);
+        if (with_features_)
+          d_weights[k] += own.dot(back) + cotangent.dot(table_(pack, corners.vertices[k]));
+      }
+      if (__builtin_expect(corners.absence, false)) {
+        const bool spoils = corners.absence < kTooFar && cotangent.any();
+        sum = corners.absence == kTooFar ? cotangent : Row::all(spoils ? kNaN<Real> : 0);
+        spoilt |= spoils;
+      }
+      out_.store(point, pack, sum);
     }
+    Values d_features;
     simplex.rank();
     simplex.push_back(d_weights, stretches, d_features.at);
-    const int absent = absence(vertices);
-    if (__builtin_expect(!absent, true)) return sum;
-
-    bool spoilt = false;
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) spoilt |= absent < kTooFar && cotangent.at[c] != 0;
-    const Real blank = spoilt ? kNaN<Real> : 0;
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims.count(); ++j) d_features.at[j] = blank;
-    return absent == kTooFar ? cotangent : Row::all(blank);
+    for (int j = 0; j < dims.count(); ++j)
+      d_features.at[j] = !corners.absence ? alpha_ * d_features.at[j] : spoilt ? kNaN<Real> : 0;
+    return d_features;
   }
 
  private:
-  JAXOPS_HD int absence(const int* vertices) const {
-    return size_ < 0 ? kNotFinite : std::min(vertices[0], 0);
+  static constexpr bool kIsOnePack = sizeof(Row) < 16;
+
+  struct Corners {
+    typename Simplex<Real, D>::Corners weights;
+    int vertices[D::kMost + 1], absence;
+
+    JAXOPS_HD Corners(const Slicer& slicer, const Simplex<Real, D>& simplex, const int* found)
+        : absence(slicer.size_ < 0 ? kNotFinite : std::min(found[0], 0)) {
+      simplex.weigh(weights);
+      JAXOPS_UNROLLED_IF_KNOWN
+      for (int k = 0; k < slicer.features_.dims.corners(); ++k)
+        weights[k] *= slicer.alpha_, vertices[k] = found[k * kTilePoints<D>];
+    }
+  };
+
+  JAXOPS_HD void expect(const Point& point, int pack) const {
+    d_out_.expect(point, pack);
+    if (with_features_) values_.expect(point, pack);
   }
 
   const Features<Real, D>& features_;
+  const PackRange packs_;
   const int size_;
   const Real alpha_;
-  const Planes<Real, kWidth> values_;
-  const Rows<Row> table_;
+  const bool with_features_;
+  const Planes<Real, kWidth> values_, out_, d_out_;
+  const Rows<Row> table_, d_table_;
 };
 
 // A gradient times a factor that may be NaN or infinite where the gradient is 0.
@@ -186,14 +245,49 @@ void dispatch_row(const Filtering& p, Body&& body) {
   body(Channels<float, 2>{});
 }
 
-// One vertex after a blur along one axis.
+// One pass of the blur over one pack of an item's table.
 template <typename Row>
-JAXOPS_HD Row blurred(const Row* from, int vertex, int next, int previous, int size) {
-  Row sum = {};
-  sum.add(0.5f, from[vertex]);
-  if (in_range(next, size)) sum.add(0.25f, from[next]);
-  if (in_range(previous, size)) sum.add(0.25f, from[previous]);
-  return sum;
-}
+class Blur {
+ public:
+  JAXOPS_HD Blur(const Filtering& p, BlurAxes axes, int64_t item, const Row* from, int size)
+      : axes_(axes),
+        from_(from),
+        size_(size),
+        capacity_(p.lattice.capacity),
+        pairs_(p.lattice.neighbours.item<const Pair>(item)) {}
+
+  JAXOPS_HD Row operator()(int vertex) const {
+    const auto once = [&](int v) {
+      return along(axes_.first, v, [&](int other) { return from_[other]; });
+    };
+    return axes_.second == kNoAxis ? once(vertex) : along(axes_.second, vertex, once);
+  }
+
+ private:
+  struct alignas(8) Pair {
+    int at[2];
+  };
+
+  // A missing neighbour reads the vertex itself, and drops it, so that no load waits on a branch.
+  template <typename Read>
+  JAXOPS_HD Row along(int axis, int vertex, const Read& read) const {
+    const Pair pair = pairs_[axis * capacity_ + vertex];
+    Row sum = {};
+    sum.add(0.5f, read(vertex));
+    JAXOPS_UNROLLED
+    for (int side = 0; side < 2; ++side) {
+      const bool exists = in_range(pair.at[side], size_);
+      const Row row = read(exists ? pair.at[side] : vertex);
+      if (exists) sum.add(0.25f, row);
+    }
+    return sum;
+  }
+
+  const BlurAxes axes_;
+  const Row* const from_;
+  const int size_;
+  const int64_t capacity_;
+  const Pair* const pairs_;
+};
 
 }  // namespace jaxops::lattice

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kTileThreads)
   if (item >= p.lattice.cloud.items) return;
   const Work work(p, packs, item);
   const Features<Real, D> features(p.lattice.cloud, stretches, item);
-  const Planes<Real, kWidth> planes(p, values, item, work.pack);
+  const Planes<Real, kWidth> planes(p, values, item);
   Row* const sums = dynamic_shared<Row>() + threadIdx.x / kWarpSize * kWarpEntries;
   Row* const rows = dynamic_shared<Row>() + kBlockEntries;
   Real* const weights = reinterpret_cast<Real*>(rows + Work::kPoints);
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int turn = 0; turn < Work::kPointsPerThread; ++turn) {
     const Point point = work.point(turn);
     unscaled[turn] = features.unscaled(work.tile, point);
-    own[turn] = planes.load(point);
+    own[turn] = planes.load(point, work.group);
   }
   auto next = work.load_chunk(0);
   for (int round = 1; round < 3; ++round) {
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTileThreads)
   __syncthreads();
   if (work.size <= 0) return;
 
-  Row* const table = opaque(p.pack<Row>(tables, item, work.pack));
+  Row* const table = opaque(p.pack<Row>(tables, item, work.group));
   const unsigned lane = threadIdx.x % kWarpSize,
                  warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   JAXOPS_ROLLED
@@ -104,7 +104,7 @@ void splat(const Device& device, const Filtering& p, const Batched& values, cons
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     using Real = decltype(real);
     using D = decltype(dims);
-    launch_on_tiles(device, splat_kernel<Real, D, decltype(width)::value>, p,
+    launch_on_tiles(device, splat_kernel<Real, D, decltype(width)::value>, p, p.packs,
                     ((kBlockEntries + kTilePoints<D>)*p.width + p.lattice.entries) * sizeof(Real),
                     Stretches<Real>(), values, table);
   });

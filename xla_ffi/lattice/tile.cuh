@@ -1,4 +1,4 @@
-// What the filter's kernels share: a block takes one tile, for one pack of channels.
+// What the filter's kernels share: a block takes one tile, for one group of packs of channels.
 #pragma once
 
 #include "common/warp.cuh"
@@ -35,16 +35,16 @@ struct TileWork {
     uint16_t start;
   };
 
-  int number, pack, size;
+  int number, group, size;
   D dims;
   Tile<D> tile;
   const uint4* order;
   const uint16_t* starts;
   const int* vertices;
 
-  __device__ TileWork(const Filtering& p, Divisor packs, int64_t item)
+  __device__ TileWork(const Filtering& p, Divisor groups, int64_t item)
       : number(blockIdx.x),
-        pack(packs.take(number)),
+        group(groups.take(number)),
         size(p.lattice.size(item)),
         dims{p.lattice.cloud.dims},
         tile(p.lattice.cloud, number) {
@@ -102,10 +102,11 @@ struct TileWork {
 
 template <typename... Parameters, typename... Arguments>
 void launch_on_tiles(const Device& device, void (*kernel)(Filtering, Divisor, Parameters...),
-                     const Filtering& p, size_t shared_bytes, const Arguments&... arguments) {
+                     const Filtering& p, int groups, size_t shared_bytes,
+                     const Arguments&... arguments) {
   const Cloud& cloud = p.lattice.cloud;
-  launch(device, kernel, item_grid(int64_t{cloud.tiling.tiles} * p.packs, cloud.items),
-         kTileThreads, shared_bytes, p, Divisor(p.packs), arguments...);
+  launch(device, kernel, item_grid(int64_t{cloud.tiling.tiles} * groups, cloud.items), kTileThreads,
+         shared_bytes, p, Divisor(groups), arguments...);
 }
 
 }  // namespace jaxops::lattice

@@ -1,0 +1,1 @@
+#include "lattice/update.inl"
