@@ -51,7 +51,7 @@ class Compiled:
         if pass_ == "fwd+bwd":
             function = with_gradients
         if pass_ == "fwd+bwd" and not contender.squared:
-            y = jax.eval_shape(function, contender.arrays)
+            y = jax.eval_shape(contender.function, contender.arrays)
             self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
         self.executable = (
             jax.jit(function).lower(*self.arguments).compile(contender.compiler_options)

@@ -264,6 +264,9 @@ def test_an_export_keeps_its_gradient(case):
     assert_close(with_gradients(restored.call)(case.arrays), plain(case))
 
 
-def test_other_platforms_are_sent_to_the_reference(case):
-    with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{case.op}"):
+@pytest.mark.parametrize("name", CASES)
+def test_other_platforms_are_sent_to_the_reference(name):
+    case = CASES[name]
+    op = name if name in jaxops.__all__ else case.op
+    with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{op}"):
         jax.jit(case.function()).trace(case.arrays).lower(lowering_platforms=("tpu",))

@@ -130,6 +130,14 @@ def batchwise(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_sharding)(*arrays)
 
 
+def whole_items(array: jax.Array) -> jax.Array:
+    """Gathers all axes but the batch on an Explicit mesh, which refuses to reshape or cut them."""
+    spec = (sharding := jax.typeof(array).sharding).spec
+    return (
+        jax.reshard(array, sharding.update(spec=PartitionSpec(spec[0]))) if any(spec[1:]) else array
+    )
+
+
 def _present(slots: Sequence[Any]) -> list[Any]:
     return [value for value in slots if value is not None]
 

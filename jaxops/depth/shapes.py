@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
-from jaxops._core.primitive import Shape
+from jaxops._core.primitive import Shape, whole_items
 
 MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection")
@@ -137,7 +137,7 @@ def check_warp(
     pose = checks.float_array(op, "pose", pose)
     if pose.shape not in ((batch, 4, 4), (batch, 3, 4)):
         checks.refuse_shape(op, "pose", f"({batch}, 4, 4) or ({batch}, 3, 4)", pose.shape)
-    matrices = [pose[:, :3]]
+    matrices = [whole_items(pose)[:, :3]]
     source_intrinsics = intrinsics if source_intrinsics is None else source_intrinsics
     for name, given in (("intrinsics", intrinsics), ("source_intrinsics", source_intrinsics)):
         matrices.append(matrix := checks.float_array(op, name, given))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
-from jaxops._core.primitive import Shape
+from jaxops._core.primitive import Shape, whole_items
 from jaxops.lattice.records import CRFParams, Layout, PermutohedralLattice
 
 MAX_DIMS = 32
@@ -61,7 +61,7 @@ def check_filter(
 ) -> jax.Array:
     """Checks all but an array of features, its mask and its capacity."""
     op = "permutohedral_filter"
-    values = checks.float_array(op, "values", values)
+    values = whole_items(checks.float_array(op, "values", values))
     if isinstance(features, PermutohedralLattice):
         if mask is not None or capacity is not None:
             raise ValueError(
@@ -264,7 +264,7 @@ def is_concrete(value: Any) -> bool:
 
 def _real_array(op: str, name: str, value: Any) -> jax.Array:
     array = checks.array(op, name, value)
-    return array if array.dtype.kind in "iu" else checks.float_array(op, name, array)
+    return whole_items(array if array.dtype.kind in "iu" else checks.float_array(op, name, array))
 
 
 def _parameter(op: str, name: str, value: Any, dtype: Any, *shapes: Shape) -> jax.Array:
@@ -298,7 +298,7 @@ def _check_image(op: str, name: str, array: jax.Array) -> jax.Array:
     if not 3 <= array.ndim <= 5:
         checks.refuse_shape(op, name, "(B, *S, C), with one to three axes in S", array.shape)
     _check_channels(op, name, array)
-    return array
+    return whole_items(array)
 
 
 def _agree_channels_first(one: Shape, other: Shape) -> bool:
@@ -324,7 +324,7 @@ def _check_mask(op: str, mask: Any, shape: Shape) -> jax.Array | None:
     mask = checks.bool_array(op, "mask", mask)
     if mask.shape != shape:
         checks.refuse_shape(op, "mask", str(shape), mask.shape)
-    return mask
+    return whole_items(mask)
 
 
 def _layout(op: str, shape: Shape, dims: int, capacity: Any) -> Layout:
