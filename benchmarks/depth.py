@@ -16,6 +16,9 @@ from examples.joint_depth import losses
 
 Shape = tuple[int, ...]
 
+# Or XLA spends minutes trying its own kernels on the matrix products of `jax.image.resize`.
+_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+
 
 def _sized(usual: Shape, small: Shape, size: Size) -> Shape:
     """RGB images keep their channels."""
@@ -42,7 +45,9 @@ def _problem(
     has_kinks: bool = True,
 ) -> Problem:
     ours, reference = (
-        JaxContender(functools.partial(function, module), arrays, constants)
+        JaxContender(
+            functools.partial(function, module), arrays, constants, compiler_options=_OPTIONS
+        )
         for module in (jaxops, jaxops.reference)
     )
     return Problem(elements, ours, reference, {"PyTorch": peer}, has_kinks=has_kinks)

@@ -63,10 +63,14 @@ class Compiled:
     def measure(self, seconds: float) -> dict[str, Any]:
         memory = self.executable.memory_analysis()
         assert memory is not None
-        return {
+        figures = {
             "wall_ms": wall_ms(self, jax.block_until_ready, seconds),
             "temp_mib": memory.temp_size_in_bytes / 2**20,
         }
+        if jax.default_backend() != "gpu":
+            return figures
+        kernels = self.kernel_ms()
+        return figures | {"device_ms": sum(kernels.values()), "kernels": kernels}
 
     def kernel_ms(self) -> dict[str, float]:
         """Device time by kernel, from CUPTI. It leaves out memsets and copies."""
@@ -144,9 +148,6 @@ def measure(
     elif reference:
         _check(ours, reference, dtype, problem)
     figures = {"jaxops": ours.measure(seconds)}
-    if jax.default_backend() == "gpu":
-        kernels = ours.kernel_ms()
-        figures["jaxops"] |= {"device_ms": sum(kernels.values()), "kernels": kernels}
     if not peers:
         return figures
     if reference:

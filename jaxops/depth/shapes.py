@@ -102,6 +102,9 @@ def check_grid_sample(
         checks.refuse_shape(
             op, "grid", wanted, grid.shape, checks.channels_first("grid") if first else ""
         )
+    if _looks_channels_first(x.shape, grid.shape[:-1]):
+        remedy = f"{checks.channels_first('x')} If it is not, flatten the grid's points."
+        checks.refuse_shape(op, "x", f"channels-last for a grid of {grid.shape}", x.shape, remedy)
     if mode == "bicubic" and axes == 3:
         raise ValueError(f'{op}: mode "bicubic" needs a 2-D image, got x of shape {x.shape}.')
     _check_sides(op, "every axis of x but the first", x.shape[1:])
@@ -197,8 +200,9 @@ def _without_axis_1(shape: Shape) -> Shape:
 
 
 def _looks_channels_first(image: Shape, plane: Shape) -> bool:
-    """A source may have any size, so only one with at most four rows is under suspicion."""
-    return _without_axis_1(image) == plane != image[:3] and image[1] <= 4 < image[3]
+    """An image may have any size, so only one with at most four rows is under suspicion."""
+    static = all(isinstance(size, int) for size in image[1:])
+    return static and _without_axis_1(image) == plane != image[:-1] and image[1] <= 4 < image[-1]
 
 
 def _check_sides(op: str, what: str, sides: Shape) -> None:

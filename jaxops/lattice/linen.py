@@ -10,8 +10,6 @@ from flax import linen as nn
 from jaxops.lattice import layers
 from jaxops.lattice.records import CRFParams
 
-_DEFAULT_PARAMS = CRFParams()
-
 
 def _declare(layer: Any, initial: layers.Parameters) -> layers.Parameters:
     return {
@@ -30,7 +28,7 @@ class DenseCRF(nn.Module):
 
     num_classes: int
     _: dataclasses.KW_ONLY
-    initial_params: CRFParams = _DEFAULT_PARAMS
+    initial_params: CRFParams = CRFParams()
     num_iterations: int = 5
     normalization: str = "row"
     capacity: int | tuple[int | None, int | None] | None = None

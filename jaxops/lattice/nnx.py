@@ -9,8 +9,6 @@ from flax import nnx
 from jaxops.lattice import layers
 from jaxops.lattice.records import CRFParams
 
-_DEFAULT_PARAMS = CRFParams()
-
 
 class _Learnt(nnx.Module):
     def _declare(self, initial: layers.Parameters, dtype: Any) -> None:
@@ -29,7 +27,7 @@ class DenseCRF(_Learnt):
         self,
         num_classes: int,
         *,
-        initial_params: CRFParams = _DEFAULT_PARAMS,
+        initial_params: CRFParams = CRFParams(),
         num_iterations: int = 5,
         normalization: str = "row",
         capacity: int | tuple[int | None, int | None] | None = None,

@@ -17,8 +17,6 @@ import jax.numpy as jnp
 from jaxops.lattice import calls, crf, filtering, shapes
 from jaxops.lattice.records import CRFParams, PermutohedralLattice
 
-_DEFAULT_PARAMS = CRFParams()
-
 
 def permutohedral_lattice(
     features: jax.Array, mask: jax.Array | None = None, *, capacity: int | None = None
@@ -63,7 +61,7 @@ def permutohedral_filter(
 def dense_crf(
     logits: jax.Array,
     image: jax.Array,
-    params: CRFParams = _DEFAULT_PARAMS,
+    params: CRFParams = CRFParams(),
     spacing: Any = None,
     mask: jax.Array | None = None,
     *,
@@ -109,7 +107,7 @@ def dense_crf(
 
 def dense_crf_num_vertices(
     image: jax.Array,
-    params: CRFParams = _DEFAULT_PARAMS,
+    params: CRFParams = CRFParams(),
     spacing: Any = None,
     mask: jax.Array | None = None,
     *,

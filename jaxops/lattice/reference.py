@@ -15,7 +15,6 @@ import numpy as np
 from jaxops.lattice import shapes
 from jaxops.lattice.records import CRFParams, Layout, PermutohedralLattice
 
-_DEFAULT_PARAMS = CRFParams()
 _LAST = np.iinfo(np.int32).max  # a key that sorts after every real one
 
 
@@ -49,7 +48,7 @@ def permutohedral_filter(
 def dense_crf(
     logits: jax.Array,
     image: jax.Array,
-    params: CRFParams = _DEFAULT_PARAMS,
+    params: CRFParams = CRFParams(),
     spacing: Any = None,
     mask: jax.Array | None = None,
     *,
@@ -90,7 +89,7 @@ def dense_crf(
 
 def dense_crf_num_vertices(
     image: jax.Array,
-    params: CRFParams = _DEFAULT_PARAMS,
+    params: CRFParams = CRFParams(),
     spacing: Any = None,
     mask: jax.Array | None = None,
     *,

@@ -41,6 +41,13 @@ def test_more_classes_than_the_labels_dtype_holds():
     assert jaxops.count_invalid_labels(case.arrays["labels"], num_classes=300) == 0
 
 
+@pytest.mark.large
+def test_a_count_beyond_int32_stops_at_its_greatest():
+    count = jax.jit(functools.partial(jaxops.count_invalid_labels, num_classes=1))
+    assert count(jnp.ones((2**16, 2**15 + 1), np.uint8)) == 2**31 - 1
+    assert count(jnp.zeros((2**16, 2**15 + 1), np.uint8).at[-1, -1].set(1)) == 1
+
+
 def test_numpy_int64_labels_do_not_wrap_without_x64():
     labels, logits = np.array([1, 2**32, 2**33, -1]), jnp.zeros((4, 2))
     got = jaxops.cross_entropy(logits, labels, ignore_index=2**33, reduction="none")

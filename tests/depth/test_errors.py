@@ -47,6 +47,7 @@ WRONG = [
     ("cross_entropy", {"invalid_labels": "clip"}, ValueError, "invalid_labels"),
     ("cross_entropy", {"axis_name": "a", "reduction": "none"}, ValueError, "axis_name"),
     ("grid_sample", {"grid": f(2, 2, 4, 5)}, ValueError, FIRST),
+    ("grid_sample", {"x": f(2, 3, 6, 7), "grid": f(2, 6, 7, 2)}, ValueError, FIRST),
     ("grid_sample", {"grid": f(1, 6, 2)}, ValueError, r"grid must be \(2, \.\.\., 2\)"),
     ("grid_sample", {"x": f(4, 5, 3)}, ValueError, "x must be"),
     ("grid_sample", {"x": f(2, 0, 5, 3)}, ValueError, "every axis of x"),

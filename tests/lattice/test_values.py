@@ -139,6 +139,12 @@ def test_exact_windows(shape, colours, window, padding):
     assert_close(case.run(), got, 0)
 
 
+def test_the_cpu_repeats_bit_for_bit_however_its_threads_number_the_vertices():
+    case = cases.crf((1, 90, 95, 2))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(case.run(), case.run(), 0)
+
+
 def test_an_infinite_colour_sigma_gives_a_gaussian_blur():
     x = np.random.default_rng(0).random((1, 12, 13, 1), np.float32)
     y, pull_back = jax.vjp(
