@@ -16,7 +16,11 @@ demo: $(INSTALLED)
 	$(BIN)/python -m examples.denoise $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not large" $(ARGS)
+ifeq ($(JAXOPS_CUDA),1)
+	@# These need most of the GPU's memory, so they run alone. Status 5 says that none was chosen.
+	$(BIN)/python -m pytest -m large $(ARGS) || test $$? = 5
+endif
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
