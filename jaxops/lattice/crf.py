@@ -107,6 +107,5 @@ def infer(
         state = jnp.where(mask, state, given)
         state = state if return_logits else _softmax(state)
     bad = filtering.bad_points(lattices[0]) | filtering.bad_points(lattices[1])
-    return filtering.from_planes(filtering.spoil(state, bad), logits), lattices[
-        0
-    ].overflow | lattices[1].overflow
+    overflow = lattices[0].overflow | lattices[1].overflow
+    return filtering.from_planes(filtering.spoil(state, bad), logits), overflow
