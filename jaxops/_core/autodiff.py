@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._core.primitive import Arrays, vary_alike
 
@@ -34,14 +35,15 @@ def differentiable(
 
     def forward_rule(options: Hashable, *primals: Any) -> tuple[Any, Any]:
         operands = [primal and primal.value for primal in primals]
-        # Residuals must be arrays, so this rides in their tree structure.
-        wanted = [() if primal and primal.perturbed else None for primal in primals]
+        # This rides in the shape of an empty array. The residuals' tree would not do: JAX reuses a
+        # trace of this rule, but with the tree of whichever trace came last.
+        wanted = jnp.zeros((0, *(int(bool(primal and primal.perturbed)) for primal in primals)))
         results = forward(options, *operands)
         return results, (operands, wanted, results[1:] if saves else ())
 
     def backward_rule(options: Hashable, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
         operands, marks, saved = residuals
-        wanted = tuple(mark is not None for mark in marks)
+        wanted = tuple(map(bool, marks.shape[1:]))
         cotangent = cotangent[0] if isinstance(cotangent, tuple) else cotangent
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero) or not any(wanted):
             return (None,) * len(operands)
