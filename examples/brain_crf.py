@@ -66,11 +66,7 @@ def step(crf: jaxops.nnx.DenseCRF, optimizer: Any, patch: Scan) -> None:
 
 
 def refine(crf: jaxops.nnx.DenseCRF, scan: Scan) -> np.ndarray:
-    logits, overflow = nnx.jit(lambda crf, *arrays: crf(*arrays, return_overflow=True))(
-        crf, scan.logits, scan.image
-    )
-    if overflow.any():
-        raise SystemExit("The lattice overflowed: give DenseCRF a larger capacity.")
+    logits = nnx.jit(jaxops.nnx.DenseCRF.__call__)(crf, scan.logits, scan.image)
     return np.asarray(jnp.argmax(logits, -1))
 
 
@@ -119,8 +115,11 @@ def main() -> None:
             *(slice(max(n - crop, 0) // 2, (n + crop) // 2) for n in scored.labels.shape[1:])
         )
 
+    # Training shrinks the sigmas, and so multiplies the vertices. A voxel never needs over five.
+    capacity = 5 * max(scored.labels.size, PATCH**3)
+    initial = jaxops.CRFParams(bilateral_color_sigma=10.0)
     crf = jaxops.nnx.DenseCRF(
-        len(TISSUES), initial_params=jaxops.CRFParams(3.0, 3.0, 5.0, 10.0, 5.0), return_logits=True
+        len(TISSUES), initial_params=initial, capacity=capacity, return_logits=True
     )
     optimizer = nnx.Optimizer(
         crf, optax.adam(optax.cosine_decay_schedule(0.1, options.steps)), wrt=nnx.Param

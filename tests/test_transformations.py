@@ -96,7 +96,7 @@ def test_eager_and_jit_equal_the_reference(case):
 
 def test_gradients_do_not_depend_on_which_were_asked_for_before(case):
     """JAX reuses a traced rule, but keeps the tree of only its latest residuals."""
-    function, expected = case.function(), plain(case)[1]
+    function, expected = jax.jit(case.function()), plain(case)[1]
     names = list(floats(case.arrays))
     for name in (names[0], names[-1], names[0]):
         alone = with_gradients(lambda arrays: function(case.arrays | arrays))
