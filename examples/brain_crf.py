@@ -3,7 +3,7 @@
 The T1 image and the tissue maps are the ICBM 2009a template of the McConnell Brain Imaging Centre,
 McGill University, as nilearn ships it. Each voxel's label is its likeliest tissue, and the noisy
 logits are made from those labels. Training uses patches of one hemisphere, and Dice is scored on
-the other.
+the other; the template is symmetric, so only the noise there is new.
 """
 
 import argparse
