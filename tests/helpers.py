@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops
 
@@ -94,6 +95,17 @@ def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
         assert a.shape == b.shape, name
         scale = np.abs(b[np.isfinite(b)]).max(initial=0)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def abstract(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def assert_refused_while_tracing(op, arguments, error, message, modules):
+    arrays = {name: value for name, value in arguments.items() if hasattr(value, "shape")}
+    for module in modules:
+        with pytest.raises(error, match=f"{op}: .*{message}"):
+            jax.eval_shape(functools.partial(getattr(module, op), **arguments), **arrays)
 
 
 def call_target(name, inputs, outputs, **attributes):

@@ -74,6 +74,11 @@ def refuse_shape(
     raise ValueError(f"{op}: {name} must be {wanted}, got {shape}.{remedy}")
 
 
+def without_axis_1(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What is left of a channels-first shape without its channels."""
+    return (*shape[:1], *shape[2:])
+
+
 def channels_first(name: str) -> str:
     """A remedy for `refuse_shape`."""
     return f" It looks channels-first: use jnp.moveaxis({name}, 1, -1)."

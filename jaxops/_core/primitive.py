@@ -27,6 +27,7 @@ Shape = tuple[Size, ...]
 Slots = tuple[bool, ...]  # which operands are present
 Arrays = Sequence[jax.Array | None]
 
+SCRATCH_ALIGNMENT = 256  # of each part that a handler takes
 _SCRATCH_ROW_BYTES = 256  # symbolic sizes are int32, so a flat scratch would wrap at 2 GiB
 
 

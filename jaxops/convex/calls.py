@@ -11,6 +11,7 @@ import numpy as np
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
 from jaxops._core.primitive import (
+    SCRATCH_ALIGNMENT,
     Arrays,
     Item,
     Items,
@@ -26,7 +27,6 @@ from jaxops.convex.shapes import ANGLE_RANGES
 MEASURES = ("iou", "iof", "giou", "giou_loss")
 FORMS = (*ANGLE_RANGES, "corners")
 _STRIP = 8192  # candidates of NMS at a time: see xla_ffi/convex/nms.cu
-_ALIGNMENT = 256
 
 
 def with_rank(array: jax.Array | None, rank: int) -> Any:
@@ -37,7 +37,7 @@ def _table_bytes(items: Size, shapes: Item) -> Size:
     """The scratch of `Table` in xla_ffi/convex/table.h."""
     real = accumulator(shapes.dtype).itemsize
     points = 4 if len(shapes.shape) == 2 else shapes.shape[1]
-    return items * shapes.shape[0] * (8 * real + points * (2 * real + 1)) + 4 * _ALIGNMENT
+    return items * shapes.shape[0] * (8 * real + points * (2 * real + 1)) + 4 * SCRATCH_ALIGNMENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,4 +181,4 @@ class Suppress(NativeOp):
         if platform == "cuda":
             words = (jax.core.min_dim(count, _STRIP) + 31) // 32
             per_item += 4 + 4 * 32 * words * (1 + words)  # the count, and a strip's bits
-        return _table_bytes(items, operands[0]) + items * per_item + 5 * _ALIGNMENT
+        return _table_bytes(items, operands[0]) + items * per_item + 5 * SCRATCH_ALIGNMENT

@@ -29,7 +29,7 @@ class Sampler(NamedTuple):
     normalized: bool
 
 
-def check_labels(op: str, labels: Any, ignore_index: Any, name: str = "labels") -> Labels:
+def check_labels(op: str, labels: Any, ignore_index: Any) -> Labels:
     if ignore_index is not None and not checks.is_int(ignore_index):
         raise ValueError(f"{op}: ignore_index must be None or a static int, got {ignore_index!r}.")
     ignored = None if ignore_index is None else int(ignore_index)
@@ -39,7 +39,7 @@ def check_labels(op: str, labels: Any, ignore_index: Any, name: str = "labels") 
             np.int32
         )
         labels, ignored = np.where(labels == ignored, -1, small), -1
-    labels = checks.int_array(op, name, labels)
+    labels = checks.int_array(op, "labels", labels)
     limits = jnp.iinfo(labels.dtype)
     fits = ignored is not None and limits.min <= ignored <= limits.max
     return Labels(labels, ignored if fits else None)
@@ -63,9 +63,9 @@ def check_entropy(
     shape = checked.values.shape
     if logits.ndim == 0 or logits.shape[:-1] != shape:
         remedy = ""
-        if logits.ndim > 2 and _without_axis_1(logits.shape) == shape:
+        if logits.ndim > 2 and checks.without_axis_1(logits.shape) == shape:
             remedy = checks.channels_first("logits")
-        elif shape == (*logits.shape[:-1], 1) or _without_axis_1(shape) == logits.shape[:-1]:
+        elif shape == (*logits.shape[:-1], 1) or checks.without_axis_1(shape) == logits.shape[:-1]:
             remedy = " Remove the labels' class axis: they are indices."
         raise ValueError(
             f"{op}: logits must be (..., C) and labels (...), got {logits.shape} and {shape}."
@@ -159,7 +159,7 @@ def check_photometric(
     if x.ndim != 4 or x.shape != y.shape:
         remedy = ""
         for name, one, other in (("x", x.shape, y.shape), ("y", y.shape, x.shape)):
-            if len(one) == 4 and (*_without_axis_1(one), one[1]) == other:
+            if len(one) == 4 and (*checks.without_axis_1(one), one[1]) == other:
                 remedy = checks.channels_first(name)
         raise ValueError(
             f"{op}: x and y must both be (N, H, W, C), got {x.shape} and {y.shape}.{remedy}"
@@ -184,7 +184,7 @@ def check_smoothness(disparity: Any, image: Any, normalize: Any) -> tuple[jax.Ar
     if image.shape[:3] != disparity.shape:
         remedy = (
             checks.channels_first("image")
-            if _without_axis_1(image.shape) == disparity.shape
+            if checks.without_axis_1(image.shape) == disparity.shape
             else ""
         )
         checks.refuse_shape(
@@ -195,14 +195,12 @@ def check_smoothness(disparity: Any, image: Any, normalize: Any) -> tuple[jax.Ar
     return disparity.astype(checks.working_dtype(disparity, image)), image
 
 
-def _without_axis_1(shape: Shape) -> Shape:
-    return (*shape[:1], *shape[2:])
-
-
 def _looks_channels_first(image: Shape, plane: Shape) -> bool:
     """An image may have any size, so only one with at most four rows is under suspicion."""
     static = all(isinstance(size, int) for size in image[1:])
-    return static and _without_axis_1(image) == plane != image[:-1] and image[1] <= 4 < image[-1]
+    return (
+        static and checks.without_axis_1(image) == plane != image[:-1] and image[1] <= 4 < image[-1]
+    )
 
 
 def _check_sides(op: str, what: str, sides: Shape) -> None:

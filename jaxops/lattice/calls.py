@@ -10,7 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.autodiff import differentiable
-from jaxops._core.primitive import Arrays, Item, Items, NativeOp, Shape, Size, call, if_wanted
+from jaxops._core.primitive import (
+    SCRATCH_ALIGNMENT,
+    Arrays,
+    Item,
+    Items,
+    NativeOp,
+    Shape,
+    Size,
+    call,
+    if_wanted,
+)
 from jaxops._core.sums import sums_bytes
 from jaxops.lattice.records import Layout
 from jaxops.lattice.shapes import MAX_ENTRIES
@@ -18,7 +28,6 @@ from jaxops.lattice.shapes import MAX_ENTRIES
 STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
 _MAX_KNOWN_DIMS, _CHUNK, _GROUP = 6, 8, 4  # as in cloud.h, problem.h and window.h there
 _CPU_PARTS, _UPDATE_PARTS = 256, 8192  # of the sums for the scales, and for the weights
-_ALIGNMENT = 256
 
 Triple = tuple[int, ...]
 
@@ -110,7 +119,7 @@ class Build(_OnLattice):
 
 def _for_items(batch: Shape, item_bytes: int, parts: int) -> Size:
     """In whole rows, so that a symbolic batch is never multiplied by more than an int32 holds."""
-    return _ALIGNMENT * (math.prod(batch) * -(-item_bytes // _ALIGNMENT) + parts)
+    return SCRATCH_ALIGNMENT * (math.prod(batch) * -(-item_bytes // SCRATCH_ALIGNMENT) + parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ def build(
     op: str, layout: Layout, colours: jax.Array | None, scales: jax.Array, mask: jax.Array | None
 ) -> PermutohedralLattice:
     """`colours` is `(B, *S, F)`, `scales` `(1 or B, D)`, and `mask` `(B, *S)` or `(B, N)`."""
-    given = next(array for array in (colours, mask, scales) if array is not None)
+    given: Any = mask if colours is None else colours
     arrays: dict[str, Any] = {"scales": scales, "colours": None}
     if colours is not None and colours.shape[-1]:
         arrays["colours"] = jax.lax.collapse(colours, 1, -1)

@@ -49,7 +49,9 @@ def permutohedral_filter(
         return_overflow: Also return bool `(B,)`: which items needed more.
     """
     op = "permutohedral_filter"
-    values = shapes.check_filter(values, features, mask, normalization, capacity, return_overflow)
+    values, features = shapes.check_filter(
+        values, features, mask, normalization, capacity, return_overflow
+    )
     if not isinstance(features, PermutohedralLattice):
         features = _lattice(op, features, mask, capacity, values)
     elif "counts" not in features._arrays:

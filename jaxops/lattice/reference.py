@@ -36,7 +36,9 @@ def permutohedral_filter(
 ) -> Any:
     """`jaxops.permutohedral_filter` in plain JAX."""
     op = "permutohedral_filter"
-    values = shapes.check_filter(values, features, mask, normalization, capacity, return_overflow)
+    values, features = shapes.check_filter(
+        values, features, mask, normalization, capacity, return_overflow
+    )
     if not isinstance(features, PermutohedralLattice):
         features = _lattice(*shapes.check_features(op, features, mask, capacity, values))
     elif "weights" not in features._arrays:

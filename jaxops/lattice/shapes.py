@@ -58,8 +58,8 @@ def check_features(
 
 def check_filter(
     values: Any, features: Any, mask: Any, normalization: Any, capacity: Any, return_overflow: Any
-) -> jax.Array:
-    """Checks all but an array of features, its mask and its capacity."""
+) -> tuple[jax.Array, Any]:
+    """The values and features. An array of features is left to `check_features`."""
     op = "permutohedral_filter"
     values = whole_items(checks.float_array(op, "values", values))
     if isinstance(features, PermutohedralLattice):
@@ -69,7 +69,8 @@ def check_filter(
             )
         points = (*features.num_vertices.shape, *features._layout.shape)
     else:
-        points = _real_array(op, "features", features).shape[:-1]
+        features = _real_array(op, "features", features)
+        points = features.shape[:-1]
     if values.ndim < 3 or values.shape[:-1] != points:
         first = (
             values.ndim > 2
@@ -83,7 +84,7 @@ def check_filter(
     _check_channels(op, "values", values)
     checks.choice(op, "normalization", normalization, NORMALIZATIONS)
     checks.choice(op, "return_overflow", return_overflow, (False, True))
-    return values
+    return values, features
 
 
 def check_scene(
@@ -137,7 +138,8 @@ def check_crf(
     """The weights come as `(K,)`."""
     op = "dense_crf"
     logits = _check_image(op, "logits", checks.float_array(op, "logits", logits))
-    _check_alike(op, "logits", logits, "image", _real_array(op, "image", image))
+    image = _real_array(op, "image", image)
+    _check_alike(op, "logits", logits, "image", image)
     classes = logits.shape[-1]
     if classes < 2:
         remedy = " For one logit z, pass the two classes [0, z]." if classes else ""
@@ -302,7 +304,7 @@ def _check_image(op: str, name: str, array: jax.Array) -> jax.Array:
 
 
 def _agree_channels_first(one: Shape, other: Shape) -> bool:
-    return (*one[:1], *one[2:]) == (*other[:1], *other[2:])
+    return checks.without_axis_1(one) == checks.without_axis_1(other)
 
 
 def _check_alike(op: str, name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:

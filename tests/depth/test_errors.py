@@ -1,7 +1,5 @@
 """Wrong calls fail while tracing, and damaged ones in the handlers."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -9,11 +7,8 @@ import pytest
 import jaxops
 from jaxops._core.primitive import real_attribute
 from tests.depth import cases
-from tests.helpers import call_target, damaged_calls
-
-
-def f(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
+from tests.helpers import abstract as f
+from tests.helpers import assert_refused_while_tracing, call_target, damaged_calls
 
 
 def i(*shape):
@@ -84,11 +79,8 @@ WRONG = [
 
 @pytest.mark.parametrize(("op", "changes", "error", "message"), WRONG)
 def test_a_wrong_call_is_refused_while_tracing(op, changes, error, message):
-    given = GOOD[op] | changes
-    arrays = {name: value for name, value in given.items() if hasattr(value, "shape")}
-    for module in (module for module in (jaxops, jaxops.reference) if hasattr(module, op)):
-        with pytest.raises(error, match=f"{op}: .*{message}"):
-            jax.eval_shape(functools.partial(getattr(module, op), **given), **arrays)
+    modules = [module for module in (jaxops, jaxops.reference) if hasattr(module, op)]
+    assert_refused_while_tracing(op, GOOD[op] | changes, error, message, modules)
 
 
 def z(*shape, dtype=np.float32):

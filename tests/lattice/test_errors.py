@@ -1,19 +1,13 @@
 """Wrong calls fail while tracing, and damaged ones in the handlers."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 
 import jaxops
 from jaxops import CRFParams
-from tests.helpers import call_target, damaged_calls
-
-
-def f(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
+from tests.helpers import abstract as f
+from tests.helpers import assert_refused_while_tracing, call_target, damaged_calls
 
 FILTER, CRF, BILATERAL = "permutohedral_filter", "dense_crf", "bilateral_filter"
 GOOD = {
@@ -77,11 +71,8 @@ WRONG = [
 
 @pytest.mark.parametrize(("op", "changes", "error", "message"), WRONG)
 def test_a_wrong_call_is_refused_while_tracing(op, changes, error, message):
-    given = GOOD[op] | changes
-    arrays = {name: value for name, value in given.items() if hasattr(value, "shape")}
-    for module in (jaxops, jaxops.reference):
-        with pytest.raises(error, match=f"{op}: .*{message}"):
-            jax.eval_shape(functools.partial(getattr(module, op), **given), **arrays)
+    modules = (jaxops, jaxops.reference)
+    assert_refused_while_tracing(op, GOOD[op] | changes, error, message, modules)
 
 
 def test_a_built_lattice_takes_no_mask_and_serves_its_own_module():
