@@ -45,7 +45,8 @@ if(JAXOPS_CUDA)
                          cutlass_site cutlass_version)
   target_include_directories(cuda SYSTEM PRIVATE ${cutlass_site}/cutlass_library/source/include)
   target_compile_definitions(cuda PRIVATE JAXOPS_CUDA_MODULE)
-  target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_options(cuda PRIVATE
+                         $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --extended-lambda>)
   # Keep the static CUDA runtime's symbols apart from those of the runtime that JAX loads.
   target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -50,7 +50,7 @@ def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[s
     rows = []
     per_element: dict[str, float] = {}
     for neighbour in (False, True) if options.neighbours else (False,):
-        problem = case.build(dtype, Size(jax.default_backend() == "cpu", neighbour))
+        problem = case.build(dtype, Size(jax.default_backend() == "cpu", neighbour, options.scans))
         for pass_ in case.passes:
             peers = options.peers and not neighbour
             figures = timing.measure(problem, dtype, pass_, options.seconds, peers)
@@ -70,12 +70,16 @@ def main() -> None:
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
     parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
     parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
+    parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()
 
     cases = {case.name: case for case in all_cases()}
     matches = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
     for pattern in (pattern for pattern, names in matches.items() if not names):
         parser.error(f"no case matches {pattern!r}. The cases are: {', '.join(cases)}")
+
+    if options.scans and not options.scans.is_file():
+        parser.error(f"--scans: {options.scans} is not a file")
 
     report: dict[str, Any] = {
         "device": jax.devices()[0].device_kind,
@@ -85,6 +89,9 @@ def main() -> None:
     print(f"{report['device']}, jax {jax.__version__}; times in ms")
     print(_ROW.format("case", "dtype", "pass", "wall", "device", "temp MiB", "peers (wall)"))
     for name in dict.fromkeys(itertools.chain(*matches.values())):
+        if cases[name].needs_scans and not options.scans:
+            print(f"{name:<24} not run: it needs --scans (see docs/performance.md)")
+            continue
         for dtype in cases[name].dtypes:
             report["rows"] += run_case(cases[name], dtype, options)
             if options.json:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
@@ -10,13 +11,18 @@ Arrays = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class JaxContender:
-    """A function of a dict of arrays. With backward, all but the constants get gradients."""
+    """A function of a dict of arrays. With backward, all but the constants get gradients.
+
+    If the result is a tree, its first leaf is the one that is differentiated.
+    """
 
     function: Callable[[Arrays], Any]
     arrays: Arrays
     constants: tuple[str, ...] = ()
     squared: bool = False  # take the gradient of sum(y²), not that for a random cotangent
     compiler_options: dict[str, Any] | None = None
+    # A network's own step, (loss, gradients, state), if it trains otherwise than it infers.
+    with_backward: Callable[[Arrays], Any] | None = None
 
     @classmethod
     def of(cls, op: Callable[..., Any], arrays: Arrays, options: dict[str, Any]) -> "JaxContender":
@@ -50,6 +56,7 @@ class Problem:
 class Size:
     small: bool  # for the CPU
     neighbour: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
+    scans: Path | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,3 +65,4 @@ class Case:
     dtypes: tuple[str, ...]
     build: Callable[[str, Size], Problem]
     passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")
+    needs_scans: bool = False

@@ -18,7 +18,7 @@ from benchmarks.case import Arrays, JaxContender, Pass, Problem, TorchContender
 _BATCHES = 5
 _MAX_CALLS = 200
 # Relative to the largest value. float32 runs at default precision, so products may use TF32.
-_TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2, "int32": 0}
 _KINKED_TOLERANCE = 5e-2  # one jump in a thousand moves a norm by 3%
 
 
@@ -41,18 +41,25 @@ class Compiled:
     """A contender under `jax.jit`, with every array an argument and every result returned."""
 
     def __init__(self, contender: JaxContender, pass_: Pass) -> None:
+        def first_and_rest(arrays: Arrays) -> Any:
+            first, *rest = jax.tree.leaves(contender.function(arrays))
+            return first, rest
+
         def with_gradients(arrays: Arrays, dy: jax.Array | None = None) -> Any:
             variables = {k: v for k, v in arrays.items() if k not in contender.constants}
-            y, pull_back = jax.vjp(lambda v: contender.function(arrays | v), variables)
-            return y, pull_back(2 * y if dy is None else dy)
+            y, pull_back, rest = jax.vjp(
+                lambda v: first_and_rest(arrays | v), variables, has_aux=True
+            )
+            return y, pull_back(2 * y if dy is None else dy), rest
 
         self.arguments: tuple[Any, ...] = (contender.arrays,)
         function: Callable[..., Any] = contender.function
         if pass_ == "fwd+bwd":
-            function = with_gradients
-        if pass_ == "fwd+bwd" and not contender.squared:
-            y = jax.eval_shape(contender.function, contender.arrays)
+            function = contender.with_backward or with_gradients
+        if function is with_gradients and not contender.squared:
+            y, _ = jax.eval_shape(first_and_rest, contender.arrays)
             self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
+        self.is_training_step = function is contender.with_backward
         self.executable = (
             jax.jit(function).lower(*self.arguments).compile(contender.compiler_options)
         )
@@ -98,8 +105,11 @@ def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> Jax
 
 
 def _check(ours: Compiled, reference: Compiled, dtype: str, problem: Problem) -> None:
+    results = [contender() for contender in (ours, reference)]
+    if ours.is_training_step:  # the reference keeps no state
+        results = [result[:2] for result in results]
     for (path, got), expected in zip(
-        jax.tree.leaves_with_path(ours()), jax.tree.leaves(reference()), strict=True
+        jax.tree.leaves_with_path(results[0]), jax.tree.leaves(results[1]), strict=True
     ):
         jumps = (problem.has_kinks or problem.has_ties) and len(path) > 1  # in a gradient
         error = _relative_error(2 if jumps or problem.has_ties else jnp.inf, got, expected)

@@ -43,6 +43,22 @@ from jaxops.lattice.ops import (
     permutohedral_lattice,
 )
 from jaxops.lattice.records import CRFParams, PermutohedralLattice
+from jaxops.sparse.norm import sparse_batch_norm
+from jaxops.sparse.ops import (
+    devoxelize,
+    sparse_add,
+    sparse_conv3d,
+    sparse_conv3d_transpose,
+    sparse_from_dense,
+    sparse_global_pool,
+    sparse_kernel_map,
+    sparse_pool3d,
+    sparse_prune,
+    sparse_tensor,
+    sparse_to_dense,
+    voxelize,
+)
+from jaxops.sparse.records import KernelMap, SparseTensor
 
 if TYPE_CHECKING:
     from jaxops import linen as linen
@@ -54,8 +70,10 @@ __version__ = "0.1.0"
 __all__ = [
     "EXPORT_CHECKS",
     "CRFParams",
+    "KernelMap",
     "NMSResult",
     "PermutohedralLattice",
+    "SparseTensor",
     "backends",
     "bilateral_filter",
     "convex_giou",
@@ -69,6 +87,7 @@ __all__ = [
     "deform_kernel2d",
     "dense_crf",
     "dense_crf_num_vertices",
+    "devoxelize",
     "grid_sample",
     "min_area_polygons",
     "min_reprojection",
@@ -85,7 +104,19 @@ __all__ = [
     "rotated_boxes_to_polygons",
     "scale_gradient",
     "smoothness_loss",
+    "sparse_add",
+    "sparse_batch_norm",
+    "sparse_conv3d",
+    "sparse_conv3d_transpose",
+    "sparse_from_dense",
+    "sparse_global_pool",
+    "sparse_kernel_map",
+    "sparse_pool3d",
+    "sparse_prune",
+    "sparse_tensor",
+    "sparse_to_dense",
     "take_rows",
+    "voxelize",
     "warp_by_depth",
 ]
 

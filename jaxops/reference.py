@@ -28,6 +28,20 @@ from jaxops.lattice.reference import (
     permutohedral_filter,
     permutohedral_lattice,
 )
+from jaxops.sparse.reference import (
+    devoxelize,
+    sparse_add,
+    sparse_conv3d,
+    sparse_conv3d_transpose,
+    sparse_from_dense,
+    sparse_global_pool,
+    sparse_kernel_map,
+    sparse_pool3d,
+    sparse_prune,
+    sparse_tensor,
+    sparse_to_dense,
+    voxelize,
+)
 
 __all__ = [
     "bilateral_filter",
@@ -41,6 +55,7 @@ __all__ = [
     "deform_kernel2d",
     "dense_crf",
     "dense_crf_num_vertices",
+    "devoxelize",
     "grid_sample",
     "min_area_polygons",
     "permutohedral_filter",
@@ -53,5 +68,16 @@ __all__ = [
     "rotated_box_nms",
     "rotated_boxes_to_polygons",
     "smoothness_loss",
+    "sparse_add",
+    "sparse_conv3d",
+    "sparse_conv3d_transpose",
+    "sparse_from_dense",
+    "sparse_global_pool",
+    "sparse_kernel_map",
+    "sparse_pool3d",
+    "sparse_prune",
+    "sparse_tensor",
+    "sparse_to_dense",
+    "voxelize",
     "warp_by_depth",
 ]

@@ -16,6 +16,7 @@ from tests.deform.cases import on_path
 from tests.depth.cases import calls as depth_calls
 from tests.helpers import assert_close, floats, vjp
 from tests.lattice.cases import calls as lattice_calls
+from tests.sparse.cases import calls as sparse_calls
 
 BATCH = 8
 CASES = (
@@ -34,6 +35,7 @@ CASES = (
     | convex_calls(BATCH)
     | depth_calls(BATCH)
     | lattice_calls(BATCH)
+    | sparse_calls(BATCH)
 )
 DISCRETE = (
     "convex_hull",

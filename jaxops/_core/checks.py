@@ -112,6 +112,16 @@ def positive_int(op: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def groups(op: str, name: str, count: Any, size: int, of: str = "channels of x") -> int:
+    count = positive_int(op, name, count)
+    if size % count:
+        raise ValueError(
+            f"{op}: {name}={count} does not divide the {size} {of}. Choose a divisor, and check "
+            "that arrays have their channels last."
+        )
+    return count
+
+
 def int_pair(op: str, name: str, value: Any) -> tuple[int, int]:
     """Returns a pair of positive ints, given one or a pair."""
     pair = value if isinstance(value, tuple | list) else (value, value)
@@ -136,3 +146,12 @@ def resolved_precision(op: str, precision: Any) -> Any:
             f"got {precision!r}."
         ) from error
     return precision
+
+
+def allows_tensor_cores(precision: Any, dtype: Any) -> bool:
+    """Whether 16-bit or TF32 products, summed in float32, are all that `precision` asks for."""
+    try:
+        levels = [*map(jax.lax.Precision, precision if type(precision) is tuple else [precision])]
+    except ValueError:  # it names an algorithm
+        return False
+    return dtype.itemsize == 2 or (dtype.itemsize == 4 and jax.lax.Precision.HIGHEST not in levels)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.checks import allows_tensor_cores
 from jaxops._core.primitive import Item, Items, call
 from jaxops.deform.depthwise import PlannedOp
 from jaxops.deform.shapes import Operands, Plan
@@ -25,15 +26,6 @@ class _Fused(PlannedOp):
         return [Item((*self.plan.out_size, kernel.shape[0] * kernel.shape[1]), x.dtype)]
 
 
-def _suits(precision: Any, dtype: Any) -> bool:
-    """Whether 16-bit or TF32 products, summed in float32, are all that `precision` asks for."""
-    try:
-        levels = [*map(jax.lax.Precision, precision if type(precision) is tuple else [precision])]
-    except ValueError:  # it names an algorithm
-        return False
-    return dtype.itemsize == 2 or (dtype.itemsize == 4 and jax.lax.Precision.HIGHEST not in levels)
-
-
 def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
     _, height, width, channels = operands.x.shape
     vector = _VECTOR_BYTES // operands.x.dtype.itemsize
@@ -41,7 +33,7 @@ def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
     cells = (height + 2) * (width + 2)
     return (
         operands.kernel_offsets is None
-        and _suits(precision, operands.x.dtype)
+        and allows_tensor_cores(precision, operands.x.dtype)
         and run % vector == 0
         and operands.kernel.shape[-1] // plan.feature_groups % 2 == 0
         and cells <= _MAX_CELLS

@@ -50,8 +50,8 @@ class Window:
         in_features = checks.positive_int(name, "the number of input features", in_features)
         features = checks.positive_int(name, "the number of output features", features)
         groups = layer.feature_group_count
-        shapes.check_groups(name, "feature_group_count", groups, in_features, "input features")
-        shapes.check_groups(name, "feature_group_count", groups, features, "output features")
+        checks.groups(name, "feature_group_count", groups, in_features, "input features")
+        checks.groups(name, "feature_group_count", groups, features, "output features")
         strides, dilation = (1 if v is None else v for v in (layer.strides, layer.kernel_dilation))
         return cls(
             name,
@@ -127,7 +127,7 @@ class InputOffsets:
 
     def __post_init__(self) -> None:
         name, limit = self.window.layer, self.max_offset
-        shapes.check_groups(name, "offset_group_count", self.groups, self.window.in_features)
+        checks.groups(name, "offset_group_count", self.groups, self.window.in_features)
         if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
             raise ValueError(f"{name}: max_offset must be None or a number >= 0, got {limit!r}.")
 
@@ -231,7 +231,7 @@ class DeformKernel:
             window,
             InputOffsets(window, *options),
             checks.int_pair(name, "scope_size", scope_size),
-            shapes.check_groups(name, "kernel_offset_group_count", groups, window.in_features),
+            checks.groups(name, "kernel_offset_group_count", groups, window.in_features),
             layer.local,
             layer.clip_to_scope,
         )

@@ -75,16 +75,6 @@ def check_padding(op: str, padding: Any) -> str | tuple[Pair, Pair]:
     return (int(top), int(bottom)), (int(left), int(right))
 
 
-def check_groups(op: str, name: str, count: Any, size: int, of: str = "channels of x") -> int:
-    count = checks.positive_int(op, name, count)
-    if size % count:
-        raise ValueError(
-            f"{op}: {name}={count} does not divide the {size} {of}. Choose a divisor, and check "
-            "that arrays have their channels last."
-        )
-    return count
-
-
 def _check_image(op: str, x: Any) -> jax.Array:
     x = checks.float_array(op, "x", x)
     if x.ndim != 4:
@@ -129,7 +119,7 @@ def _check_kernel(op: str, x: jax.Array, kernel: Any, groups: Any) -> tuple[jax.
             f"{op}: x of shape {x.shape} has {channels} channels, but kernel of shape "
             f"{kernel.shape} with feature_group_count={groups} takes {width * groups}. {remedy}"
         )
-    check_groups(op, "feature_group_count", groups, kernel.shape[3], "features of kernel")
+    checks.groups(op, "feature_group_count", groups, kernel.shape[3], "features of kernel")
     return kernel, groups
 
 
@@ -155,7 +145,7 @@ def _plan(
         if size > MAX_SIZE:
             raise ValueError(f"{op}: {name} must be under 2**30, got {size}.")
     height, width = (max(0, (padded[i] - spans[i]) // strides[i] + 1) for i in range(2))
-    groups = check_groups(op, "offset_group_count", groups, x.shape[3])
+    groups = checks.groups(op, "offset_group_count", groups, x.shape[3])
     return Plan(op, kernel_size, strides, dilation, (rows, cols), (height, width), groups)
 
 
@@ -238,7 +228,7 @@ def check_scoped(
     plan = dataclasses.replace(
         _plan(op, x, _pair_only(op, kernel_size), strides, padding, dilation, offset_groups),
         feature_groups=feature_groups,
-        scope_groups=check_groups(op, "kernel_offset_group_count", scope_groups, x.shape[3]),
+        scope_groups=checks.groups(op, "kernel_offset_group_count", scope_groups, x.shape[3]),
     )
     return plan, Operands(
         x,

@@ -3,8 +3,8 @@
 
 namespace jaxops {
 
-void Device::zero(void* data, int64_t bytes) const {
-  if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, stream));
+void Device::fill(void* data, int64_t bytes, uint8_t value) const {
+  if (bytes > 0) check_cuda(cudaMemsetAsync(data, value, bytes, stream));
 }
 
 void Device::copy(void* to, const void* from, int64_t bytes) const {

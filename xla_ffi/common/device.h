@@ -22,7 +22,8 @@ struct Device {
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
 #endif
 
-  void zero(void* data, int64_t bytes) const;
+  void fill(void* data, int64_t bytes, uint8_t value) const;
+  void zero(void* data, int64_t bytes) const { fill(data, bytes, 0); }
   void copy(void* to, const void* from, int64_t bytes) const;
 };
 

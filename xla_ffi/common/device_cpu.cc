@@ -43,7 +43,7 @@ class TaskQueue {
   std::condition_variable all_finished_;
 };
 
-constexpr int64_t kZeroedPerTask = 1 << 20;
+constexpr int64_t kFilledPerTask = 1 << 20;
 
 }  // namespace
 
@@ -58,10 +58,10 @@ void Device::parallel_for(int64_t count, const std::function<void(int64_t)>& tas
   queue->wait();
 }
 
-void Device::zero(void* data, int64_t bytes) const {
-  parallel_for(ceil_div(bytes, kZeroedPerTask), [&](int64_t task) {
-    const int64_t start = task * kZeroedPerTask;
-    std::memset(static_cast<char*>(data) + start, 0, std::min(kZeroedPerTask, bytes - start));
+void Device::fill(void* data, int64_t bytes, uint8_t value) const {
+  parallel_for(ceil_div(bytes, kFilledPerTask), [&](int64_t task) {
+    const int64_t start = task * kFilledPerTask;
+    std::memset(static_cast<char*>(data) + start, value, std::min(kFilledPerTask, bytes - start));
   });
 }
 

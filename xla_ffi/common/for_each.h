@@ -31,6 +31,23 @@ void for_each(const Device& device, int64_t count, const Task& task) {
   launch(device, for_each_kernel<Task>, item_grid(ceil_div(count, kForEachThreads), 1),
          kForEachThreads, 0, count, task);
 }
+
+constexpr int kForEachOfItemThreads = 256;
+
+template <typename Task>
+__global__ void __launch_bounds__(kForEachOfItemThreads)
+    for_each_of_item_kernel(int64_t items, int64_t count, const __grid_constant__ Task task) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index < count && grid_item() < items) task(grid_item(), index);
+}
+
+// Calls task(item, 0) ... task(item, count - 1) for each item, in any order.
+template <typename Task>
+void for_each(const Device& device, int64_t items, int64_t count, const Task& task) {
+  const int threads = count <= kForEachThreads ? kForEachThreads : kForEachOfItemThreads;
+  launch(device, for_each_of_item_kernel<Task>, item_grid(ceil_div(count, threads), items), threads,
+         0, items, count, task);
+}
 #else
 template <typename Task>
 void for_each(const Device& device, int64_t count, const Task& task) {
@@ -49,6 +66,14 @@ void for_each_stretch(const Device& device, int64_t items, int64_t count, int64_
   device.parallel_for(items * parts, [&](int64_t task) {
     const int64_t begin = task % parts * stretch;
     with_widest_simd([&] { body(task / parts, begin, std::min(begin + stretch, count)); });
+  });
+}
+
+template <typename Task>
+void for_each(const Device& device, int64_t items, int64_t count, const Task& task) {
+  constexpr int64_t kStretch = 1024;
+  for_each_stretch(device, items, count, kStretch, [&](int64_t item, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) task(item, i);
   });
 }
 #endif

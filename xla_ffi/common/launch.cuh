@@ -38,6 +38,14 @@ int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   return std::max(blocks, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
+// The architecture whose source this kernel runs, as in 80: on a later chip, that of its PTX.
+template <typename Kernel>
+int compiled_for(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
+}
+
 // A grid with `blocks` blocks along x for each item. It may hold a few items too many, so kernels
 // compare grid_item() with their count.
 inline dim3 item_grid(int64_t blocks, int64_t items) {

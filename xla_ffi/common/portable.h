@@ -6,7 +6,9 @@
 #ifdef __CUDACC__
 #define JAXOPS_HD __host__ __device__ __forceinline__
 #define JAXOPS_OUT_OF_LINE __host__ __device__ __noinline__
+#define JAXOPS_TASK __host__ __device__  // marks a lambda for `for_each`
 #else
+#define JAXOPS_TASK
 #define JAXOPS_HD inline
 #define JAXOPS_OUT_OF_LINE [[gnu::noinline]]
 #endif
@@ -30,6 +32,8 @@
 namespace jaxops {
 
 JAXOPS_HD constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+
+JAXOPS_HD constexpr int64_t round_up(int64_t n, int64_t d) { return ceil_div(n, d) * d; }
 
 JAXOPS_HD bool in_range(int index, int size) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(size);

@@ -1,43 +1,17 @@
 // A block's running matrix product on tensor cores, fed through shared memory.
 //
-// Each step adds A times B transposed to a (kTileRows, columns) sum in float32. A row of A or B is
-// 128 bytes, in eight 16-byte vectors that tile_vector places. float operands are multiplied as
-// TF32. Hopper uses wgmma, Ampere and later chips mma.sync, and Turing plain arithmetic.
+// Each step adds A times B transposed to a (kTileRows, columns) sum in float32. Hopper uses wgmma,
+// Ampere and later chips mma.sync, and Turing plain arithmetic.
 #pragma once
 
 #include <cute/tensor.hpp>
 
-#include "common/pack.cuh"
+#include "common/tile.cuh"
 
 namespace jaxops {
 
 constexpr int kTileThreads = 512;
 constexpr int kTileRows = 128;
-constexpr int kTileRowVectors = 8;
-constexpr int kTileAlignment = 1024;  // bytes: the period of the swizzle
-
-// The place of a vector in a tile: wgmma's 128-byte swizzle, which also avoids bank conflicts.
-__device__ __forceinline__ int tile_vector(int row, int vector) {
-  return row * kTileRowVectors + (vector ^ (row & 7));
-}
-
-// Rounds values for a tile. Tensor cores would truncate a float, which biases sums.
-template <typename T, int N>
-__device__ __forceinline__ uint4 tile_bits(const Pack<float, N>& values) {
-  Pack<T, N> rounded;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    rounded.at[i] = narrow<T>(values.at[i]);
-#if __CUDA_ARCH__ >= 800
-    if constexpr (std::is_same_v<T, float>) {
-      uint32_t bits;
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(values.at[i]));
-      rounded.at[i] = __uint_as_float(bits);
-    }
-#endif
-  }
-  return bit_cast<uint4>(rounded);
-}
 
 // The barrier between filling tiles and multiplying them.
 __device__ __forceinline__ void publish_tiles() {
@@ -51,9 +25,7 @@ __device__ __forceinline__ void publish_tiles() {
 
 template <typename T, int columns>
 class TileProduct {
-  using Element = std::conditional_t<
-      std::is_same_v<T, float>, cute::tfloat32_t,
-      std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
+  using Element = TileElement<T>;
   using Depth = cute::Int<kTileRowVectors * 16 / sizeof(T)>;
   using SumShape = cute::Shape<cute::Int<kTileRows>, cute::Int<columns>>;
 
@@ -62,10 +34,7 @@ class TileProduct {
   using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, float, Quarter>());
   using Workers = cute::Shape<cute::_2, cute::_2, cute::_1>;  // groups of four warps
 #else
-  using Atom = std::conditional_t<
-      std::is_same_v<T, float>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
-      std::conditional_t<std::is_same_v<T, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                         cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  using Atom = WarpAtom<T>;
   using Workers = cute::Shape<cute::_4, cute::_4, cute::_1>;  // warps
 #endif
   using Mma = decltype(cute::make_tiled_mma(Atom{}, cute::Layout<Workers>{}));

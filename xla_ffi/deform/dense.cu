@@ -60,9 +60,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
                  const __grid_constant__ Batched y) {
   using V = DenseVariant<T>;
   if (grid_item() >= layout.kernels) return;
-  char* const memory = dynamic_shared<char>();
-  auto& shared = *reinterpret_cast<Shared<T, columns>*>(
-      memory + -static_cast<unsigned>(__cvta_generic_to_shared(memory)) % kTileAlignment);
+  auto& shared = *reinterpret_cast<Shared<T, columns>*>(aligned_for_tiles(dynamic_shared<char>()));
   CellRecord<V>* const records = reinterpret_cast<CellRecord<V>*>(&shared + 1);
 
   int tile = blockIdx.x;

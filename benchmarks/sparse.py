@@ -1,0 +1,162 @@
+"""The sparse ops and backbones, on a LiDAR sweep and a room."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from benchmarks import scenes
+from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+from jaxops.sparse import backbones
+
+_SCENES = {"lidar": ("lidar", 100), "fine": ("lidar", 10), "room": ("room", 20)}
+_QUICKLY = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def _normal(seed: int, shape: tuple[int, ...], dtype: str, fan_in: int = 1) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed), shape) / fan_in**0.5).astype(dtype)
+
+
+def _sites(scene: str, size: Size) -> jaxops.SparseTensor:
+    assert size.scans is not None
+    scan, millimetres = _SCENES[scene]
+    points = scenes.read_scan(size.scans, scan)
+    points = points[: len(points) * 3 // 4 if size.neighbour else None] if size.small else points
+    copies = 1 if size.small else 3 if size.neighbour else 8
+    coords, shape = scenes.scene(points, millimetres, copies)
+    count = jnp.int32(len(coords))
+    return jaxops.SparseTensor(None, jnp.asarray(coords), count, jnp.bool_(False), (1, 1, 1), shape)
+
+
+def _problem(function: Callable[[Any, Arrays], Any], arrays: Arrays, elements: int) -> Problem:
+    ours, reference = (
+        JaxContender(functools.partial(function, module), arrays, ("sites", "kmap"))
+        for module in (jaxops, jaxops.reference)
+    )
+    return Problem(elements, ours, reference, {})
+
+
+def _map(scene: str, dtype: str, size: Size) -> Problem:
+    sites = _sites(scene, size)
+    return _problem(
+        lambda ops, a: ops.sparse_kernel_map(a["sites"], kernel_size=3),
+        {"sites": sites},
+        sites.capacity,
+    )
+
+
+def _convolution(
+    scene: str, side: int, ins: int, outs: int, dtype: str, size: Size, **options: Any
+) -> Problem:
+    """Without options, it is a submanifold convolution that is given its map."""
+    sites = _sites(scene, size)
+    if size.neighbour:
+        ins, outs = ins * 3 // 4, outs * 3 // 4
+    arrays: Arrays = {
+        "sites": sites,
+        "features": _normal(0, (sites.capacity, ins), dtype),
+        "kernel": _normal(1, (side, side, side, ins, outs), dtype, side**3 * ins),
+    }
+    if not options:
+        arrays["kmap"] = jaxops.sparse_kernel_map(sites, kernel_size=side)
+    if "capacity" in options and (size.small or size.neighbour):
+        options["capacity"] = 2 * sites.capacity
+
+    def convolve(ops: Any, a: Arrays) -> jaxops.SparseTensor:
+        x = a["sites"].replace(features=a["features"])
+        return ops.sparse_conv3d(x, a["kernel"], kmap=a.get("kmap"), **options)
+
+    return _problem(convolve, arrays, sites.capacity * ins)
+
+
+def _backbone(
+    backbone: backbones.Backbone, scene: str, capacities: tuple[int, ...], dtype: str, size: Size
+) -> Problem:
+    """Inference, and for training the gradient of the last output's mean square."""
+    sites = _sites(scene, size)
+    if size.small or size.neighbour:
+        capacities = backbone.required_capacities(sites)
+    multiplier = (0.25 if size.small else 1) * (0.75 if size.neighbour else 1)
+    model = getattr(jaxops.linen, backbone.name)(
+        capacities=capacities, width_multiplier=multiplier, dtype=dtype, param_dtype=dtype
+    )
+    x = sites.replace(features=_normal(0, (sites.capacity, 4), dtype))
+    arrays = {"x": x, **jax.jit(model.init)(jax.random.key(1), x)}
+
+    def ours(a: Arrays, frozen: bool) -> Any:
+        variables = {name: a[name] for name in ("params", "batch_stats")}
+        outputs, updates = model.apply(
+            variables, a["x"], frozen, mutable=[] if frozen else "batch_stats"
+        )
+        return outputs, updates
+
+    def reference(a: Arrays, frozen: bool) -> Any:
+        def apply(unit: backbones.Unit, x: Any, kmap: Any) -> Any:
+            norm = f"norms_{unit.number}"
+            x = jaxops.reference.sparse_conv3d(x, **a["params"][f"convs_{unit.number}"], kmap=kmap)
+            statistics = a["batch_stats"][norm] if frozen else {}
+            return jaxops.sparse_batch_norm(x, **a["params"][norm], **statistics)[0]
+
+        run = backbones.Pass(apply, multiplier, jaxops.reference.sparse_kernel_map)
+        return backbone.run(run, a["x"], capacities), {}
+
+    def contender(network: Callable[[Arrays, bool], Any], **options: Any) -> JaxContender:
+        def loss(params: Any, a: Arrays) -> Any:
+            outputs, updates = network(a | {"params": params}, False)
+            y = outputs[-1]
+            squares = jnp.square(y.features.astype(jnp.float32)).sum()
+            # Scaled, as float16 training is: the mean's own gradient would be flushed to zero.
+            return _LOSS_SCALE * squares / (y.count * y.features.shape[1]), updates
+
+        def step(a: Arrays) -> Any:
+            (value, updates), gradients = jax.value_and_grad(loss, has_aux=True)(a["params"], a)
+            return value, gradients, updates
+
+        return JaxContender(lambda a: network(a, True)[0], arrays, with_backward=step, **options)
+
+    return Problem(
+        int(sites.capacity * multiplier * 16),
+        contender(ours),
+        contender(reference, compiler_options=_QUICKLY),
+        {},
+        has_kinks=True,
+    )
+
+
+def _case(name: str, dtypes: tuple[str, ...], build: Any, *arguments: Any, **options: Any) -> Case:
+    passes: Any = ("fwd",) if build is _map else ("fwd", "fwd+bwd")
+    return Case(
+        name, dtypes, functools.partial(build, *arguments, **options), passes, needs_scans=True
+    )
+
+
+_LOSS_SCALE = 2.0**14
+_HALF, _BOTH = ("float16",), ("float16", "float32")
+_WINDOW = {"strides": 2, "padding": 1, "sites": "window", "capacity": 262_144}
+CASES = [
+    *(
+        _case(f"down_k2s2_{s}", ("float32",), _convolution, s, 2, 16, 32, strides=2)
+        for s in ("lidar", "fine")
+    ),
+    *(_case(f"map_{scene}", ("int32",), _map, scene) for scene in ("room", "lidar")),
+    *(
+        _case(f"subm_room_{c}", _BOTH if c in (32, 128) else _HALF, _convolution, "room", 3, c, c)
+        for c in (16, 32, 64, 128, 256)
+    ),
+    *(_case(f"subm_lidar_{c}", _HALF, _convolution, "lidar", 3, c, c) for c in (32, 128)),
+    _case("down_k3s2", _HALF, _convolution, "lidar", 3, 32, 64, **_WINDOW),
+    _case(
+        "resnet21d",
+        _HALF,
+        _backbone,
+        backbones.RESNET21D,
+        "lidar",
+        (270_336, 229_376, 131_072, 106_496),
+    ),
+    _case(
+        "minkunet", _HALF, _backbone, backbones.MINKUNET, "room", (102_400, 32_768, 10_240, 3_072)
+    ),
+]

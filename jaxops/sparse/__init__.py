@@ -1,0 +1,1 @@
+"""Sparse 3-D tensors, their convolutions, and two backbones."""

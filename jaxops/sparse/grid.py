@@ -1,0 +1,86 @@
+"""Where points and rows lie in a grid: plain JAX that the ops and their twins share."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.sparse import shapes
+from jaxops.sparse.records import SparseTensor
+from jaxops.sparse.shapes import LIMIT
+
+_CORNERS = np.array(list(itertools.product((False, True), repeat=3)))
+
+
+def is_legal(coords: jax.Array) -> jax.Array:
+    return ((coords >= np.int32([0, -LIMIT, -LIMIT, -LIMIT])) & (coords < LIMIT)).all(-1)
+
+
+def is_inside(coords: jax.Array, shape: Any) -> jax.Array:
+    """For as many of the last columns as `shape` has sides."""
+    coords = coords[..., -len(shape) :]
+    return ((coords >= 0) & (coords < jnp.asarray(shape, jnp.int32))).all(-1)
+
+
+def admitted(coords: jax.Array, mask: jax.Array, shape: Any) -> tuple[jax.Array, jax.Array]:
+    """`coords` with -1 in the rows to drop, and whether that loses any."""
+    wanted, legal = mask & (coords[:, 0] >= 0), is_legal(coords)
+    keep = wanted & legal & (True if shape is None else is_inside(coords, shape))
+    return jnp.where(keep[:, None], coords, -1), (wanted & ~legal).any()
+
+
+def _as_coords(cloud: shapes.Cloud, cells: jax.Array) -> jax.Array:
+    """A cell that is far away, or not a number, gets a coordinate outside the legal range."""
+    cells = jnp.where(jnp.abs(cells) <= LIMIT + 1, cells, LIMIT + 256).astype(jnp.int32)
+    return jnp.concatenate([cloud.batch_index[:, None], cells], 1)
+
+
+def cells(cloud: shapes.Cloud) -> jax.Array:
+    """The coords of each point's cell."""
+    points = jax.lax.stop_gradient(cloud.points)
+    return _as_coords(cloud, jnp.floor((points - cloud.origin) * cloud.scale))
+
+
+def first_corners(cloud: shapes.Cloud) -> tuple[jax.Array, jax.Array]:
+    """The coords of the first of the eight cells around each point, and the weights of all."""
+    place = (cloud.points - cloud.origin) * cloud.scale
+    # Or XLA might fuse the next subtraction into the product for the cell and not for the weights.
+    place = jax.lax.optimization_barrier(jnp.where(jnp.isfinite(place), place, 2.0 * LIMIT)) - 0.5
+    first = jnp.floor(place)
+    fraction = (place - first)[:, None]
+    x, y, z = jnp.unstack(jnp.where(_CORNERS, fraction, 1 - fraction), axis=-1)
+    return _as_coords(cloud, first), x * y * z
+
+
+def corner_weights(weights: jax.Array, present: jax.Array, normalize: bool) -> jax.Array:
+    weights = jnp.where(present, weights, 0)
+    if not normalize:
+        return weights
+    total = jax.lax.stop_gradient(weights.sum(-1, keepdims=True))
+    # Scaled first, or the gradient would hold the square of a tiny total.
+    weights = jnp.where(total > 0, weights / jnp.where(total > 0, total, 1), 0)
+    return weights / jnp.where(total > 0, weights.sum(-1, keepdims=True), 1)
+
+
+def mark_bad_points(cloud: shapes.Cloud, y: jax.Array) -> jax.Array:
+    is_bad = cloud.mask & ~jnp.isfinite(cloud.points).all(-1)
+    return jnp.where(is_bad[:, None], jnp.nan, y)
+
+
+def cell_index(x: SparseTensor, cells: tuple[Any, ...]) -> jax.Array:
+    """Where each row lies in a flattened array of `cells`, or -1."""
+    index = x.coords[:, 0]
+    for axis in (1, 2, 3):
+        index = index * cells[axis] + x.coords[:, axis]
+    return jnp.where(x.mask & is_inside(x.coords, cells), index, -1)
+
+
+def cell_coords(index: jax.Array, cells: tuple[Any, ...]) -> jax.Array:
+    """The inverse of `cell_index`."""
+    columns, rest = [], index
+    for side in cells[:0:-1]:
+        rest, column = jnp.divmod(rest, jax.core.max_dim(side, 1))
+        columns.append(column)
+    return jnp.where(index[:, None] >= 0, jnp.stack([rest, *columns[::-1]], 1), -1)

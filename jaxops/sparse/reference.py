@@ -1,0 +1,366 @@
+"""The sparse ops in plain JAX: sorts, bisections, gathers and segment sums.
+
+These leave out three things. They compute sites in int32, so a coordinate times a stride must fit
+in it. They add with scatters, so on a GPU they need not repeat bit for bit. And they keep a copy of
+the features for each tap of a pooling.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core import checks
+from jaxops._core.rows import take_rows
+from jaxops.sparse import geometry, grid, maps, shapes
+from jaxops.sparse.records import Geometry, KernelMap, SparseTensor
+
+_LAST = np.iinfo(np.int32).max
+
+
+def _precedes(a: jax.Array, b: jax.Array) -> jax.Array:
+    less = a[..., 3] < b[..., 3]
+    for axis in (2, 1, 0):
+        less = jnp.where(a[..., axis] == b[..., axis], less, a[..., axis] < b[..., axis])
+    return less
+
+
+def _find(x: SparseTensor, coords: jax.Array) -> jax.Array:
+    """The row of `x` that has each of these sites, or -1."""
+    padded = jnp.where(x.mask[:, None], x.coords, _LAST)
+    padded = jnp.pad(padded, ((0, 1), (0, 0)), constant_values=_LAST)
+    row = jnp.zeros_like(coords[..., 0])
+    for bit in reversed(range(x.capacity.bit_length())):
+        probe = jnp.minimum(row + (1 << bit), x.capacity + 1)
+        row = jnp.where(_precedes(padded[probe - 1], coords), probe, row)
+    return jnp.where((padded[row] == coords).all(-1) & (row < x.count), row, -1)
+
+
+def _is_disordered(x: SparseTensor) -> jax.Array:
+    unsorted = (x.mask[1:] & ~_precedes(x.coords[:-1], x.coords[1:])).any()
+    illegal = (x.mask & ~grid.is_legal(x.coords)).any()
+    return unsorted | illegal | (x.count < 0) | (x.count > x.capacity)
+
+
+def _unique(coords: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
+    """The distinct rows with a batch index of 0 or more: coords, count, required and index."""
+    coords = jnp.where(coords[:, :1] >= 0, coords, _LAST)
+    *columns, order = jax.lax.sort(
+        (*coords.T, jnp.zeros_like(coords[:, 0]) + jnp.arange(len(coords))), num_keys=4
+    )
+    coords = jnp.stack(columns, 1)
+    is_live = coords[:, 0] != _LAST
+    is_new = (coords != jnp.roll(coords, 1, 0)).any(1).at[:1].set(True) & is_live
+    row, required = jnp.cumsum(is_new, dtype=jnp.int32) - 1, is_new.sum(dtype=jnp.int32)
+    row = jnp.where(is_live & (row < capacity), row, -1)
+    index = jnp.zeros_like(row).at[order].set(row)
+    return _placed(coords, row, capacity, -1), jnp.minimum(required, capacity), required, index
+
+
+def _placed(rows: jax.Array, index: jax.Array, size: int, fill: int = 0) -> jax.Array:
+    empty = jnp.full((size + 1, *rows.shape[1:]), fill, rows.dtype)
+    return empty.at[jnp.where(index < size, index, -1)].set(rows)[:size]
+
+
+def _offsets(g: Geometry) -> np.ndarray:
+    """p - strides * q for each tap, with a column of zeros for the batch."""
+    taps = np.array(list(itertools.product(*map(range, g.size))))
+    return np.pad(taps * g.dilation - g.lows, ((0, 0), (1, 0))).astype(np.int32)
+
+
+def _sites(plan: geometry.Plan, x: SparseTensor) -> Any:
+    g, sites, wanted = plan.geometry, x.coords[:, None], x.mask[:, None]
+    strides = np.int32([1, *g.strides])
+    if g.sites == "floor":
+        made = sites // strides
+    elif plan.upwards:
+        made = sites * strides + _offsets(g)
+    else:
+        made, rest = jnp.divmod(sites - _offsets(g), strides)
+        wanted &= (rest == 0).all(-1)
+    if plan.shape is not None:
+        wanted &= grid.is_inside(made, plan.shape)
+    wanted = jnp.broadcast_to(wanted, made.shape[:2])
+    made, lost = grid.admitted(made.reshape(-1, 4), wanted.ravel(), None)
+    coords, count, required, _ = _unique(made, plan.capacity)
+    return coords, count, required, lost | (required > count)
+
+
+def _table(op: str, g: Geometry, fine: SparseTensor, coarse: SparseTensor) -> Any:
+    table = _find(fine, coarse.coords[:, None] * np.int32([1, *g.strides]) + _offsets(g))
+    return jnp.where(coarse.mask[:, None], table, -1), _is_disordered(fine) | _is_disordered(coarse)
+
+
+_builder = maps.Builder(_sites, _table)
+
+
+def _reduce(reduce: str, x: jax.Array, rows: jax.Array, index: jax.Array, size: int) -> jax.Array:
+    """Row `rows[i]` of `x` goes to output `index[i]`, if both exist."""
+    index = jnp.where((rows >= 0) & (index >= 0) & (index < size), index, size)
+    values = take_rows(x, rows).astype(checks.accumulator(x.dtype))
+    if reduce in ("sum", "mean"):
+        y = jax.ops.segment_sum(values, index, size + 1)
+        if reduce == "mean":
+            y /= jnp.maximum(jax.ops.segment_sum(jnp.ones_like(index), index, size + 1), 1)[:, None]
+        return y[:size].astype(x.dtype)
+    wins = jnp.ones(values.shape, bool)
+    if reduce == "max":
+        values = jax.lax.stop_gradient(values)
+        has_nan = jax.ops.segment_sum(jnp.isnan(values).astype(jnp.int32), index, size + 1) > 0
+        best = jax.ops.segment_max(values, index, size + 1)
+        wins = jnp.where(has_nan[index], jnp.isnan(values), values == best[index])
+    winner = jax.ops.segment_min(jnp.where(wins, rows[:, None], _LAST), index, size + 1)[:size]
+    return take_rows(x.T, winner.T).T
+
+
+def _merge(m: shapes.Merge) -> tuple[SparseTensor, jax.Array]:
+    coords, lost = grid.admitted(m.coords, m.mask, m.spatial_shape)
+    coords, count, required, index = _unique(coords, m.capacity)
+    features = _reduce(m.reduce, m.features, jnp.arange(len(index)), index, m.capacity)
+    overflow = lost | (required > count)
+    return SparseTensor(
+        features, coords, count, overflow, m.stride, m.spatial_shape, required
+    ), index
+
+
+def _convolve(
+    op: str, x: SparseTensor, weights: shapes.Weights, kmap: KernelMap, precision: Any
+) -> SparseTensor:
+    kernel, bias, _, groups = weights
+    (taps, ins, outs), rows = kernel.shape, kmap._output.capacity
+    dtype = checks.accumulator(kernel.dtype)
+    multiply = functools.partial(
+        jnp.einsum, precision=checks.resolved_precision(op, precision), preferred_element_type=dtype
+    )
+
+    def product(features: jax.Array, sources: jax.Array, matrix: jax.Array) -> jax.Array:
+        gathered = take_rows(features, sources).astype(kernel.dtype).reshape(rows, groups, ins)
+        matrix = matrix.reshape(ins, groups, outs // groups)
+        return multiply("ngi,igo->ngo", gathered, matrix).reshape(rows, outs)
+
+    features, neighbors = x.features.astype(dtype), kmap.neighbors.T
+    y = product(features, neighbors[0], kernel[0])
+    if taps > 1:
+        y, _ = jax.lax.scan(
+            lambda y, tap: (y + jax.checkpoint(product)(features, *tap), None),
+            y,
+            (neighbors[1:], kernel[1:]),
+        )
+    y = jnp.where(kmap._output.mask[:, None], y if bias is None else y + bias, 0)
+    return maps.output(x, kmap, y.astype(kernel.dtype))
+
+
+def sparse_tensor(
+    features: jax.Array,
+    coords: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    capacity: int | None = None,
+    spatial_shape: Any = None,
+    stride: Any = 1,
+    reduce: str = "mean",
+) -> tuple[SparseTensor, jax.Array]:
+    """See `jaxops.sparse_tensor`."""
+    op = "sparse_tensor"
+    return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, stride, reduce))
+
+
+def voxelize(
+    points: jax.Array,
+    features: jax.Array,
+    batch_index: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    voxel_size: Any,
+    origin: Any = 0.0,
+    capacity: int | None = None,
+    spatial_shape: Any = None,
+    reduce: str = "mean",
+) -> tuple[SparseTensor, jax.Array]:
+    """See `jaxops.voxelize`."""
+    op = "voxelize"
+    coords = grid.cells(shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1)))
+    return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, 1, reduce))
+
+
+def devoxelize(
+    x: SparseTensor,
+    points: jax.Array,
+    batch_index: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    voxel_size: Any,
+    origin: Any = 0.0,
+    method: str = "linear",
+    normalize: bool = True,
+    allow_overflow: bool = False,
+) -> jax.Array:
+    """See `jaxops.devoxelize`."""
+    op = "devoxelize"
+    x = shapes.tensor(op, x)
+    cloud = shapes.cloud(op, points, batch_index, mask, voxel_size, origin, x.stride)
+    is_linear, normalize = shapes.interpolation(op, cloud.points, method, normalize)
+    if is_linear:
+        first, weights = grid.first_corners(cloud)
+        cells = first[:, None] + np.int32([(0, *c) for c in itertools.product((0, 1), repeat=3)])
+    else:
+        cells, weights = grid.cells(cloud)[:, None], jnp.ones_like(cloud.points[:, :1])
+    rows = jnp.where(cloud.mask[:, None], _find(x, cells), -1)
+    values = take_rows(x.features.astype(checks.accumulator(x.features.dtype)), rows.ravel())
+    weights = grid.corner_weights(weights, rows >= 0, normalize)
+    y = (weights[..., None] * values.reshape(*rows.shape, values.shape[1])).sum(1)
+    y = grid.mark_bad_points(cloud, y.astype(x.features.dtype))
+    return maps.bare(op, y, x.overflow | _is_disordered(x), allow_overflow)
+
+
+def sparse_kernel_map(
+    x: SparseTensor,
+    target: SparseTensor | None = None,
+    *,
+    kernel_size: Any,
+    strides: Any = 1,
+    padding: Any = None,
+    kernel_dilation: Any = 1,
+    sites: str = "floor",
+    transpose: bool = False,
+    capacity: int | None = None,
+    output_shape: Any = None,
+) -> KernelMap:
+    """See `jaxops.sparse_kernel_map`."""
+    op = "sparse_kernel_map"
+    size = geometry.kernel_size(op, "kernel_size", kernel_size)
+    upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
+    options = geometry.Options(strides, padding, kernel_dilation, sites, capacity, output_shape)
+    return _builder.build(op, x, target, size, upwards, options)
+
+
+def sparse_conv3d(
+    x: SparseTensor,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    kmap: KernelMap | None = None,
+    *,
+    strides: Any = 1,
+    padding: Any = None,
+    kernel_dilation: Any = 1,
+    sites: str = "floor",
+    capacity: int | None = None,
+    feature_group_count: int = 1,
+    precision: Any = None,
+) -> SparseTensor:
+    """See `jaxops.sparse_conv3d`."""
+    op = "sparse_conv3d"
+    x = shapes.tensor(op, x)
+    weights = shapes.weights(op, x, kernel, bias, feature_group_count)
+    options = geometry.Options(strides, padding, kernel_dilation, sites, capacity)
+    return _convolve(
+        op, x, weights, _builder.resolve(op, x, kmap, weights.size, options), precision
+    )
+
+
+def sparse_conv3d_transpose(
+    x: SparseTensor,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    target: SparseTensor | None = None,
+    kmap: KernelMap | None = None,
+    *,
+    strides: Any = 1,
+    padding: Any = None,
+    kernel_dilation: Any = 1,
+    capacity: int | None = None,
+    output_shape: Any = None,
+    feature_group_count: int = 1,
+    precision: Any = None,
+) -> SparseTensor:
+    """See `jaxops.sparse_conv3d_transpose`."""
+    op = "sparse_conv3d_transpose"
+    x = shapes.tensor(op, x)
+    weights = shapes.weights(op, x, kernel, bias, feature_group_count)
+    options = geometry.Options(strides, padding, kernel_dilation, "floor", capacity, output_shape)
+    kmap = _builder.resolve(op, x, kmap, weights.size, options, target, upwards=True)
+    return _convolve(op, x, weights, kmap, precision)
+
+
+def sparse_pool3d(
+    x: SparseTensor,
+    kmap: KernelMap | None = None,
+    *,
+    window_shape: Any = None,
+    reduce: str = "max",
+    strides: Any = 1,
+    padding: Any = None,
+    kernel_dilation: Any = 1,
+    sites: str = "floor",
+    capacity: int | None = None,
+) -> SparseTensor:
+    """See `jaxops.sparse_pool3d`."""
+    op = "sparse_pool3d"
+    x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
+    options = geometry.Options(strides, padding, kernel_dilation, sites, capacity)
+    kmap = _builder.resolve(op, x, kmap, window_shape, options)
+    rows, taps = kmap.neighbors.shape
+    index = jnp.repeat(jnp.arange(rows), taps)
+    return maps.output(x, kmap, _reduce(reduce, x.features, kmap.neighbors.ravel(), index, rows))
+
+
+def sparse_global_pool(
+    x: SparseTensor, *, batch_size: int, reduce: str = "mean", allow_overflow: bool = False
+) -> jax.Array:
+    """See `jaxops.sparse_global_pool`."""
+    op = "sparse_global_pool"
+    x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
+    batch, size = jnp.where(x.mask, x.coords[:, 0], -1), shapes.size(op, "batch_size", batch_size)
+    y = _reduce(reduce, x.features, jnp.arange(x.capacity), batch, size)
+    return maps.bare(op, y, x.overflow, allow_overflow)
+
+
+def _kept(keep: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    required = keep.sum(dtype=jnp.int32)
+    (rows,) = jnp.nonzero(keep, size=capacity, fill_value=-1)
+    return rows.astype(jnp.int32), jnp.minimum(required, capacity), required
+
+
+def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
+    """See `jaxops.sparse_prune`."""
+    op = "sparse_prune"
+    x = shapes.tensor(op, x)
+    keep = shapes.flags(op, "keep", keep, (x.capacity,)) & x.mask
+    rows, count, required = _kept(keep, shapes.size(op, "capacity", capacity, x.capacity))
+    features, coords = take_rows(x.features, rows), take_rows(x.coords, rows, fill_value=-1)
+    overflow = x.overflow | (required > count)
+    return SparseTensor(features, coords, count, overflow, x.stride, x.spatial_shape, required)
+
+
+def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
+    """See `jaxops.sparse_add`."""
+    rows, overflow = shapes.summands("sparse_add", a, b, capacity)
+    y, _ = _merge(rows)
+    return y.replace(overflow=y.overflow | overflow)
+
+
+def sparse_to_dense(
+    x: SparseTensor, *, batch_size: int, spatial_shape: Any = None, allow_overflow: bool = False
+) -> jax.Array:
+    """See `jaxops.sparse_to_dense`."""
+    op = "sparse_to_dense"
+    x = shapes.tensor(op, x)
+    cells = shapes.dense_cells(op, x, batch_size, spatial_shape)
+    y = _placed(x.features, grid.cell_index(x, cells), math.prod(cells))
+    return maps.bare(op, y.reshape(*cells, y.shape[1]), x.overflow, allow_overflow)
+
+
+def sparse_from_dense(
+    dense: jax.Array, mask: jax.Array | None = None, *, capacity: int, stride: Any = 1
+) -> SparseTensor:
+    """See `jaxops.sparse_from_dense`."""
+    op = "sparse_from_dense"
+    dense, mask = shapes.dense(op, dense, mask)
+    rows, count, required = _kept(mask.ravel(), shapes.size(op, "capacity", capacity))
+    features = take_rows(dense.reshape(mask.size, dense.shape[4]), rows)
+    coords, stride = grid.cell_coords(rows, mask.shape), shapes.tensor_stride(op, "stride", stride)
+    return SparseTensor(features, coords, count, required > count, stride, mask.shape[1:], required)
