@@ -6,7 +6,7 @@ import numpy as np
 
 
 def read_scan(file: Path, name: str) -> np.ndarray:
-    """Integer millimetres `(P, 3)` of "lidar" or "room". docs/performance.md names their sources."""
+    """Integer millimetres `(P, 3)` of "lidar" or "room". See docs/performance.md."""
     with np.load(file) as scans:
         return scans[f"{name}_mm"].astype(np.int64)
 

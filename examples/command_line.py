@@ -1,6 +1,7 @@
 """What the examples' command lines share."""
 
 import argparse
+import math
 from pathlib import Path
 
 import jax
@@ -11,6 +12,12 @@ def positive_int(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return float(text)
 
 
 def picture_path(text: str) -> Path:

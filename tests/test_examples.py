@@ -8,6 +8,7 @@ from flax import nnx
 
 from examples.denoise import photos
 from examples.denoise.unet import LAYERS, UNet
+from examples.point_cloud import clouds
 from tests.helpers import run_python
 
 
@@ -92,3 +93,35 @@ def test_a_folder_without_photographs_is_refused(tmp_path):
     done = run_python("-m", "examples.denoise", "--images", tmp_path)
     assert done.returncode == 1
     assert "Found 0 readable images" in done.stderr
+
+
+def test_a_minkunet_segments_clouds_of_varying_size_with_one_compilation(tmp_path):
+    picture = tmp_path / "cloud.png"
+    options = ["--points", 3000, "--steps", 60, "--output", picture]
+    done = run_python("-m", "examples.point_cloud", *options)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Compiling the training step") == 1
+    before, after = map(float, re.findall(r"accuracy ([\d.]+)", done.stdout))
+    assert after > max(before + 0.1, 0.7)
+    assert cv2.imread(str(picture)).std() > 10
+
+
+def test_an_overflow_stops_the_segmentation_and_names_the_need(tmp_path):
+    np.save(tmp_path / "scan.npy", np.random.default_rng(0).random((500, 3)))
+    done = run_python(
+        "-m", "examples.point_cloud", "--scan", tmp_path / "scan.npy", "--margin", 0.5
+    )
+    assert done.returncode == 1
+    (needs,) = re.findall(r"need capacities of (\(.*?\))", done.stdout)
+    assert f"Overflow: a cloud needs {needs}" in done.stderr
+
+
+@pytest.mark.parametrize(("name", "columns"), [("a.bin", 4), ("a.pcd.bin", 5), ("a.npy", 6)])
+def test_scans_are_read_without_their_bad_points(tmp_path, name, columns):
+    rows = np.arange(41 * columns, dtype=np.float32).reshape(41, columns)
+    rows[0, 1] = np.nan
+    np.save(tmp_path / name, rows) if name == "a.npy" else rows.tofile(tmp_path / name)
+    np.testing.assert_array_equal(clouds.read(tmp_path / name), rows[1:, :3])
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-4])
+    with pytest.raises(ValueError, match=r"not rows of|Failed to read|cannot reshape"):
+        clouds.read(tmp_path / name)

@@ -1,4 +1,4 @@
-"""Overflow, stale and altered maps, hand-made tensors, empty arrays and values that are not finite."""
+"""Overflow, stale and altered maps, hand-made tensors, empty arrays, NaN and infinity."""
 
 import jax
 import jax.numpy as jnp

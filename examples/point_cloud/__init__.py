@@ -1,0 +1,1 @@
+"""A MinkUNet segments a point cloud."""
