@@ -64,7 +64,7 @@ class SparseCase(Case):
         return lambda arrays: self.body(module, arrays, **self.options)
 
 
-def on_tensor(op, sites, channels, shape=None, stride=1, spare=3, arrays=None, **options):
+def on_tensor(op, sites, channels, /, shape=None, stride=1, spare=3, arrays=None, **options):
     """A call on one tensor, whose padding holds NaN. `arrays` has the op's other arrays."""
 
     def body(module, arrays, **options):
@@ -76,7 +76,7 @@ def on_tensor(op, sites, channels, shape=None, stride=1, spare=3, arrays=None, *
     return SparseCase(op, {"features": features, **(arrays or {})}, options, body=body)
 
 
-def convolution(sites, size, ins, outs, op="sparse_conv3d", **options):
+def convolution(sites, size, ins, outs, /, op="sparse_conv3d", **options):
     size = (size,) * 3 if isinstance(size, int) else size
     width = ins // options.get("feature_group_count", 1)
     kernel = normal(*size, width, outs) / np.float32(np.sqrt(max(width, 1)))
