@@ -131,12 +131,12 @@ def batchwise(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_sharding)(*arrays)
 
 
-def whole_items(array: jax.Array) -> jax.Array:
+def whole_items(array: jax.Array, batch_axes: int = 1) -> jax.Array:
     """Gathers all axes but the batch on an Explicit mesh, which refuses to reshape or cut them."""
-    spec = (sharding := jax.typeof(array).sharding).spec
-    return (
-        jax.reshard(array, sharding.update(spec=PartitionSpec(spec[0]))) if any(spec[1:]) else array
-    )
+    spec = tuple((sharding := jax.typeof(array).sharding).spec)
+    if not any(spec[batch_axes:]):
+        return array
+    return jax.reshard(array, sharding.update(spec=PartitionSpec(*spec[:batch_axes])))
 
 
 def _present(slots: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._core.primitive import whole_items
 from jaxops.sparse.records import SparseTensor, Stride
 
 LIMIT = 2**30  # batch indices lie in [0, LIMIT), and coordinates in [-LIMIT, LIMIT)
@@ -75,8 +76,12 @@ def _narrowed(value: jax.Array) -> jax.Array:
     return value if value.dtype == np.int32 else value.astype(jnp.int32)
 
 
+def _floats(op: str, name: str, value: Any) -> jax.Array:
+    return whole_items(checks.float_array(op, name, value), 0)
+
+
 def _features(op: str, name: str, value: Any, rows: Any) -> jax.Array:
-    value = checks.float_array(op, name, value)
+    value = _floats(op, name, value)
     if value.ndim != 2 or value.shape[0] != rows:
         checks.refuse_shape(op, name, f"({rows}, C)", value.shape)
     return value
@@ -92,13 +97,13 @@ def _coords(op: str, name: str, value: Any) -> jax.Array:
         remedy = " For stacked tensors, use jax.vmap." if value.ndim > 2 else remedy
         checks.refuse_shape(op, name, "(N, 4), as (batch, x, y, z)", value.shape, remedy)
     within(op, f"the rows of {name}", value.shape[0])
-    return _narrowed(value)
+    return _narrowed(whole_items(value, 0))
 
 
 def _shaped(op: str, name: str, value: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
     if value.shape != shape:
         checks.refuse_shape(op, name, f"of shape {shape}", value.shape)
-    return value
+    return whole_items(value, 0)
 
 
 def flags(op: str, name: str, value: Any, shape: tuple[Any, ...]) -> jax.Array:
@@ -136,7 +141,7 @@ def tensor(op: str, x: Any, name: str = "x") -> SparseTensor:
 def per_channel(op: str, name: str, value: Any, channels: Any) -> Any:
     if value is None:
         return None
-    return _shaped(op, name, checks.float_array(op, name, value), (channels,))
+    return _shaped(op, name, _floats(op, name, value), (channels,))
 
 
 class Weights(NamedTuple):
@@ -147,7 +152,7 @@ class Weights(NamedTuple):
 
 
 def weights(op: str, x: SparseTensor, kernel: Any, bias: Any, groups: Any) -> Weights:
-    kernel, channels = checks.float_array(op, "kernel", kernel), x.features.shape[1]
+    kernel, channels = _floats(op, "kernel", kernel), x.features.shape[1]
     groups = checks.groups(op, "feature_group_count", groups, channels)
     if kernel.ndim != 5 or kernel.shape[3] != channels // groups:
         remedy = ""
@@ -228,7 +233,7 @@ def cloud(
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         return is_number and math.isfinite(value)
 
-    points = checks.float_array(op, "points", points)
+    points = _floats(op, "points", points)
     if points.ndim != 2 or points.shape[1] != 3:
         remedy = " For several clouds, give batch_index or use jax.vmap." if points.ndim > 2 else ""
         checks.refuse_shape(op, "points", "(P, 3)", points.shape, remedy)
@@ -283,7 +288,7 @@ def dense_cells(op: str, x: SparseTensor, batch_size: Any, spatial_shape: Any) -
 
 
 def dense(op: str, value: Any, mask: Any) -> tuple[jax.Array, jax.Array]:
-    value = checks.float_array(op, "dense", value)
+    value = _floats(op, "dense", value)
     if value.ndim != 5:
         checks.refuse_shape(op, "dense", "(B, X, Y, Z, C)", value.shape)
     within(op, "the number of cells", math.prod(value.shape[:4]))
@@ -294,4 +299,4 @@ def dense(op: str, value: Any, mask: Any) -> tuple[jax.Array, jax.Array]:
         looks_first = mask.shape == checks.without_axis_1(value.shape)
         remedy = checks.channels_first("dense") if looks_first else ""
         checks.refuse_shape(op, "mask", f"{value.shape[:4]}, as dense is", mask.shape, remedy)
-    return value, mask
+    return value, whole_items(mask, 0)

@@ -30,10 +30,25 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// The limit belongs to the kernel, not the launch: this asks for all there is, so that calls from
+// other threads cannot lower it in between.
+template <typename Kernel>
+void allow_shared_bytes(Kernel kernel, size_t shared_bytes) {
+  constexpr size_t kSafeSharedBytes = 32 << 10;  // leaves room for static shared memory
+  if (shared_bytes <= kSafeSharedBytes) return;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  if (attributes.maxDynamicSharedSizeBytes >= int64_t(shared_bytes)) return;
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  most - attributes.sharedSizeBytes));
+}
+
 // How many blocks of this kernel the device runs at once.
 template <typename Kernel>
 int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   int blocks;
+  allow_shared_bytes(kernel, shared_bytes);
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
   return std::max(blocks, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
 }
@@ -65,21 +80,15 @@ inline dim3 striding_grid(int64_t most_blocks, int64_t items) {
 
 __device__ inline int64_t grid_item() { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
 
+// The shuffle shows the compiler that the lanes agree, so that it can use uniform registers.
+__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+
 // Launches on XLA's stream; an empty grid launches nothing.
 template <typename... Parameters, typename... Arguments>
 void launch(const Device& device, void (*kernel)(Parameters...), dim3 grid, int threads,
             size_t shared_bytes, const Arguments&... arguments) {
-  constexpr size_t kSafeSharedBytes = 32 << 10;  // leaves room for static shared memory
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (shared_bytes > kSafeSharedBytes) {
-    // The limit belongs to the kernel, not the launch: ask for all there is, so that calls from
-    // other threads cannot lower it in between.
-    cudaFuncAttributes attributes;
-    check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-    const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    most - attributes.sharedSizeBytes));
-  }
+  allow_shared_bytes(kernel, shared_bytes);
   kernel<<<grid, threads, shared_bytes, device.stream>>>(arguments...);
   check_cuda(cudaGetLastError());
 }

@@ -6,12 +6,17 @@
 #include <cute/arch/mma_sm80.hpp>
 #include <cute/numeric/numeric_types.hpp>
 
+#include "common/async_copy.cuh"
 #include "common/pack.cuh"
 
 namespace jaxops {
 
-constexpr int kTileRowVectors = 8;
+constexpr int kTileRowVectors = 8, kTileRowBytes = kTileRowVectors * sizeof(uint4);
 constexpr int kTileAlignment = 1024;  // bytes: the period of the swizzle
+
+// A team is the four warps that share a wgmma.
+constexpr int kTeamWarps = 4, kTeamThreads = 128, kWarpRows = 16,
+              kTeamRows = kTeamWarps * kWarpRows;
 
 template <typename T, typename ForFloat, typename ForFloat16, typename ForBFloat16>
 using ByElement =
@@ -42,6 +47,38 @@ JAXOPS_HD int tile_vector(int row, int vector) {
 // The first place for a tile in `memory`, which is shared.
 __device__ __forceinline__ char* aligned_for_tiles(char* memory) {
   return memory + -static_cast<unsigned>(__cvta_generic_to_shared(memory)) % kTileAlignment;
+}
+
+// Each lane names a vector. Word i is then word `lane % 4` of that of lane `8 i + lane / 4`.
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress vector) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(vector)
+               : "memory");
+}
+
+// How wgmma finds a tile, from one of its vectors on. A transposed operand that is wider than a row
+// continues in other tiles, `spacing` bytes apart.
+__device__ __forceinline__ uint64_t tile_descriptor(SharedAddress tile, int vector,
+                                                    int spacing = sizeof(uint4)) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | uint64_t{kTileAlignment / 16} << 32 |
+         (tile % (1 << 18) / 16 + (vector + (spacing / 16 << 16)));
+}
+
+// Keeps the compiler from moving any use of sums past the start or the end of a wgmma.
+template <int N>
+__device__ __forceinline__ void fence_sums(float (&sums)[N]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// The barrier between filling tiles and a wgmma that reads them.
+__device__ __forceinline__ void publish_tiles() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  __syncthreads();
 }
 
 // Rounds a word of T for the tensor cores, which would truncate a float and so bias sums.

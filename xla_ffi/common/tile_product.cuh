@@ -13,14 +13,6 @@ namespace jaxops {
 constexpr int kTileThreads = 512;
 constexpr int kTileRows = 128;
 
-// The barrier between filling tiles and multiplying them.
-__device__ __forceinline__ void publish_tiles() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-  __syncthreads();
-}
-
 #if __CUDA_ARCH__ >= 800
 
 template <typename T, int columns>

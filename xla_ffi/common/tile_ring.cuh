@@ -1,104 +1,108 @@
 // Streams tiles from global memory through a ring of stages in shared memory.
 //
-// A block asks for kTilesAhead tiles. Then each warp, for each tile in turn, acquires it, asks for
-// one more and releases it. On Hopper the copy engine fills the stages, and warps may drift apart
-// by the stages to spare. Elsewhere all threads copy, and move in step.
+// Every warp acquires and releases each tile in turn, so warps drift apart by at most a lap. The
+// first team also fills the stages: on Hopper with the copy engine, and elsewhere with its threads.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
-#include <cute/arch/copy_sm90_desc.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "common/launch.cuh"
+#include "common/tile.cuh"
 
 namespace jaxops {
 
-constexpr int kTilesAhead = 3, kMaxStages = 8;
-
-constexpr int ring_stages(int architecture) { return kTilesAhead + (architecture >= 90 ? 3 : 1); }
+constexpr int kMaxStages = 8;
 
 struct RingBarriers {
   uint64_t full[kMaxStages], empty[kMaxStages];
 };
 
-template <int vectors>
+template <int bytes>
 class TileRing {
-  // A place in the ring.
-  struct Turn {
-    int stage = 0, lap = 0;
-
-    __device__ void advance(int stages) {
-      if (++stage == stages) stage = 0, ++lap;
-    }
-  };
+  static constexpr int kToEmpty = offsetof(RingBarriers, empty);
 
  public:
   // The block must pass a barrier before it uses the ring.
-  __device__ TileRing(uint4* tiles, int stages, RingBarriers& barriers)
-      : tiles_(tiles), stages_(stages), barriers_(barriers) {
+  __device__ TileRing(SharedAddress tiles, int stages, RingBarriers& barriers)
+      : tiles_(tiles), barriers_(shared_address(&barriers)), stages_(stages), warp_(warp_index()) {
+    if (threadIdx.x >= stages) return;
+    const SharedAddress own = barriers_ + threadIdx.x * sizeof(uint64_t);
+    initialise(own + kToEmpty, blockDim.x / kWarpSize);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (threadIdx.x < stages) {
-      cute::initialize_barrier(barriers.full[threadIdx.x], 1);
-      cute::initialize_barrier(barriers.empty[threadIdx.x], blockDim.x / kWarpSize);
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    }
+    initialise(own, 1);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#else
+    initialise(own, kTeamThreads);
 #endif
   }
 
+  // Brings the tile that follows `ahead` others not yet acquired, which are fewer than the stages.
+  __device__ void fill(const uint4* tile, int ahead) const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Whether this thread is one that must call `ask`.
-  __device__ static bool asks() { return threadIdx.x == 0; }
-
-  // Null stands for a tile past the last.
-  __device__ void ask(const uint4* tile) {
-    if (!tile) return;
-    if (asked_.lap > 0) cute::wait_barrier(barriers_.empty[asked_.stage], (asked_.lap - 1) & 1);
-    uint64_t& full = barriers_.full[asked_.stage];
-    cute::set_barrier_transaction_bytes(full, vectors * sizeof(uint4));
-    cute::SM90_BULK_COPY_G2S::copy(tile, &full, stage(asked_), vectors * sizeof(uint4));
-    asked_.advance(stages_);
+    if (warp_ > 0) return;
+#else
+    if (warp_ >= kTeamWarps) return;
+#endif
+    TileRing later = *this;
+    if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
+    await(later.full() + kToEmpty, later.parity_ ^ 1);  // on the first lap, this passes at once
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, "
+        "[%0];}"
+        :
+        : "r"(later.full()), "r"(later.stage()), "l"(tile), "n"(bytes)
+        : "memory");
+#else
+#pragma unroll
+    for (int i = 0; i < bytes / sizeof(uint4); i += kTeamThreads) {
+      copy_vector(later.stage() + (i + threadIdx.x) * sizeof(uint4), tile + threadIdx.x + i);
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+                 :
+                 : "r"(later.full())
+                 : "memory");
+#endif
   }
 
-  __device__ const uint4* acquire() {
-    cute::wait_barrier(barriers_.full[used_.stage], used_.lap & 1);
-    return stage(used_);
+  __device__ SharedAddress acquire() {
+    await(full(), parity_);
+    return stage();
   }
 
   __device__ void release() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) cute::arrive_barrier(barriers_.empty[used_.stage]);
-    used_.advance(stages_);
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
+                 :
+                 : "r"(full() + kToEmpty), "r"(threadIdx.x % kWarpSize)
+                 : "memory");
+    if (++stage_ == stages_) stage_ = 0, parity_ ^= 1;
   }
-#else
-  __device__ static bool asks() { return true; }
-
-  __device__ void ask(const uint4* tile) {
-    if (tile) {
-      for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-        __pipeline_memcpy_async(stage(asked_) + i, tile + i, sizeof(uint4));
-      }
-      asked_.advance(stages_);
-    }
-    __pipeline_commit();
-  }
-
-  __device__ const uint4* acquire() {
-    __pipeline_wait_prior(kTilesAhead - 1);
-    __syncthreads();
-    return stage(used_);
-  }
-
-  __device__ void release() { used_.advance(stages_); }
-#endif
 
  private:
-  __device__ uint4* stage(Turn turn) const { return tiles_ + turn.stage * vectors; }
+  __device__ static void initialise(SharedAddress barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
+  }
 
-  uint4* tiles_;
-  int stages_;
-  RingBarriers& barriers_;
-  Turn asked_, used_;
+  __device__ static void await(SharedAddress barrier, unsigned parity) {
+    asm volatile(
+        "{.reg .pred p; again:"
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+        "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
+#else
+        "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;"
+#endif
+        "vote.sync.all.pred p, p, -1; @!p bra.uni again;}"
+        :
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  }
+
+  __device__ SharedAddress full() const { return barriers_ + stage_ * sizeof(uint64_t); }
+  __device__ SharedAddress stage() const { return tiles_ + stage_ * bytes; }
+
+  SharedAddress tiles_, barriers_;
+  int stages_, warp_, stage_ = 0;
+  unsigned parity_ = 0;
 };
 
 }  // namespace jaxops

@@ -1,79 +1,95 @@
 // The convolution as an implicit matrix product on tensor cores.
 //
 // A row's sum runs over its taps and their channels, as one line of 16-byte vectors, eight a step.
-// So narrow taps share a step, and no width wastes any. A block owns up to 256 rows and 128
-// columns; it skips the steps in which none of its rows has a tap, and each team skips more on its
-// own.
+// So narrow taps share a step, and no width wastes any. A block takes one tile after another, of up
+// to 256 rows and 128 columns. It skips the steps in which none of its rows has a tap, and each
+// team skips more on its own. Each warp gathers its own rows, some steps ahead.
 #include "common/gather_product.cuh"
 #include "common/tile_ring.cuh"
+#include "sparse/entries.cuh"
 #include "sparse/padded.cuh"
 
 namespace jaxops::sparse {
 
-constexpr int kMaxColumns = 128, kMaxTeams = 4;
-// A lane loads the entries of one tap, and the lane after the last tap stands for those beyond.
-constexpr int kRoundTaps = kWarpSize - 1;
-constexpr int kEntryPitch = kWarpRows + 4;  // so that lanes store to different banks
+constexpr int kMaxColumns = 128, kMaxTeams = 4, kStepsAhead = 3;
+constexpr int kMaxRoundSteps = 64;
 
-// Narrow tiles wait on their loads, so two blocks share a multiprocessor.
+// Narrow tiles are soon done, so two blocks share a multiprocessor and fill each other's pauses.
 constexpr int most_teams(int columns) { return columns <= kColumnBlock ? 3 : kMaxTeams; }
 constexpr int least_blocks(int columns) { return columns <= kColumnBlock ? 2 : 1; }
 
 struct Layout {
-  Batched x;            // in whole vectors
+  Batched x;  // in whole vectors
+  unsigned row_bytes;
   Divisor tap_vectors;  // of one group
   Divisor column_tiles, groups;
-  int round_steps, steps;  // of a whole round of taps, and of all
-  int stages, entry_rows;
+  unsigned tiles;
+  int steps, round_steps;  // a round has no more taps than `Entries` holds
+  int stages, entry_bytes;
   uint4* weights;  // by kernel, group, tile of columns and step
 };
 
-constexpr int kNoStep = INT_MAX;
-
-// The first step from `step` on that has one of these taps.
-__device__ __forceinline__ int next_step(const Layout& layout, unsigned taps, int step) {
-  const int first = layout.tap_vectors.divide(step * kTileRowVectors);
-  const unsigned later = __funnelshift_rc(taps, 0, first);
-  const unsigned vector = (first + __ffs(later) - 1) * layout.tap_vectors.value();
-  return later ? max(step, int(vector / kTileRowVectors)) : kNoStep;
-}
-
-// Leaves the warp's entries for some taps in `entries`. Returns the taps that any of its rows has.
-__device__ __forceinline__ unsigned stage_entries(const Convolution& p, int live_row, int first_tap,
-                                                  int* entries) {
-  const int lane = threadIdx.x % kWarpSize, taps = min(kRoundTaps, p.taps - first_tap);
-  const int* const table = p.table.item<const int>(grid_item()) + first_tap + lane;
-  Pack<int, kWarpRows> own;
-#pragma unroll
-  for (int r = 0; r < kWarpRows; ++r) {
-    const int row = __shfl_sync(kWholeWarp, live_row, r);
-    own.at[r] = row >= 0 && lane < taps ? __ldg(table + row * p.taps) : -1;
-  }
-  bool is_present = false;
-#pragma unroll
-  for (int r = 0; r < kWarpRows; ++r) is_present |= in_range(own.at[r], p.sources);
-  if (lane <= taps) *reinterpret_cast<Pack<int, kWarpRows>*>(entries + lane * kEntryPitch) = own;
-  return __ballot_sync(kWholeWarp, is_present);
-}
-
+// The arrays of a block's item, which it finds once.
 template <typename T>
-__device__ __forceinline__ void store_run(T* y, const Pack<float, kColumnRun>& sums, int channels,
-                                          bool is_aligned) {
-  constexpr int kWidth = sizeof(uint4) / sizeof(T);
-  if (is_aligned) {
-#pragma unroll
-    for (int i = 0; i < kColumnRun; i += kWidth) {
-      Pack<float, kWidth> vector;
-#pragma unroll
-      for (int c = 0; c < kWidth; ++c) vector.at[c] = sums.at[i + c];
-      if (i < channels) store_pack(y + i, vector);
-    }
-  } else {
-#pragma unroll
-    for (int c = 0; c < kColumnRun; ++c) {
-      if (c < channels) y[c] = narrow<T>(sums.at[c]);
-    }
+struct ItemArrays {
+  const uint4 *x, *weights;
+  const int *table, *order;
+  const T* bias;
+  T* y;
+  int live_rows;
+};
+
+struct Round {
+  int first_step, first_tap, taps;
+
+  __device__ Round(const Convolution& p, const Layout& layout, int first_step)
+      : first_step(first_step),
+        first_tap(layout.tap_vectors.divide(first_step * kTileRowVectors)),
+        taps(min(kMaxEntryTaps, p.taps - first_tap)) {}
+
+  // Turns a bit for each of some taps into one for each step that meets them. A warp does so
+  // together.
+  __device__ uint64_t steps_of(const Layout& layout, unsigned some_taps) const {
+    const auto meets = [&](int step) {
+      const int vector = (first_step + step) * kTileRowVectors;
+      const int first = layout.tap_vectors.divide(vector);
+      const int last = layout.tap_vectors.divide(vector + kTileRowVectors - 1);
+      const unsigned met =
+          __funnelshift_rc(some_taps, 0, first - first_tap) & ((2 << (last - first)) - 1);
+      return __ballot_sync(kWholeWarp, step < layout.round_steps && met);
+    };
+    const int lane = threadIdx.x % kWarpSize;
+    return uint64_t{meets(kWarpSize + lane)} << kWarpSize | meets(lane);
   }
+};
+
+// Lanes below 16 name the warp's rows.
+template <typename T, int columns>
+__device__ __forceinline__ void store_tile(const Convolution& p, const Layout& layout,
+                                           const ItemArrays<T>& arrays, int tile, int row,
+                                           GatherProduct<T, columns>& product) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int first_out = layout.column_tiles.take(tile) * columns;
+  const int first_channel = layout.groups.take(tile) * p.outs + first_out;
+  T* y[2];
+  bool is_live[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int own = __shfl_sync(kWholeWarp, row, lane / 4 + 8 * r);
+    y[r] = in_range(own, p.rows) ? arrays.y + int64_t{own} * p.out_channels() + first_channel
+                                 : nullptr;
+    is_live[r] = own < arrays.live_rows;
+  }
+  const int width = p.outs - first_out;
+  if (arrays.bias) {
+    const T* const bias = arrays.bias + first_channel;
+    product.for_each_sum(
+        [&](int r, int column, float& sum) { sum += widen(bias[min(column, width - 1)]); });
+  }
+  if (!__all_sync(kWholeWarp, is_live[0] && is_live[1])) {
+    product.for_each_sum([&](int r, int, float& sum) { sum = is_live[r] ? sum : 0; });
+  }
+  product.store(y, width, p.outs * sizeof(T) % sizeof(uint4) == 0);
 }
 
 template <typename T, int columns>
@@ -81,135 +97,148 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
     convolution_kernel(const __grid_constant__ Convolution p,
                        const __grid_constant__ Layout layout) {
 #if __CUDA_ARCH__ >= 800
-  constexpr int kTileVectors = columns * kTileRowVectors, kTeamWarps = kTeamThreads / kWarpSize;
+  constexpr int kTileVectors = columns * kTileRowVectors, kTileBytes = columns * kTileRowBytes;
   __shared__ RingBarriers barriers;
-  __shared__ unsigned warp_taps[kMaxTeams * kTeamWarps];
+  __shared__ unsigned warp_taps[2][kMaxTeams * kTeamWarps];
+  __shared__ ItemArrays<T> arrays;
   const int64_t item = grid_item();
   if (item >= p.items) return;
-  const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-  uint4* const tiles = reinterpret_cast<uint4*>(aligned_for_tiles(dynamic_shared<char>()));
-  int* const entries = reinterpret_cast<int*>(tiles + layout.stages * kTileVectors) +
-                       warp * layout.entry_rows * kEntryPitch;
-  TileRing<kTileVectors> ring(tiles, layout.stages, barriers);
-
-  int row_tile = blockIdx.x;
-  const int column_tile = layout.column_tiles.take(row_tile), group = layout.groups.take(row_tile);
-  int row = (unsigned(row_tile) * warps + warp) * kWarpRows + lane % kWarpRows;
-  if (p.order && in_range(row, p.rows)) row = p.order.item<const int>(item)[row];
-  const int live = p.live_rows(item);
-
-  const unsigned row_vectors = p.groups * layout.tap_vectors.value();
-  const uint4* const x = layout.x.item<const uint4>(item) + group * layout.tap_vectors.value();
-  const int64_t matrix =
-      (item / p.items_per_kernel * p.groups + group) * layout.column_tiles.value() + column_tile;
-  const uint4* weights = layout.weights + matrix * layout.steps * kTileVectors;
-  GatherProduct<T, columns> product;
-
-  for (int first_tap = 0; first_tap < p.taps; first_tap += kRoundTaps) {
-    if (first_tap > 0) __syncthreads();
-    const unsigned own_taps = stage_entries(p, in_range(row, live) ? row : -1, first_tap, entries);
-    if (lane == 0) warp_taps[warp] = own_taps;
-    __syncthreads();
-    const unsigned others = lane < warps ? warp_taps[lane] : 0;
-    const unsigned block_taps = __reduce_or_sync(kWholeWarp, others);
-    const unsigned team_taps =
-        __reduce_or_sync(kWholeWarp, lane / kTeamWarps == warp / kTeamWarps ? others : 0);
-
-    int asked = -1;
-    const auto ask = [&] {
-      if (asked != kNoStep) asked = next_step(layout, block_taps, asked + 1);
-      ring.ask(asked != kNoStep ? weights + int64_t{asked} * kTileVectors : nullptr);
-    };
-    Gathered gathered;
-    const int beyond = min(kRoundTaps, p.taps - first_tap);
-    const auto gather = [&](int step) {
-      if (step == kNoStep) return;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        int tap = step * kTileRowVectors + 4 * half + lane % 4;
-        const uint4* const channels = opaque(x + layout.tap_vectors.take(tap));
-        const auto sources = *reinterpret_cast<const Pack<int, 2>*>(
-            entries + min(tap, beyond) * kEntryPitch + lane / 4 * 2);
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          gathered.at[half][r] = {};
-          load_if(gathered.at[half][r], channels + uint64_t{unsigned(sources.at[r])} * row_vectors,
-                  in_range(sources.at[r], p.sources));
-        }
-      }
-    };
-
-    int own_step = next_step(layout, team_taps, 0);
-    gather(own_step);
-    if (ring.asks()) {
-#pragma unroll 1
-      for (int i = 0; i < kTilesAhead; ++i) ask();
-    }
-    for (int step = next_step(layout, block_taps, 0); step != kNoStep;
-         step = next_step(layout, block_taps, step + 1)) {
-      const uint4* const tile = ring.acquire();
-      if (ring.asks()) ask();
-      __syncwarp();
-      if (step == own_step) {
-        product.take(gathered);
-        own_step = next_step(layout, team_taps, step + 1);
-        gather(own_step);
-        product.add(tile);
-      }
-      ring.release();
-    }
-    weights += int64_t{layout.round_steps} * kTileVectors;
+  if (threadIdx.x == 0) {
+    const int64_t matrices = item / p.items_per_kernel * p.groups * layout.column_tiles.value();
+    arrays = {layout.x.item<const uint4>(item),
+              layout.weights + matrices * layout.steps * kTileVectors,
+              p.table.item<const int>(item),
+              p.order.item<const int>(item),
+              p.bias.item<const T>(item),
+              p.y.own_item<T>(item),
+              p.live_rows(item)};
   }
+  const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
+  const int warp = warp_index();
+  char* const memory = aligned_for_tiles(dynamic_shared<char>());
+  TileRing<kTileBytes> ring(shared_address(memory), layout.stages, barriers);
+  __syncthreads();
 
-  const int rows[] = {__shfl_sync(kWholeWarp, row, lane / 4 * 2),
-                      __shfl_sync(kWholeWarp, row, lane / 4 * 2 + 1)};
-  const int first_channel = group * p.outs + column_tile * columns;
-  T* const y = p.y.own_item<T>(item) + first_channel;
-  const T* const bias = p.bias.item<const T>(item);
-  product.for_each_run([&](int r, int column, Pack<float, kColumnRun> sums) {
-    const int channels = p.outs - column_tile * columns - column;
-    if (!in_range(rows[r], p.rows) || channels <= 0) return;
-    if (rows[r] >= live) {
-      sums = {};
-    } else if (bias) {
-#pragma unroll
-      for (int c = 0; c < kColumnRun; ++c) {
-        if (c < channels) sums.at[c] += widen(bias[first_channel + column + c]);
+  char* const rows_memory = memory + layout.stages * kTileBytes;
+  const SharedAddress own_tiles = shared_address(rows_memory + warp * kStepsAhead * kWarpTileBytes);
+  const Entries entries(
+      rows_memory + warps * kStepsAhead * kWarpTileBytes + warp * layout.entry_bytes, p.sources);
+  const auto row_of = [&](unsigned tile) {
+    if (tile >= layout.tiles) return -1;
+    const unsigned row_tile = layout.groups.divide(layout.column_tiles.divide(tile));
+    const int row = (row_tile * warps + warp) * kWarpRows + lane % kWarpRows;
+    return arrays.order && in_range(row, p.rows) ? __ldg(arrays.order + row) : row;
+  };
+  const auto request = [&](int row, const Round& round) {
+    entries.request(arrays.table + round.first_tap, p.taps, round.taps,
+                    in_range(row, arrays.live_rows) ? row : -1);
+  };
+
+  // A tile is stored while the next one's first rows fly, and entries come during the last steps.
+  GatherProduct<T, columns> product;
+  unsigned tile = blockIdx.x;
+  int last_row = -1, row = row_of(tile), next_row = row_of(tile + gridDim.x);
+  Round round(p, layout, 0);
+  request(row, round);
+  for (int meeting = 0;; meeting ^= 1) {
+    const unsigned own_taps = entries.receive(round.taps);
+    if (lane == 0) warp_taps[meeting][warp] = own_taps;
+    __syncthreads();
+    const unsigned taps = lane < warps ? warp_taps[meeting][lane] : 0;
+    const unsigned team_taps = lane / kTeamWarps == warp / kTeamWarps ? taps : 0;
+    const uint64_t team_steps = round.steps_of(layout, __reduce_or_sync(kWholeWarp, team_taps));
+    uint64_t steps = round.steps_of(layout, __reduce_or_sync(kWholeWarp, taps));
+
+    int rest = tile;
+    const int column_tile = layout.column_tiles.take(rest), group = layout.groups.take(rest);
+    const uint4* const x = opaque(arrays.x + group * layout.tap_vectors.value());
+    const int64_t matrix = group * layout.column_tiles.value() + column_tile;
+    const uint4* const weights = opaque(arrays.weights + matrix * layout.steps * kTileVectors);
+
+    // Two bits for each step in flight: it exists, and this team has it.
+    unsigned queue = 0;
+    const auto gather_next = [&](SharedAddress target) {
+      const int bit = 63 - __clzll(steps), step = round.first_step + bit;
+      const bool is_teams = team_steps >> bit & 1;
+      steps ^= uint64_t{1} << bit;
+      queue |= (is_teams ? 3 : 1) << 2 * (kStepsAhead - 1);
+      if (is_teams) {
+        int tap = step * kTileRowVectors + lane % 8;
+        const unsigned vector = layout.tap_vectors.take(tap);
+        entries.gather(target, min(tap - round.first_tap, round.taps), x + vector,
+                       layout.row_bytes);
       }
+      return weights + int64_t{step} * kTileVectors;
+    };
+#pragma unroll 1
+    for (int i = 0; i < kStepsAhead; ++i) {
+      queue >>= 2;
+      if (steps) ring.fill(gather_next(own_tiles + i * kWarpTileBytes), i);
+      close_copies();
     }
-    store_run(y + int64_t{rows[r]} * p.out_channels() + column, sums, channels,
-              p.outs * sizeof(T) % sizeof(uint4) == 0);
-  });
+    if (round.first_step == 0 && tile != blockIdx.x) {
+      store_tile(p, layout, arrays, tile - gridDim.x, last_row, product);
+      product.clear();
+    }
+    if (tile >= layout.tiles) return;
+
+    SharedAddress own_tile = own_tiles;
+    const auto multiply = [&](bool gathers) {
+      const bool is_teams = queue & 2;
+      queue >>= 2;
+      await_copies<kStepsAhead - 1>();
+      __syncwarp();
+      if (is_teams) product.take(own_tile);
+      __syncwarp();
+      const uint4* const later_weights = gathers ? gather_next(own_tile) : nullptr;
+      close_copies();
+      own_tile += kWarpTileBytes;
+      if (own_tile == own_tiles + kStepsAhead * kWarpTileBytes) own_tile = own_tiles;
+      const SharedAddress stage = ring.acquire();
+      if (is_teams) product.add(stage);
+      ring.release();
+      if (gathers) ring.fill(later_weights, kStepsAhead - 1);
+    };
+#pragma unroll 1
+    while (steps) multiply(true);
+    int next_step = round.first_step + layout.round_steps;
+    if (next_step >= layout.steps) {
+      next_step = 0, tile += gridDim.x;
+      last_row = row, row = next_row, next_row = row_of(tile + gridDim.x);
+    }
+    round = Round(p, layout, next_step);
+    request(row, round);
+#pragma unroll 1
+    while (queue) multiply(false);
+  }
 #endif
 }
 
-// Lays the kernel out as the tiles that the ring copies.
-template <typename T>
-void arrange_weights(const Device& device, const Convolution& p, const Layout& layout,
-                     int columns) {
-  constexpr int kWidth = sizeof(uint4) / sizeof(T), kPerWord = kWidth / 4;
-  const int64_t tiles = product({p.groups, layout.column_tiles.value(), layout.steps});
-  const int tile_vectors = columns * kTileRowVectors;
-  for_each(device, p.kernels(), tiles * tile_vectors, [=] JAXOPS_TASK(int64_t copy, int64_t index) {
-    const int64_t tile = index / tile_vectors;
-    const int row = index % tile_vectors / kTileRowVectors, vector = index % kTileRowVectors;
-    int group = tile / layout.steps;
-    const int step = tile % layout.steps;
-    const int out = layout.column_tiles.take(group) * columns + weight_column(row);
-    const int first_tap = step / layout.round_steps * kRoundTaps;
-    Pack<float, kWidth> values = {};
-    JAXOPS_UNROLLED
-    for (int i = 0; i < kWidth; ++i) {
-      int tap = step % layout.round_steps * kTileRowVectors + weight_vector(vector, i / kPerWord);
-      const int in = layout.tap_vectors.take(tap) * kWidth + vector % 4 * kPerWord + i % kPerWord;
-      if (tap < kRoundTaps && first_tap + tap < p.taps) {
-        values.at[i] = p.weight<T>(copy, first_tap + tap, group, in, out);
-      }
-    }
-    layout.weights[(copy * tiles + tile) * tile_vectors + tile_vector(row, vector)] =
-        tile_bits<T>(values);
-  });
+// Lays the kernel out as the tiles that the ring copies. Adjacent threads read adjacent weights.
+template <typename T, int columns>
+__global__ void __launch_bounds__(columns* kTileRowVectors)
+    arrange_kernel(const __grid_constant__ Convolution p, const __grid_constant__ Layout layout,
+                   int64_t kernels) {
+  constexpr int kWidth = sizeof(uint4) / sizeof(T);
+  if (grid_item() >= kernels) return;
+  const int row = p.transposed ? threadIdx.x / kTileRowVectors : threadIdx.x % columns;
+  const int vector = p.transposed ? threadIdx.x % kTileRowVectors : threadIdx.x / columns;
+  int group = blockIdx.x / layout.steps;
+  const int out = layout.column_tiles.take(group) * columns + weight_column(row);
+  int tap = blockIdx.x % layout.steps * kTileRowVectors + vector;
+  const int in = layout.tap_vectors.take(tap) * kWidth;
+  Pack<float, kWidth> values = {};
+  if (tap < p.taps && out < p.outs) {
+    const T* const first = p.kernel.item<const T>(grid_item() * p.items_per_kernel) +
+                           p.weight_index(tap, group, in, out);
+    const int pitch = p.transposed ? 1 : p.out_channels();
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values.at[i] = widen(first[min(i, p.ins - 1 - in) * pitch]);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values.at[i] = in + i < p.ins ? values.at[i] : 0;
+  }
+  layout.weights[(grid_item() * gridDim.x + blockIdx.x) * blockDim.x + tile_vector(row, vector)] =
+      tile_bits<T>(values);
 }
 
 static int knob(const char* name, int usual) {
@@ -228,28 +257,40 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
   }
   const auto kernel = convolution_kernel<T, columns>;
   layout.column_tiles = Divisor(ceil_div(p.outs, columns));
-  layout.stages = knob("K_STAGES", ring_stages(compiled_for(kernel)));
   const int64_t matrices = int64_t{p.groups} * layout.column_tiles.value();
   layout.weights =
       call.scratch<uint4>(product({p.kernels(), matrices, layout.steps, columns, kTileRowVectors}));
-  arrange_weights<T>(device, p, layout, columns);
+  launch(device, arrange_kernel<T, columns>, item_grid(matrices * layout.steps, p.kernels()),
+         columns * kTileRowVectors, 0, p, layout, p.kernels());
 
-  const auto blocks = [&](int teams) { return ceil_div(p.rows, teams * kTeamRows) * matrices; };
-  const auto shared_bytes = [&](int teams) {
-    return kTileAlignment + layout.stages * columns * kTileRowVectors * sizeof(uint4) +
-           teams * kTeamThreads / kWarpSize * layout.entry_rows * kEntryPitch * sizeof(int);
+  const auto tiles = [&](int teams) { return ceil_div(p.rows, teams * kTeamRows) * matrices; };
+  const auto shared_bytes = [&](int teams, int stages) {
+    return kTileAlignment + stages * columns * kTileRowBytes +
+           teams * kTeamWarps * (kStepsAhead * kWarpTileBytes + layout.entry_bytes);
   };
   // Fewer teams copy the weights more often, but may occupy multiprocessors that would idle.
-  const size_t most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 1024;
+  constexpr int kLeastStages = kStepsAhead,
+                kOtherBytes = 1280;  // the driver's, and our static ones
+  const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
+                             knob("K_BLOCKS", least_blocks(columns)) -
+                         kOtherBytes;
   const int processors = device_attribute(cudaDevAttrMultiProcessorCount);
-  int teams = most_teams(columns);
-  while (teams > 1 &&
-         (shared_bytes(teams) > most_bytes || blocks(teams - 1) * p.items <= processors)) {
+  int teams = std::min(most_teams(columns), knob("K_TEAMS", 4));  // KNOB
+  while (teams > 1 && (shared_bytes(teams, kLeastStages) > most_bytes ||
+                       tiles(teams - 1) * p.items <= processors)) {
     --teams;
   }
-  teams = std::min(teams, knob("K_TEAMS", 4));  // KNOB
-  launch(device, kernel, item_grid(blocks(teams), p.items), teams * kTeamThreads,
-         shared_bytes(teams), p, layout);
+  layout.stages = kLeastStages;
+  while (layout.stages < knob("K_STAGES", kMaxStages) &&
+         shared_bytes(teams, layout.stages + 1) <= most_bytes) {
+    ++layout.stages;
+  }
+  require(tiles(teams) < 1 << 30, "the result has too many elements");
+  layout.tiles = tiles(teams);
+  const int64_t blocks = std::max<int64_t>(
+      knob("K_WAVES", 1) * knob("K_BLOCKS", least_blocks(columns)) * processors / p.items, 1);
+  launch(device, kernel, item_grid(std::min<int64_t>(layout.tiles, blocks), p.items),
+         teams * kTeamThreads, shared_bytes(teams, layout.stages), p, layout);
 }
 
 void convolve(const Device& device, Call& call, const Convolution& p) {
@@ -257,15 +298,17 @@ void convolve(const Device& device, Call& call, const Convolution& p) {
     using T = decltype(element);
     constexpr int kWidth = sizeof(uint4) / sizeof(T);
     const int tap_vectors = ceil_div(p.ins, kWidth);
-    const auto steps = [&](int taps) { return int(ceil_div(taps * tap_vectors, kTileRowVectors)); };
     Layout layout{};
     layout.x = padded_groups<T>(device, call, p.x, int64_t{p.sources} * p.groups, p.ins,
                                 tap_vectors * kWidth);
     layout.tap_vectors = Divisor(tap_vectors);
     layout.groups = Divisor(p.groups);
-    layout.round_steps = steps(kRoundTaps);
-    layout.steps = p.taps / kRoundTaps * layout.round_steps + steps(p.taps % kRoundTaps);
-    layout.entry_rows = std::min(p.taps, kRoundTaps) + 1;
+    layout.row_bytes = p.groups * tap_vectors * sizeof(uint4);
+    layout.steps = ceil_div(int64_t{p.taps} * tap_vectors, kTileRowVectors);
+    // A round may begin and end within a tap.
+    const int fitting = (kMaxEntryTaps - 1) * tap_vectors / kTileRowVectors;
+    layout.round_steps = std::min(kMaxRoundSteps, p.taps > kMaxEntryTaps ? fitting : layout.steps);
+    layout.entry_bytes = Entries::bytes(std::min(p.taps, kMaxEntryTaps));
     launch_tiles<T>(device, call, p, layout,
                     ceil_div(p.outs, ceil_div(p.outs, knob("K_COLS", kMaxColumns))));
   };

@@ -29,14 +29,17 @@ struct Convolution : Contraction {
   int64_t items_per_kernel;
   int64_t kernels() const { return items / items_per_kernel; }
 
+  JAXOPS_HD int64_t weight_index(int tap, int group, int in, int out) const {
+    const int64_t own = flipped ? taps - 1 - tap : tap;
+    return transposed ? ((own * outs + out) * groups + group) * ins + in
+                      : ((own * ins + in) * groups + group) * outs + out;
+  }
+
   // Zero beyond a group's widths.
   template <typename T>
   JAXOPS_HD Accumulator<T> weight(int64_t copy, int tap, int group, int in, int out) const {
     if (in >= ins || out >= outs) return 0;
-    const int64_t own = flipped ? taps - 1 - tap : tap;
-    const int64_t index = transposed ? ((own * outs + out) * groups + group) * ins + in
-                                     : ((own * ins + in) * groups + group) * outs + out;
-    return widen(kernel.item<const T>(copy * items_per_kernel)[index]);
+    return widen(kernel.item<const T>(copy * items_per_kernel)[weight_index(tap, group, in, out)]);
   }
 
   JAXOPS_HD int live_rows(int64_t item) const {

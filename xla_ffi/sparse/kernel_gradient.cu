@@ -1,8 +1,9 @@
-// The kernel's gradient on tensor cores. A warp sums one tile of it over the pairs of one slot.
+// The kernel's gradient on tensor cores: each tile of it is summed over the pairs of each slot.
 //
-// Both operands go from global memory straight to registers. Eight lanes share a pair, and each
-// loads an eighth of the tile's channels. The gathers bound this, so Hopper too uses mma.sync.
-#include "common/tile.cuh"
+// The gathers bound this. A narrow tile belongs to a warp, which loads both operands straight to
+// registers: eight lanes share a pair, and each takes an eighth of the channels. On Hopper a wide
+// 16-bit tile belongs to a block, so that each row is gathered less often.
+#include "common/outer_product.cuh"
 #include "sparse/padded.cuh"
 
 namespace jaxops::sparse {
@@ -14,9 +15,16 @@ struct GradientLayout {
   Batched x, dy;  // with groups of these widths:
   int ins, outs;
   Divisor in_tiles, out_tiles, groups;
-  int64_t warps;
+  int64_t tasks;        // a tile of a slot each
   float* partial_sums;  // by item, slot, input channel, group and output channel
 };
+
+// Past the end of a share, it has no rows.
+__device__ __forceinline__ Pair load_pair(const int2* pairs, unsigned index, const Share& share) {
+  uint2 bits = {~0u, ~0u};
+  load_if(bits, pairs + index, index < share.end);
+  return {int(bits.x), int(bits.y)};
+}
 
 // `width` adjacent channels of each of a lane's pairs, which fill two words of a fragment.
 template <typename T, int width>
@@ -56,7 +64,7 @@ __global__ void __launch_bounds__(kGradientThreads)
   const int64_t item = grid_item();
   const int lane = threadIdx.x % kWarpSize;
   int slot = blockIdx.x * kGradientWarps + threadIdx.x / kWarpSize;
-  if (item >= p.items || slot >= layout.warps) return;
+  if (item >= p.items || slot >= layout.tasks) return;
   const int first_out = layout.out_tiles.take(slot) * 8 * out_width;
   const int in = (layout.in_tiles.take(slot) * 8 + lane / 4) * in_width;
   const int out = first_out + lane / 4 * out_width, group = layout.groups.take(slot);
@@ -73,12 +81,8 @@ __global__ void __launch_bounds__(kGradientThreads)
   Slices<T, out_width> cotangents;
   const auto load_pairs = [&](unsigned first) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const unsigned index = first + 4 * i + lane % 4;
-      uint2 bits = {~0u, ~0u};
-      load_if(bits, all_pairs + index, index < share.end);
-      pairs[i] = {int(bits.x), int(bits.y)};
-    }
+    for (int i = 0; i < kPairs; ++i)
+      pairs[i] = load_pair(all_pairs, first + 4 * i + lane % 4, share);
   };
   const auto load_rows = [&] {
 #pragma unroll
@@ -131,6 +135,96 @@ __global__ void __launch_bounds__(kGradientThreads)
 #endif
 }
 
+// Two teams share the cotangents. Eight threads copy a row of a tile.
+template <int columns>
+struct Wide {
+  static constexpr int kTeams = 2, kThreads = kTeams * kTeamThreads, kIns = kTeams * kTeamRows;
+  static constexpr int kTiles = kTeams + columns / kTeamRows,
+                       kStageBytes = kTiles * kOuterTileBytes;
+  static constexpr int kBlocks = columns <= 128 ? 2 : 1, kStages = kBlocks == 2 ? 3 : 4;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kTileAlignment;
+};
+
+template <typename T, int columns>
+__global__ void __launch_bounds__(Wide<columns>::kThreads, Wide<columns>::kBlocks)
+    wide_gradient_kernel(const __grid_constant__ KernelGradient p,
+                         const __grid_constant__ GradientLayout layout) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using W = Wide<columns>;
+  constexpr int kRowsAtOnce = W::kThreads / kTileRowVectors, kPairs = kTeamRows / kRowsAtOnce;
+  const int64_t item = grid_item();
+  if (item >= p.items) return;
+  int slot = blockIdx.x;
+  const int first_out = layout.out_tiles.take(slot) * columns;
+  const int first_in = layout.in_tiles.take(slot) * W::kIns, group = layout.groups.take(slot);
+  const int row = threadIdx.x / kTileRowVectors, vector = threadIdx.x % kTileRowVectors;
+  const int in = first_in + vector * kChannelMultiple, out = first_out + vector * kChannelMultiple;
+  const T* const x = opaque(layout.x.item<const T>(item) + group * layout.ins + in);
+  const T* const dy = opaque(layout.dy.item<const T>(item) + group * layout.outs + out);
+  const unsigned x_pitch = p.groups * layout.ins, dy_pitch = p.groups * layout.outs;
+  const Share share = p.share(item, slot);
+  const int2* const all_pairs = p.pairs.item<const int2>(item);
+  const unsigned stride = share.parts * kTeamRows, begin = share.begin + share.part * kTeamRows;
+  const int steps =
+      __shfl_sync(kWholeWarp, begin < share.end ? (share.end - 1 - begin) / stride + 1 : 0, 0);
+  const SharedAddress stages = shared_address(aligned_for_tiles(dynamic_shared<char>()));
+
+  Pair pairs[kPairs];
+  unsigned next = begin + row;
+  const auto load_pairs = [&] {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = load_pair(all_pairs, next + i * kRowsAtOnce, share);
+    next += stride;
+  };
+  const auto fill = [&](int stage) {
+    const SharedAddress first =
+        stages + stage * W::kStageBytes + tile_vector(row, vector) * sizeof(uint4);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const bool exists = p.orient(pairs[i]);
+      const T* const input = x + uint64_t{unsigned(pairs[i].source)} * x_pitch;
+      const T* const cotangent = dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch;
+#pragma unroll
+      for (int tile = 0; tile < W::kTiles; ++tile) {
+        const bool is_input = tile < W::kTeams;
+        const int channel = (is_input ? tile : tile - W::kTeams) * kTeamRows;
+        copy_vector(first + tile * kOuterTileBytes + i * kRowsAtOnce * kTileRowBytes,
+                    (is_input ? input : cotangent) + channel,
+                    exists && channel < (is_input ? layout.ins - in : layout.outs - out));
+      }
+    }
+    close_copies();
+    load_pairs();
+  };
+
+  OuterProduct<T, columns> product;
+  const int team = warp_index() / kTeamWarps;
+  load_pairs();
+#pragma unroll 1
+  for (int stage = 0; stage < W::kStages - 1; ++stage) fill(stage);
+#pragma unroll 1
+  for (int step = 0, stage = 0, spare = W::kStages - 1; step < steps; ++step) {
+    await_copies<W::kStages - 2>();
+    publish_tiles();
+    const SharedAddress tiles = stages + stage * W::kStageBytes;
+    product.start(tiles + team * kOuterTileBytes, tiles + W::kTeams * kOuterTileBytes);
+    fill(spare);
+    product.finish();
+    spare = stage, stage = stage + 1 < W::kStages ? stage + 1 : 0;
+  }
+  await_copies<0>();
+
+  const int team_in = first_in + team * kTeamRows;
+  float* const partial = layout.partial_sums + group * layout.outs + first_out +
+                         ((item * p.slots + slot) * layout.ins + team_in) * dy_pitch;
+  product.for_each_pair([&](int r, int column, const Pack<float, 2>& sums) {
+    if (r < layout.ins - team_in && column < layout.outs - first_out) {
+      store_pack(partial + int64_t{r} * dy_pitch + column, sums);
+    }
+  });
+#endif
+}
+
 constexpr int kAddingThreads = 256;
 
 // `slices` threads share four elements of the gradient, so that many slots make no long chain.
@@ -174,21 +268,57 @@ void dispatch_slice(int channels, const Body& body) {
   body(std::integral_constant<int, 8>{});
 }
 
-template <typename T, int in_width, int out_width>
-void launch_gradient(const Device& device, Call& call, KernelGradient p, GradientLayout layout) {
-  const auto kernel = kernel_gradient_kernel<T, in_width, out_width>;
-  layout.in_tiles = Divisor(ceil_div(layout.ins, 8 * in_width));
-  layout.out_tiles = Divisor(ceil_div(layout.outs, 8 * out_width));
+// How a kernel divides its work.
+struct Tiling {
+  void (*kernel)(KernelGradient, GradientLayout);
+  int ins, outs, threads, tasks_per_block, shared_bytes;
+};
+
+template <typename T, int columns>
+Tiling wide_tiling() {
+  using W = Wide<columns>;
+  return {wide_gradient_kernel<T, columns>, W::kIns, columns, W::kThreads, 1, W::kSharedBytes};
+}
+
+template <typename T>
+Tiling choose_tiling(const GradientLayout& layout) {
+  if constexpr (sizeof(T) == 2) {
+    if (std::min(layout.ins, layout.outs) > kTeamRows && compiled_for(add_slots_kernel) == 90) {
+      return round_up(layout.outs, 128) % 256 || getenv("K_NARROW")
+                 ? wide_tiling<T, 128>()
+                 : wide_tiling<T, 256>();  // KNOB
+    }
+  }
+  Tiling tiling;
+  dispatch_slice(layout.ins, [&](auto in_width) {
+    dispatch_slice(layout.outs, [&](auto out_width) {
+      tiling = {kernel_gradient_kernel<T, decltype(in_width)::value, decltype(out_width)::value>,
+                8 * in_width,
+                8 * out_width,
+                kGradientThreads,
+                kGradientWarps,
+                0};
+    });
+  });
+  return tiling;
+}
+
+static void launch_gradient(const Device& device, Call& call, KernelGradient p,
+                            GradientLayout layout, const Tiling& tiling) {
+  layout.in_tiles = Divisor(ceil_div(layout.ins, tiling.ins));
+  layout.out_tiles = Divisor(ceil_div(layout.outs, tiling.outs));
   const int64_t tiles = product({p.groups, layout.in_tiles.value(), layout.out_tiles.value()});
-  // One wave of warps, if that leaves enough slots to share out among the taps.
-  const int64_t resident = resident_blocks(kernel, kGradientThreads) * kGradientWarps;
-  p.slots = std::min<int64_t>(p.slots, std::max<int64_t>(resident / tiles / p.items, 2 * p.taps));
-  layout.warps = p.slots * tiles;
-  require(layout.warps <= INT32_MAX, "the kernel has too many elements");
+  // Whole waves of tasks: as few as leave enough slots to share out among the taps.
+  const int64_t wave =
+      resident_blocks(tiling.kernel, tiling.threads, tiling.shared_bytes) * tiling.tasks_per_block;
+  const int64_t least = product({2 * p.taps, tiles, p.items});
+  p.slots = std::min<int64_t>(p.slots, ceil_div(least, wave) * wave / tiles / p.items);
+  layout.tasks = p.slots * tiles;
+  require(layout.tasks <= INT32_MAX, "the kernel has too many elements");
   const int64_t size = product({layout.ins, p.groups, layout.outs});
   layout.partial_sums = call.scratch<float>(product({p.items, p.slots, size}));
-  launch(device, kernel, item_grid(ceil_div(layout.warps, kGradientWarps), p.items),
-         kGradientThreads, 0, p, layout);
+  launch(device, tiling.kernel, item_grid(ceil_div(layout.tasks, tiling.tasks_per_block), p.items),
+         tiling.threads, tiling.shared_bytes, p, layout);
 
   const int slices = 1 << std::clamp(ceil_log2(p.slots / p.taps) - 2, 0, 5);
   launch(device, add_slots_kernel,
@@ -207,12 +337,7 @@ void kernel_gradient(const Device& device, Call& call, KernelGradient p) {
         padded_groups<T>(device, call, p.x, int64_t{p.sources} * p.groups, p.ins, layout.ins);
     layout.dy =
         padded_groups<T>(device, call, p.dy, int64_t{p.rows} * p.groups, p.outs, layout.outs);
-    dispatch_slice(layout.ins, [&](auto in_width) {
-      dispatch_slice(layout.outs, [&](auto out_width) {
-        launch_gradient<T, decltype(in_width)::value, decltype(out_width)::value>(device, call, p,
-                                                                                  layout);
-      });
-    });
+    launch_gradient(device, call, p, layout, choose_tiling<T>(layout));
   };
   if (!on_tensor_cores(p, {p.x, p.dy}, add_slots_kernel, run)) {
     kernel_gradient_directly(device, call, p);

@@ -158,6 +158,9 @@ void reverse_table(const Device& device, int64_t items, const Table& table,
   });
 }
 
+static void write_pairs(const Device& device, int64_t items, const Table& table,
+                        const RankedBits& present, const Batched& pairs, const Batched& starts);
+
 void list_pairs(const Device& device, Call& call, const Table& table, const Batched& pairs,
                 const Batched& starts) {
   const RankedBits present(call, table.taps, table.rows);
@@ -176,19 +179,7 @@ void list_pairs(const Device& device, Call& call, const Table& table, const Batc
     present.of(item).word(tap, index) = word;
   });
   present.rank(device, call);
-  for_each(device, call.items(), present.item_words, [=] JAXOPS_TASK(int64_t item, int64_t task) {
-    int index = task;
-    const int tap = taps.take(index), first = index * kWordBits;
-    const RankedBits own = present.of(item);
-    int place = own.before_place(tap, first);
-    if (index == 0) starts.own_item<int>(item)[tap] = place;
-    if (task == 0) starts.own_item<int>(item)[table.taps] = own.total();
-    const int* const entries = table.entries.item<const int>(item);
-    for (uint32_t word = own.word(tap, index); word != 0; word &= word - 1) {
-      const int row = first + lowest_bit(word);
-      pairs.own_item<Pair>(item)[place++] = {read_only(entries + row * table.taps + tap), row};
-    }
-  });
+  write_pairs(device, call.items(), table, present, pairs, starts);
 }
 
 }  // namespace jaxops::sparse

@@ -31,4 +31,22 @@ void schedule_rows(const Device& device, Call& call, const Table& table, const i
   });
 }
 
+static void write_pairs(const Device& device, int64_t items, const Table& table,
+                        const RankedBits& present, const Batched& pairs, const Batched& starts) {
+  const Divisor taps(table.taps);
+  for_each(device, items, present.item_words, [&](int64_t item, int64_t task) {
+    int index = task;
+    const int tap = taps.take(index), first = index * kWordBits;
+    const RankedBits own = present.of(item);
+    int place = own.before_place(tap, first);
+    if (index == 0) starts.own_item<int>(item)[tap] = place;
+    if (task == 0) starts.own_item<int>(item)[table.taps] = own.total();
+    const int* const entries = table.entries.item<const int>(item);
+    for (uint32_t word = own.word(tap, index); word != 0; word &= word - 1) {
+      const int row = first + lowest_bit(word);
+      pairs.own_item<Pair>(item)[place++] = {entries[row * table.taps + tap], row};
+    }
+  });
+}
+
 }  // namespace jaxops::sparse
