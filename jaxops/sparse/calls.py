@@ -223,8 +223,9 @@ class Convolve(_Contraction):
         # The kernel is rearranged, as panels or as tiles.
         weights = taps * ins * self.groups * _round_up(outs, 16) * real
         if platform == "cuda" and self.tensor_cores:
-            vectors = taps * _round_up(ins, vector) // vector + 8 * (taps // 31 + 1)
-            weights = jax.core.max_dim(weights, 16 * vectors * self.groups * _round_up(outs, 128))
+            vectors = taps * _round_up(ins, vector) // vector + 8
+            tiles = 16 * vectors * self.groups * _round_up(outs, 128)
+            weights = jax.core.max_dim(weights, tiles + 4)  # and a counter
         return math.prod(batch) * (weights + self._copy_bytes(platform, x, vector)) + _SLACK
 
 

@@ -20,7 +20,7 @@ from jaxops.sparse.records import Geometry, KernelMap, SparseTensor
 _MAX_SEARCHED_CELLS = 64  # of a stride: beyond this, sorting is less work than a search for each
 _LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
 # Sorting the rows pays when a tap's weights have this many bytes, and there are this many rows.
-_LEAST_SORTED_BYTES, _LEAST_SORTED_ROWS = 12 * 2**10, 2**14
+_LEAST_SORTED_BYTES, _LEAST_SORTED_ROWS = 2**13, 2**14
 
 
 def _sites(plan: Plan, x: SparseTensor) -> Any:

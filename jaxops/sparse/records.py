@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ Triple = tuple[int, int, int]
 Stride = tuple[Any, ...]  # three ints or Fractions
 
 _LEAVES = ("features", "coords", "count", "overflow", "required")
+_leaves_of = operator.attrgetter(*_LEAVES)  # every call of a jitted function pays for this
 
 
 def whole_if_possible(value: Any) -> Any:
@@ -68,9 +70,12 @@ class SparseTensor:
     def replace(self, **fields: Any) -> "SparseTensor":
         return dataclasses.replace(self, **fields)
 
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return _leaves_of(self), (self.stride, self.spatial_shape)
+
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        return leaves, (self.stride, self.spatial_shape)
+        leaves, grid = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), leaves, strict=True)), grid
 
     @classmethod
     def tree_unflatten(cls, grid: tuple[Any, ...], leaves: Any) -> "SparseTensor":

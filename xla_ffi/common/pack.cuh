@@ -69,12 +69,17 @@ __device__ __forceinline__ Pack<Accumulator<T>, N> load_pack(const T* address, b
 }
 
 template <typename T, int N>
-__device__ __forceinline__ void store_pack(T* address, const Pack<Accumulator<T>, N>& values) {
+__device__ __forceinline__ PackBits<T, N> narrow_bits(const Pack<Accumulator<T>, N>& values) {
   Pack<T, N> stored;
 #pragma unroll
   for (int i = 0; i < N; ++i) stored.at[i] = narrow<T>(values.at[i]);
+  return bit_cast<PackBits<T, N>>(stored);
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store_pack(T* address, const Pack<Accumulator<T>, N>& values) {
   __builtin_assume(__isGlobal(address));
-  *reinterpret_cast<PackBits<T, N>*>(address) = bit_cast<PackBits<T, N>>(stored);
+  *reinterpret_cast<PackBits<T, N>*>(address) = narrow_bits<T>(values);
 }
 
 // Adds to global memory if `wanted`. Hopper takes two or four floats in one instruction.

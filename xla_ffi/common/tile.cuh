@@ -94,11 +94,8 @@ JAXOPS_HD uint32_t tile_word(uint32_t bits) {
 
 // Rounds values to a vector of a tile.
 template <typename T, int N>
-JAXOPS_HD uint4 tile_bits(const Pack<float, N>& values) {
-  Pack<T, N> rounded;
-  JAXOPS_UNROLLED
-  for (int i = 0; i < N; ++i) rounded.at[i] = narrow<T>(values.at[i]);
-  const uint4 bits = bit_cast<uint4>(rounded);
+__device__ __forceinline__ uint4 tile_bits(const Pack<float, N>& values) {
+  const uint4 bits = narrow_bits<T>(values);
   return {tile_word<T>(bits.x), tile_word<T>(bits.y), tile_word<T>(bits.z), tile_word<T>(bits.w)};
 }
 

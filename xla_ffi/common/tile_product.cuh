@@ -41,8 +41,8 @@ class TileProduct {
  public:
   __device__ TileProduct() { cute::clear(sums_); }
 
-  // One step. It returns when it is done; loads issued before it are in flight meanwhile.
-  __device__ void add(const uint4* a, const uint4* b) {
+  // One step, which on Hopper runs on until `finish`.
+  __device__ void start(const uint4* a, const uint4* b) {
     Mma mma;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     // The shuffle shows the compiler that a warp agrees on the tiles' descriptors.
@@ -53,12 +53,17 @@ class TileProduct {
     cute::warpgroup_arrive();
     cute::gemm(mma, a_parts, b_parts, sums_);
     cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    cute::warpgroup_fence_operand(sums_);
 #else
     const auto own = mma.get_slice(threadIdx.x);
     cute::gemm(mma, own.partition_A(as_tensor<kTileRows>(a)),
                own.partition_B(as_tensor<columns>(b)), sums_);
+#endif
+  }
+
+  __device__ void finish() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(sums_);
 #endif
   }
 
@@ -85,28 +90,28 @@ class TileProduct {
   static constexpr int kWidth = 16 / sizeof(T);
   static constexpr int kPairs = kTileRows * columns / 2 / kTileThreads;
 
-  __device__ static int row(int i) { return (threadIdx.x + i * kTileThreads) / (columns / 2); }
-  __device__ static int column() { return threadIdx.x % (columns / 2) * 2; }
+  __device__ static int row() { return threadIdx.x % kTileRows; }
+  __device__ static int column(int i) { return (threadIdx.x / kTileRows * kPairs + i) * 2; }
 
  public:
-  __device__ void add(const uint4* a, const uint4* b) {
+  __device__ void start(const uint4* a, const uint4* b) {
 #pragma unroll 1
     for (int vector = 0; vector < kTileRowVectors; ++vector) {
-      const auto left = widen_bits<T, kWidth>(b[tile_vector(column(), vector)]);
-      const auto right = widen_bits<T, kWidth>(b[tile_vector(column() + 1, vector)]);
+      const auto values = widen_bits<T, kWidth>(a[tile_vector(row(), vector)]);
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const auto values = widen_bits<T, kWidth>(a[tile_vector(row(i), vector)]);
-        sums_[i].at[0] += dot(values, left);
-        sums_[i].at[1] += dot(values, right);
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        sums_[i / 2].at[i % 2] +=
+            dot(values, widen_bits<T, kWidth>(b[tile_vector(column(0) + i, vector)]));
       }
     }
   }
 
+  __device__ void finish() {}
+
   template <typename Visit>
   __device__ void for_each_pair(Visit&& visit) const {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) visit(row(i), column(), sums_[i]);
+    for (int i = 0; i < kPairs; ++i) visit(row(), column(i), sums_[i]);
   }
 
  private:

@@ -1,7 +1,7 @@
 // The convolution as an implicit matrix product on tensor cores.
 //
 // A row's sum runs over its taps and their channels, as one line of 16-byte vectors, eight a step.
-// So narrow taps share a step, and no width wastes any. A block takes one tile after another, of up
+// So narrow taps share a step, and no width wastes any. A block draws one tile after another, of up
 // to 256 rows and 128 columns. It skips the steps in which none of its rows has a tap, and each
 // team skips more on its own. Each warp gathers its own rows, some steps ahead.
 #include "common/gather_product.cuh"
@@ -26,7 +26,8 @@ struct Layout {
   unsigned tiles;
   int steps, round_steps;  // a round has no more taps than `Entries` holds
   int stages, entry_bytes;
-  uint4* weights;  // by kernel, group, tile of columns and step
+  unsigned* drawn;  // for each item, the tiles taken beyond each block's first
+  uint4* weights;   // by kernel, group, tile of columns and step
 };
 
 // The arrays of a block's item, which it finds once.
@@ -62,6 +63,15 @@ struct Round {
     return uint64_t{meets(kWarpSize + lane)} << kWarpSize | meets(lane);
   }
 };
+
+// In PTX, because after an atomic under a branch nvcc no longer knows that a warp stays together.
+__device__ __forceinline__ unsigned count_up_if(unsigned* counter, unsigned wanted) {
+  unsigned before = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p atom.global.inc.u32 %0, [%1], 0x7fffffff;}"
+               : "+r"(before)
+               : "l"(counter), "r"(wanted));
+  return before;
+}
 
 // Lanes below 16 name the warp's rows.
 template <typename T, int columns>
@@ -99,7 +109,7 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
 #if __CUDA_ARCH__ >= 800
   constexpr int kTileVectors = columns * kTileRowVectors, kTileBytes = columns * kTileRowBytes;
   __shared__ RingBarriers barriers;
-  __shared__ unsigned warp_taps[2][kMaxTeams * kTeamWarps];
+  __shared__ unsigned warp_taps[2][kMaxTeams * kTeamWarps], tickets[2];
   __shared__ ItemArrays<T> arrays;
   const int64_t item = grid_item();
   if (item >= p.items) return;
@@ -136,14 +146,17 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
 
   // A tile is stored while the next one's first rows fly, and entries come during the last steps.
   GatherProduct<T, columns> product;
-  unsigned tile = blockIdx.x;
-  int last_row = -1, row = row_of(tile), next_row = row_of(tile + gridDim.x);
+  const auto draw = [&] { return count_up_if(layout.drawn + item, threadIdx.x == 0); };
+  unsigned last_tile = 0, tile = blockIdx.x, ticket = draw();
+  int last_row = -1, row = row_of(tile);
   Round round(p, layout, 0);
   request(row, round);
   for (int meeting = 0;; meeting ^= 1) {
     const unsigned own_taps = entries.receive(round.taps);
     if (lane == 0) warp_taps[meeting][warp] = own_taps;
+    if (threadIdx.x == 0) tickets[meeting] = ticket;
     __syncthreads();
+    const unsigned next_tile = gridDim.x + __shfl_sync(kWholeWarp, tickets[meeting], 0);
     const unsigned taps = lane < warps ? warp_taps[meeting][lane] : 0;
     const unsigned team_taps = lane / kTeamWarps == warp / kTeamWarps ? taps : 0;
     const uint64_t team_steps = round.steps_of(layout, __reduce_or_sync(kWholeWarp, team_taps));
@@ -177,10 +190,11 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
       close_copies();
     }
     if (round.first_step == 0 && tile != blockIdx.x) {
-      store_tile(p, layout, arrays, tile - gridDim.x, last_row, product);
+      store_tile(p, layout, arrays, last_tile, last_row, product);
       product.clear();
     }
     if (tile >= layout.tiles) return;
+    const int next_row = row_of(next_tile);
 
     SharedAddress own_tile = own_tiles;
     const auto multiply = [&](bool gathers) {
@@ -203,8 +217,9 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
     while (steps) multiply(true);
     int next_step = round.first_step + layout.round_steps;
     if (next_step >= layout.steps) {
-      next_step = 0, tile += gridDim.x;
-      last_row = row, row = next_row, next_row = row_of(tile + gridDim.x);
+      next_step = 0, ticket = draw();
+      last_tile = tile, tile = next_tile;
+      last_row = row, row = next_row;
     }
     round = Round(p, layout, next_step);
     request(row, round);
@@ -221,6 +236,10 @@ __global__ void __launch_bounds__(columns* kTileRowVectors)
                    int64_t kernels) {
   constexpr int kWidth = sizeof(uint4) / sizeof(T);
   if (grid_item() >= kernels) return;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < p.items_per_kernel;
+       i += int64_t{gridDim.x} * blockDim.x) {
+    layout.drawn[grid_item() * p.items_per_kernel + i] = 0;
+  }
   const int row = p.transposed ? threadIdx.x / kTileRowVectors : threadIdx.x % columns;
   const int vector = p.transposed ? threadIdx.x % kTileRowVectors : threadIdx.x / columns;
   int group = blockIdx.x / layout.steps;
@@ -258,6 +277,7 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
   const auto kernel = convolution_kernel<T, columns>;
   layout.column_tiles = Divisor(ceil_div(p.outs, columns));
   const int64_t matrices = int64_t{p.groups} * layout.column_tiles.value();
+  layout.drawn = call.scratch<unsigned>(p.items);
   layout.weights =
       call.scratch<uint4>(product({p.kernels(), matrices, layout.steps, columns, kTileRowVectors}));
   launch(device, arrange_kernel<T, columns>, item_grid(matrices * layout.steps, p.kernels()),

@@ -136,27 +136,21 @@ __global__ void __launch_bounds__(kGradientThreads)
 }
 
 // Two teams share the cotangents. Eight threads copy a row of a tile.
-template <int columns>
-struct Wide {
-  static constexpr int kTeams = 2, kThreads = kTeams * kTeamThreads, kIns = kTeams * kTeamRows;
-  static constexpr int kTiles = kTeams + columns / kTeamRows,
-                       kStageBytes = kTiles * kOuterTileBytes;
-  static constexpr int kBlocks = columns <= 128 ? 2 : 1, kStages = kBlocks == 2 ? 3 : 4;
-  static constexpr int kSharedBytes = kStages * kStageBytes + kTileAlignment;
-};
+constexpr int kWideTeams = 2, kWideThreads = kWideTeams * kTeamThreads,
+              kWideSide = kWideTeams * kTeamRows;
+constexpr int kWideStages = 3, kWideStageBytes = 2 * kWideTeams * kOuterTileBytes;
 
-template <typename T, int columns>
-__global__ void __launch_bounds__(Wide<columns>::kThreads, Wide<columns>::kBlocks)
+template <typename T>
+__global__ void __launch_bounds__(kWideThreads, 2)
     wide_gradient_kernel(const __grid_constant__ KernelGradient p,
                          const __grid_constant__ GradientLayout layout) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using W = Wide<columns>;
-  constexpr int kRowsAtOnce = W::kThreads / kTileRowVectors, kPairs = kTeamRows / kRowsAtOnce;
+  constexpr int kRowsAtOnce = kWideThreads / kTileRowVectors, kPairs = kTeamRows / kRowsAtOnce;
   const int64_t item = grid_item();
   if (item >= p.items) return;
   int slot = blockIdx.x;
-  const int first_out = layout.out_tiles.take(slot) * columns;
-  const int first_in = layout.in_tiles.take(slot) * W::kIns, group = layout.groups.take(slot);
+  const int first_out = layout.out_tiles.take(slot) * kWideSide;
+  const int first_in = layout.in_tiles.take(slot) * kWideSide, group = layout.groups.take(slot);
   const int row = threadIdx.x / kTileRowVectors, vector = threadIdx.x % kTileRowVectors;
   const int in = first_in + vector * kChannelMultiple, out = first_out + vector * kChannelMultiple;
   const T* const x = opaque(layout.x.item<const T>(item) + group * layout.ins + in);
@@ -178,16 +172,16 @@ __global__ void __launch_bounds__(Wide<columns>::kThreads, Wide<columns>::kBlock
   };
   const auto fill = [&](int stage) {
     const SharedAddress first =
-        stages + stage * W::kStageBytes + tile_vector(row, vector) * sizeof(uint4);
+        stages + stage * kWideStageBytes + tile_vector(row, vector) * sizeof(uint4);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const bool exists = p.orient(pairs[i]);
       const T* const input = x + uint64_t{unsigned(pairs[i].source)} * x_pitch;
       const T* const cotangent = dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch;
 #pragma unroll
-      for (int tile = 0; tile < W::kTiles; ++tile) {
-        const bool is_input = tile < W::kTeams;
-        const int channel = (is_input ? tile : tile - W::kTeams) * kTeamRows;
+      for (int tile = 0; tile < 2 * kWideTeams; ++tile) {
+        const bool is_input = tile < kWideTeams;
+        const int channel = (is_input ? tile : tile - kWideTeams) * kTeamRows;
         copy_vector(first + tile * kOuterTileBytes + i * kRowsAtOnce * kTileRowBytes,
                     (is_input ? input : cotangent) + channel,
                     exists && channel < (is_input ? layout.ins - in : layout.outs - out));
@@ -197,20 +191,20 @@ __global__ void __launch_bounds__(Wide<columns>::kThreads, Wide<columns>::kBlock
     load_pairs();
   };
 
-  OuterProduct<T, columns> product;
+  OuterProduct<T, kWideSide> product;
   const int team = warp_index() / kTeamWarps;
   load_pairs();
 #pragma unroll 1
-  for (int stage = 0; stage < W::kStages - 1; ++stage) fill(stage);
+  for (int stage = 0; stage < kWideStages - 1; ++stage) fill(stage);
 #pragma unroll 1
-  for (int step = 0, stage = 0, spare = W::kStages - 1; step < steps; ++step) {
-    await_copies<W::kStages - 2>();
+  for (int step = 0, stage = 0, spare = kWideStages - 1; step < steps; ++step) {
+    await_copies<kWideStages - 2>();
     publish_tiles();
-    const SharedAddress tiles = stages + stage * W::kStageBytes;
-    product.start(tiles + team * kOuterTileBytes, tiles + W::kTeams * kOuterTileBytes);
+    const SharedAddress tiles = stages + stage * kWideStageBytes;
+    product.start(tiles + team * kOuterTileBytes, tiles + kWideTeams * kOuterTileBytes);
     fill(spare);
     product.finish();
-    spare = stage, stage = stage + 1 < W::kStages ? stage + 1 : 0;
+    spare = stage, stage = stage + 1 < kWideStages ? stage + 1 : 0;
   }
   await_copies<0>();
 
@@ -274,19 +268,16 @@ struct Tiling {
   int ins, outs, threads, tasks_per_block, shared_bytes;
 };
 
-template <typename T, int columns>
-Tiling wide_tiling() {
-  using W = Wide<columns>;
-  return {wide_gradient_kernel<T, columns>, W::kIns, columns, W::kThreads, 1, W::kSharedBytes};
-}
-
 template <typename T>
 Tiling choose_tiling(const GradientLayout& layout) {
   if constexpr (sizeof(T) == 2) {
     if (std::min(layout.ins, layout.outs) > kTeamRows && compiled_for(add_slots_kernel) == 90) {
-      return round_up(layout.outs, 128) % 256 || getenv("K_NARROW")
-                 ? wide_tiling<T, 128>()
-                 : wide_tiling<T, 256>();  // KNOB
+      return {wide_gradient_kernel<T>,
+              kWideSide,
+              kWideSide,
+              kWideThreads,
+              1,
+              kWideStages * kWideStageBytes + kTileAlignment};
     }
   }
   Tiling tiling;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "common/batched.h"
 
@@ -58,6 +59,39 @@ struct SiteList {
 
   JAXOPS_HD Site operator[](unsigned row) const { return Site::load(sites + row); }
 
+  // The first row that is not below `key`.
+  JAXOPS_HD int lower_bound(Key key) const {
+    if (count == 0) return 0;
+    unsigned low = 0;
+    for (unsigned length = count; length > 1; length -= length / 2) {
+      if ((*this)[low + length / 2].key() < key) low += length / 2;
+    }
+    return low + ((*this)[low].key() < key);
+  }
+
+  // The same for a row that is likely to be soon after `low`, or to be that one. One loop gallops
+  // and bisects, so that a warp's lanes stay together.
+  JAXOPS_HD int lower_bound(Key key, unsigned low) const {
+    for (unsigned high = count, reach = 0; low < high;) {
+      const unsigned probe = low + std::min(reach, (high - low) / 2);
+      if ((*this)[probe].key() < key) {
+        low = probe + 1, reach = 2 * reach + 3;
+      } else {
+        high = probe;
+      }
+    }
+    return low;
+  }
+
+  // The last coordinate of a row if it has the others of `line`, and else INT_MAX.
+  JAXOPS_HD int place_on(const Site& line, int row) const {
+    if (row >= count) return INT_MAX;
+    const Site site = (*this)[row];
+    const bool is_on =
+        site.batch == line.batch && site.at[0] == line.at[0] && site.at[1] == line.at[1];
+    return is_on ? site.at[2] : INT_MAX;
+  }
+
   // Whether all is well with a row, live or not.
   JAXOPS_HD bool is_canonical(int row) const {
     if (row >= count) return !miscounted;
@@ -76,48 +110,6 @@ struct Sites {
     const int live = std::min(std::max(claimed, 0), capacity);
     return {coords.item<const Site>(item), live, live != claimed};
   }
-};
-
-// Finds the first rows that are not below each of some ascending keys.
-class Cursor {
- public:
-  JAXOPS_HD explicit Cursor(const SiteList& list) : list_(list) {}
-
-  JAXOPS_HD int row() const { return row_; }
-  // Past the last row, it is above any key that is sought.
-  JAXOPS_HD Key key() const { return key_; }
-
-  // The first search bisects the list. Later ones gallop from the last row, which is near.
-  JAXOPS_HD void seek(Key key) {
-    if (key_ >= key) return;
-    unsigned low = row_ + 1, high = list_.count;
-    key_ = kEnd;
-    if (row_ >= 0) {
-      for (unsigned probe = low, step = 1; probe < high; probe += step, step *= 2) {
-        if (!narrow(probe, key, low, high)) break;
-      }
-    }
-    while (low < high) narrow((low + high) / 2, key, low, high);
-    row_ = high;
-  }
-
- private:
-  static constexpr Key kEnd = static_cast<Key>(~static_cast<unsigned __int128>(0) >> 1);
-
-  // Returns whether the row lies before the answer.
-  JAXOPS_HD bool narrow(unsigned row, Key key, unsigned& low, unsigned& high) {
-    const Key found = list_[row].key();
-    if (found < key) {
-      low = row + 1;
-      return true;
-    }
-    high = row, key_ = found;
-    return false;
-  }
-
-  SiteList list_;
-  int row_ = -1;
-  Key key_ = -kEnd - 1;
 };
 
 }  // namespace jaxops::sparse

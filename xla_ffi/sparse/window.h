@@ -4,8 +4,6 @@
 // steps is 1. So a site's sources ascend with the taps, and for one tap, sources ascend with sites.
 #pragma once
 
-#include <climits>
-
 #include "sparse/site.h"
 
 namespace jaxops::sparse {
@@ -22,12 +20,14 @@ struct Axis {
   int size;    // of the output's grid, or -1 if it is unbounded
   int period;  // of this many adjacent taps, at most one takes a source to a site
 
-  JAXOPS_HD Quotient source(int out, int tap) const {
-    return divide(int64_t{out} * out_step.value() + (dilation * tap - shift), source_step);
+  JAXOPS_HD int origin(int out) const { return near(int64_t{out} * out_step.value() - shift); }
+
+  JAXOPS_HD Quotient source(int origin, int tap) const {
+    return divide(origin + dilation * tap, source_step);
   }
 
   JAXOPS_HD Quotient image(int source, int tap) const {
-    return divide(int64_t{source} * source_step.value() - (dilation * tap - shift), out_step);
+    return divide(near(int64_t{source} * source_step.value() - (dilation * tap - shift)), out_step);
   }
 
   JAXOPS_HD bool crops(int out) const { return size >= 0 && !in_range(out, size); }
@@ -35,9 +35,12 @@ struct Axis {
  private:
   // A number to be divided has not been multiplied, so the clamp touches only what is far outside
   // the legal range, and leaves it outside.
-  JAXOPS_HD static Quotient divide(int64_t number, const Divisor& divisor) {
+  JAXOPS_HD static int near(int64_t number) {
     constexpr int64_t kFar = kCoordinateLimit + (1 << 20);
-    const int n = number < -kFar ? -kFar : number > kFar ? kFar : number;
+    return number < -kFar ? -kFar : number > kFar ? kFar : number;
+  }
+
+  JAXOPS_HD static Quotient divide(int n, const Divisor& divisor) {
     if (divisor.value() == 1) return {n, true};
     const int value = n > 0 ? divisor.divide(n - 1) + 1 : -divisor.divide(-n);
     return {value, value * divisor.value() == n};
@@ -56,25 +59,30 @@ struct Window {
   template <bool kFoundOnly = false, typename Visit>
   JAXOPS_HD void walk(const SiteList& list, const Site& out, int first_plane, int end_plane,
                       Visit&& visit) const {
-    Cursor cursor(list);
+    const int origins[] = {axes[0].origin(out.at[0]), axes[1].origin(out.at[1]),
+                           axes[2].origin(out.at[2])};
+    const int first_z = axes[2].source(origins[2], 0).value;
+    int row = -1, tap = first_plane * plane_taps();
     JAXOPS_ROLLED
     for (int i = first_plane; i < end_plane; ++i) {
-      const Quotient x = axes[0].source(out.at[0], i);
+      const Quotient x = axes[0].source(origins[0], i);
       JAXOPS_ROLLED
-      for (int j = 0; j < axes[1].taps; ++j) {
-        const Quotient y = axes[1].source(out.at[1], j);
-        const bool on_line = x.exact && y.exact;
+      for (int j = 0; j < axes[1].taps; ++j, tap += axes[2].taps) {
+        const Quotient y = axes[1].source(origins[1], j);
+        const bool is_line = x.exact && y.exact;
+        // After a coordinate that was rounded up, the least key has the least of the others.
+        Site site{out.batch, {x.value, x.exact ? y.value : INT_MIN, is_line ? first_z : INT_MIN}};
+        row = row < 0 ? list.lower_bound(site.key()) : list.lower_bound(site.key(), row);
+        int next_z = is_line ? list.place_on(site, row) : INT_MAX;
         JAXOPS_ROLLED
-        for (int k = 0; k < axes[2].taps; ++k) {
-          const Quotient z = axes[2].source(out.at[2], k);
-          // After a coordinate that was rounded up, the least key has the least of the others.
-          const Key key =
-              Site{out.batch, {x.value, x.exact ? y.value : INT_MIN, on_line ? z.value : INT_MIN}}
-                  .key();
-          cursor.seek(key);
-          const bool found = on_line && z.exact && cursor.key() == key;
-          if (!visit((i * axes[1].taps + j) * axes[2].taps + k, cursor.row(), found)) return;
-          if (kFoundOnly && (!on_line || cursor.key() >> 32 != key >> 32)) break;
+        for (int k = 0; k < axes[2].taps && !(kFoundOnly && next_z == INT_MAX); ++k) {
+          const Quotient z = axes[2].source(origins[2], k);
+          if (next_z < z.value) next_z = list.place_on(site, ++row);
+          if (next_z < z.value) {  // the taps are dilated
+            site.at[2] = z.value;
+            next_z = list.place_on(site, row = list.lower_bound(site.key(), row));
+          }
+          if (!visit(tap + k, row, z.exact && next_z == z.value)) return;
         }
       }
     }
