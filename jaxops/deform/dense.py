@@ -175,6 +175,16 @@ class _Backward(_Dense):
 
     def expand(self, platform: str, items: int, *arrays: Any) -> Arrays:
         operands, dy = Operands(*arrays[:5]), arrays[5]
+        if platform == "cuda" and fused.fits(self.plan, self.precision, operands):
+            sums = fused.backward(self.plan, self.wanted, self.shared_kernel, operands, dy)
+        else:
+            sums = self._in_chunks(platform, items, operands, dy)
+        return [
+            None if total is None else total.reshape(operand.shape)
+            for total, operand in zip(sums, operands, strict=True)
+        ]
+
+    def _in_chunks(self, platform: str, items: int, operands: Operands, dy: jax.Array) -> Arrays:
         chunks = _Chunks(self, platform, items, operands)
         _, want_offsets, want_mask, want_kernel_offsets, want_kernel = self.wanted
         wanted = (want_offsets, want_mask, want_kernel or want_kernel_offsets)
@@ -215,11 +225,7 @@ class _Backward(_Dense):
             return chunks.zeros(operands[slot].shape[-1], chunks.wide)
 
         start: Any = [zeros(slot) if want else None for slot, want in enumerate(self.wanted)]
-        sums = chunks.loop(step, Operands(*start))
-        return [
-            None if total is None else total.reshape(operand.shape)
-            for total, operand in zip(sums, operands, strict=True)
-        ]
+        return chunks.loop(step, Operands(*start))
 
 
 def _forward(options: tuple[Plan, Any], *operands: jax.Array | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The dense forward pass as one tensor-core kernel, for the calls on a GPU that suit it."""
+"""The dense path as tensor-core kernels with no columns, for the calls on a GPU that suit it."""
 
 import dataclasses
 import math
@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._core.checks import allows_tensor_cores
-from jaxops._core.primitive import Item, Items, call
+from jaxops._core.primitive import Arrays, Item, Items, call, if_wanted
 from jaxops.deform.depthwise import PlannedOp
 from jaxops.deform.shapes import Operands, Plan
 
@@ -18,12 +19,29 @@ _MAX_VECTORS = 2**32 - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fused(PlannedOp):
+class _Forward(PlannedOp):
     target = "jaxops_deform_dense_fwd_v1"
 
     def results(self, *operands: Any) -> Items:
         x, _, _, kernel = operands
         return [Item((*self.plan.out_size, kernel.shape[0] * kernel.shape[1]), x.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward(PlannedOp):
+    target = "jaxops_deform_dense_bwd_v1"
+    wanted: tuple[bool, ...]
+    shared_kernel: bool
+
+    def results(self, *operands: Any) -> Items:
+        x, offsets, mask, kernel, _ = operands
+        per_tap = [
+            item and Item((self.plan.pixels, item.shape[-1]), np.float32)
+            for item in (offsets, mask)
+        ]
+        return if_wanted(
+            [x.widened(), *per_tap, Item(kernel.shape, np.float32, self.shared_kernel)], self.wanted
+        )
 
 
 def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
@@ -35,17 +53,38 @@ def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
         operands.kernel_offsets is None
         and allows_tensor_cores(precision, operands.x.dtype)
         and run % vector == 0
-        and operands.kernel.shape[-1] // plan.feature_groups % 2 == 0
         and cells <= _MAX_CELLS
-        and max(cells, plan.pixels * plan.taps) * (channels // vector) <= _MAX_VECTORS
+        and max(cells, plan.pixels * plan.taps) * (channels // 4) <= _MAX_VECTORS
     )
 
 
-def forward(plan: Plan, operands: Operands) -> jax.Array:
-    """`operands.kernel` is `(1 or N, KH, KW, C // G, F)`."""
-    kernels, _, _, channels, features = operands.kernel.shape
-    groups = plan.feature_groups
-    kernel = operands.kernel.reshape(kernels, plan.taps, channels, groups, features // groups)
+def _by_group(plan: Plan, array: jax.Array) -> jax.Array:
+    """`(..., F)` as `(..., G, F // G)`, with each group filled up to whole vectors."""
+    groups, vector = plan.feature_groups, _VECTOR_BYTES // array.dtype.itemsize
+    array = array.reshape(*array.shape[:-1], groups, array.shape[-1] // groups)
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % vector)])
+
+
+def _kernel(plan: Plan, kernel: jax.Array) -> jax.Array:
+    """`(1 or N, KH, KW, C // G, F)` as `(1 or N, K, C // G, G, F // G)`."""
     if kernel.dtype == jnp.float32:  # round to TF32, where tensor cores would truncate
         kernel = jax.lax.reduce_precision(kernel, exponent_bits=8, mantissa_bits=10)
-    return call(_Fused(plan.op, plan), *operands[:3], kernel.transpose(0, 3, 4, 1, 2))[0]
+    return _by_group(plan, kernel.reshape(kernel.shape[0], plan.taps, *kernel.shape[3:]))
+
+
+def forward(plan: Plan, operands: Operands) -> jax.Array:
+    kernel, features = _kernel(plan, operands.kernel), operands.kernel.shape[-1]
+    (y,) = call(_Forward(plan.op, plan), *operands[:3], kernel.transpose(0, 3, 4, 1, 2))
+    y = y.reshape(*y.shape[:3], *kernel.shape[3:])[..., : features // plan.feature_groups]
+    return y.reshape(*y.shape[:3], features)
+
+
+def backward(
+    plan: Plan, wanted: tuple[bool, ...], shared_kernel: bool, operands: Operands, dy: jax.Array
+) -> Arrays:
+    """The gradient of each operand, with its elements in order but in any shape."""
+    kernel, width = _kernel(plan, operands.kernel), dy.shape[-1] // plan.feature_groups
+    dy = _by_group(plan, dy).reshape(*dy.shape[:3], math.prod(kernel.shape[3:]))
+    op = _Backward(plan.op, plan, (*wanted[:3], wanted[4]), shared_kernel)
+    *gradients, d_kernel = call(op, *operands[:3], kernel, dy)
+    return [*gradients, None, None if d_kernel is None else d_kernel[..., :width]]

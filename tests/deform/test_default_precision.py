@@ -1,4 +1,4 @@
-"""The dense path where it may use tensor cores: on a GPU its forward pass is then one kernel."""
+"""The dense path where it may use tensor cores: on a GPU it then writes no columns."""
 
 import jax
 import numpy as np
@@ -16,6 +16,16 @@ LAYOUTS = {
     "128_features": {"shape": (5, 48, 40, 16), "features": 128},
     "256_features": {"shape": (5, 48, 40, 16), "features": 300},
     "groups": {"shape": (2, 6, 7, 96), "groups": 2, "offset_groups": 3, "features": 20},
+    "odd_features": {"shape": (2, 6, 7, 16), "groups": 2, "features": 10},
+    "many_chunks": {"shape": (1, 19, 17, 328), "features": 136},
+    "one_tap": {"window": (1, 1)},
+    "three_taps": {
+        "window": (1, 3),
+        "offsets": False,
+        "op": "kernel",
+        "local": False,
+        "mask": False,
+    },
     "large_window": {"window": (5, 4), "strides": (2, 1), "padding": 3},
     "kernel_for_each_image": {"op": "kernel", "local": False, "offsets": False, "mask": False},
 }
@@ -30,8 +40,11 @@ def dense_case(layout, dtype):
 def is_fused(case):
     exported = jax.export.export(
         jax.jit(case.function()), platforms=["cuda"], disabled_checks=jaxops.EXPORT_CHECKS
+    )(case.arrays)
+    both = exported.mlir_module() + exported.vjp().mlir_module()
+    return (
+        "deform_dense_fwd" in both and "deform_dense_bwd" in both and "deform_columns" not in both
     )
-    return "jaxops_deform_dense_fwd" in exported(case.arrays).mlir_module()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -59,10 +72,36 @@ def test_hostile_values_stay_where_they_belong(dtype):
     assert_close(case.value(), case.expected()["y"], TENSOR_CORE_TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("cotangent", [0, 1])
+def test_bad_taps_have_the_gradients_that_they_have_at_full_precision(dtype, cotangent):
+    case = dense_case("groups", "float32")
+    case.arrays["offsets"][0, 1, 2, :6] = [np.inf, 0, 1e32, -(2.0**31), 0, np.nan]
+    case.arrays["mask"][1, 3, 3, -1] = np.nan
+    dy = np.ones((2, 6, 7, 20), np.float32)
+    dy[0, 1, 2] = cotangent
+    got = case.astype(dtype).run(dy.astype(dtype))
+    exact = case.astype(dtype).astype("float32")
+    exact.options["precision"] = "highest"
+    assert np.isnan(np.float32(got["offsets"][0])).any() == cotangent
+    assert_close(got, exact.run(dy), TENSOR_CORE_TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name", ["x", "offsets", "mask", "kernel"])
+def test_each_gradient_alone(name):
+    case = dense_case("ragged", "float32")
+    y, pull_back = jax.vjp(lambda a: case.function()({**case.arrays, name: a}), case.arrays[name])
+    assert_close(pull_back(y)[0], case.expected(y)[name], TENSOR_CORE_TOLERANCE["float32"])
+
+
 @pytest.mark.parametrize("mapped", ["x", "kernel"])
 def test_vmap(mapped):
     case = dense_case("narrow", "float32")
     stack = np.stack([case.arrays[mapped], -2 * case.arrays[mapped]])
-    got = jax.vmap(lambda array: case.function()({**case.arrays, mapped: array}))(stack)
-    y = case.value()
-    assert_close(got, np.stack([y, -2 * y]))
+
+    def with_gradients(array):
+        y, pull_back = jax.vjp(case.function(), {**case.arrays, mapped: array})
+        return y, pull_back(y)
+
+    singly = jax.tree.map(lambda *parts: np.stack(parts), *map(with_gradients, stack))
+    assert_close(jax.vmap(with_gradients)(stack), singly)

@@ -74,14 +74,21 @@ def test_damaged_attributes_are_refused(target, attributes, message):
         call(target, *GOOD[target], **attributes)
 
 
-def test_the_fused_dense_target_checks_its_call():
-    kernel = np.ones((1, 1, 8, 9, 8), np.float32)
-    inputs = {0: X, 1: OFFSETS, 3: kernel}
-    for array in damaged(kernel):
-        with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis)"):
-            call("dense_fwd", {**inputs, 3: array}, {0: X})
-    with pytest.raises(Exception, match=r"pairs of features|CUDA only"):
-        call("dense_fwd", {**inputs, 3: kernel[:, :, :7]}, {0: X[..., :7]})
+@pytest.mark.parametrize(
+    ("target", "order"), [("dense_fwd", (0, 3, 4, 1, 2)), ("dense_bwd", range(5))]
+)
+def test_the_fused_dense_targets_check_their_calls(target, order):
+    def run(kernel, y):
+        if target == "dense_fwd":
+            return call(target, {0: X, 1: OFFSETS, 3: kernel}, {0: y})
+        return call(target, {0: X, 1: OFFSETS, 3: kernel, 4: y}, {0: X})
+
+    kernel = np.ones((1, 9, 8, 1, 8), np.float32)
+    for array in damaged(kernel.transpose(order)):
+        with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis|y must)"):
+            run(array, X)
+    with pytest.raises(Exception, match=r"vectors of channels and of features|CUDA only"):
+        run(kernel[..., :7].transpose(order), X[..., :7])
 
 
 def test_a_result_may_not_share_the_batch():

@@ -141,11 +141,12 @@ Buffer gradient_of(const Call& call, int slot, const char* name) {
   return gradient;
 }
 
-// Results 0 to 2 of both backward targets: d_x, d_offsets, d_mask.
-Gradients read_gradients(const Call& call, const Problem& p, const Buffer& d_out) {
+// Results 0 to 2 of all backward targets: d_x, d_offsets, d_mask.
+Gradients read_gradients(const Call& call, const Problem& p, const Buffer& d_out,
+                         const Shape& shape) {
   const DType dtype = call.operand(0, "x").dtype(), wide = accumulator(dtype);
   Gradients g{};
-  g.d_out = d_out.view(dtype, out_shape(p));
+  g.d_out = d_out.view(dtype, shape);
   g.d_x = gradient_of(call, 0, "d_x").optional_view(wide, {p.rows.size, p.cols.size, p.channels});
   g.d_offsets =
       gradient_of(call, 1, "d_offsets").optional_view(wide, per_tap_shape(p, p.offset_groups, 2));
@@ -176,7 +177,7 @@ void depthwise_bwd(const Device& device, Call& call) {
   call.expect_slots(6, 5);
   const Problem p = read_depthwise(call);
   const DType wide = accumulator(call.operand(0, "x").dtype());
-  Gradients g = read_gradients(call, p, call.operand(5, "dy"));
+  Gradients g = read_gradients(call, p, call.operand(5, "dy"), out_shape(p));
   g.d_kernel_offsets = gradient_of(call, 3, "d_kernel_offsets")
                            .optional_view(wide, per_tap_shape(p, p.scope_groups, 2));
   const Buffer d_kernel = gradient_of(call, 4, "d_kernel");
@@ -199,7 +200,7 @@ void columns_bwd(const Device& device, Call& call) {
   call.expect_slots(6, 4);
   const Buffer d_columns = call.operand(4, "d_columns");
   const Problem p = read_columns(call, d_columns);
-  Gradients g = read_gradients(call, p, d_columns);
+  Gradients g = read_gradients(call, p, d_columns, out_shape(p));
   g.clean_columns = call.result(3, "columns").optional_view(d_columns.dtype(), out_shape(p));
   if (const Buffer d_x = call.result(0, "d_x")) {
     const Buffer so_far = call.operand(5, "d_x so far");
@@ -210,27 +211,58 @@ void columns_bwd(const Device& device, Call& call) {
   run_backward(device, call, p, g);
 }
 
+// The fused calls have these many groups, of these many features. Returns the shape of y.
+Shape set_features(Problem& p, int64_t groups, int64_t group_features) {
+  set_feature_groups(p, groups);
+  require(group_features <= kMaxSize / groups, "kernel must have at most ", kMaxSize, " features");
+  return {p.rows.out_size, p.cols.out_size, groups * group_features};
+}
+
+// The CPU module lists the fused targets too, so that any build can export a program for CUDA.
+#ifdef JAXOPS_CUDA_MODULE
+constexpr bool kHasFused = true;
+#else
+constexpr bool kHasFused = false;
+#endif
+constexpr char kNoFused[] = "this target runs on CUDA only; the CPU multiplies columns";
+
 // (x, offsets?, mask?, kernel) -> y
-void dense_fwd([[maybe_unused]] const Device& device, Call& call) {
+void dense_fwd(const Device& device, Call& call) {
   call.expect_slots(4, 1);
   Problem p = read_sampling(call);
   const DType dtype = call.operand(0, "x").dtype();
   const Buffer kernel = call.operand(3, "kernel");
-  const Shape shape = kernel.item_shape(4);
-  const int64_t groups = shape[0], group_features = shape[1];
-  set_feature_groups(p, groups);
-  require(group_features <= kMaxSize / groups, "kernel must have at most ", kMaxSize, " features");
-  p.kernel = kernel.view(dtype, {groups, group_features, p.taps, p.column_width.value()});
-  [[maybe_unused]] const Batched y =
-      call.result(0, "y").view(dtype, {p.rows.out_size, p.cols.out_size, groups * group_features});
-#ifdef JAXOPS_CUDA_MODULE
-  if (y) fused_dense_forward(device, p, group_features, y);
-#else
-  // The CPU module lists the target too, so that any build can export a program for CUDA.
-  require(false, "this target runs on CUDA only; the CPU multiplies columns");
-#endif
+  const Shape shape = kernel.item_shape(4), out = set_features(p, shape[0], shape[1]);
+  p.kernel = kernel.view(dtype, {shape[0], shape[1], p.taps, p.column_width.value()});
+  const Batched y = call.result(0, "y").view(dtype, out);
+  require(kHasFused, kNoFused);
+  if constexpr (kHasFused) {
+    if (y) fused_dense_forward(device, p, shape[1], y);
+  }
 }
 
+// (x, offsets?, mask?, kernel, dy) -> a gradient? for each of the first four
+void dense_bwd(const Device& device, Call& call) {
+  call.expect_slots(5, 4);
+  Problem p = read_sampling(call);
+  const DType dtype = call.operand(0, "x").dtype();
+  const Buffer kernel = call.operand(3, "kernel"), d_kernel = call.result(3, "d_kernel");
+  const Shape shape = kernel.item_shape(4), out = set_features(p, shape[2], shape[3]);
+  const Shape wanted{p.taps, p.column_width.value(), shape[2], shape[3]};
+  p.kernel = kernel.view(dtype, wanted);
+  Gradients g = read_gradients(call, p, call.operand(4, "dy"), out);
+  g.d_kernel = d_kernel.optional_sum(accumulator(dtype), wanted);
+  require(kHasFused, kNoFused);
+  device.zero(g.d_x.data, call.result(0, "d_x").bytes());
+  device.zero(g.d_kernel.data, d_kernel.bytes());
+  if constexpr (kHasFused) {
+    if (p.items == 0 || p.pixels == 0) return;
+    if (g.d_x || g.d_offsets || g.d_mask) fused_dense_scatter(device, p, shape[3], g);
+    if (g.d_kernel) fused_dense_kernel_gradient(device, p, shape[3], g);
+  }
+}
+
+JAXOPS_TARGET("jaxops_deform_dense_bwd_v1", dense_bwd);
 JAXOPS_TARGET("jaxops_deform_dense_fwd_v1", dense_fwd);
 JAXOPS_TARGET("jaxops_deform_depthwise_fwd_v1", depthwise_fwd);
 JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v1", depthwise_bwd);

@@ -87,9 +87,15 @@ struct Gradients {
 };
 
 // Samples as for kColumns and multiplies by the kernel, (G, F / G, K, C / G), on tensor cores; y is
-// (OH, OW, F). Only CUDA has it, for whole 16-byte vectors of channels.
+// (OH, OW, F). Only CUDA has it, for whole 16-byte vectors of channels and features.
 void fused_dense_forward(const Device& device, const Problem& problem, int group_features,
                          const Batched& y);
+
+// Its gradients. Here the kernel and d_kernel are (K, C / G, G, F / G), and d_out is like y.
+void fused_dense_scatter(const Device& device, const Problem& problem, int group_features,
+                         const Gradients& gradients);
+void fused_dense_kernel_gradient(const Device& device, const Problem& problem, int group_features,
+                                 const Gradients& gradients);
 
 // Each back end defines these three. None is called for an empty problem.
 void forward(const Device& device, const Problem& problem, const Batched& out);

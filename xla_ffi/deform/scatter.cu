@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = 512;
 
 template <typename V>
-using Sorted = SortedTaps<V, kThreads, 8>;
+using Sorted = SortedTile<V, kThreads, 8>;
 
 template <typename V>
 __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 1)

@@ -15,7 +15,7 @@ constexpr int kThreads = 256;
 
 // A small tile, so that L1 holds all of x that its taps read.
 template <typename V>
-using Sorted = SortedTaps<V, kThreads, 7>;
+using Sorted = SortedTile<V, kThreads, 7>;
 
 struct Copies {
   void* data;  // (kernel_items, count, SH, SW, C), or null if d_kernel is not wanted

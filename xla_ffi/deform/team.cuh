@@ -28,11 +28,15 @@ struct PerTapResult {
   Batched buffer;
   bool has_parts;
 
-  PerTapResult(const Device& device, const Problem& p, const Tiling& tiling, const Batched& result,
-               int groups)
-      : buffer(result), has_parts(tiling.chunk_blocks.value() << tiling.chunks_log2 > groups) {
+  PerTapResult(const Device& device, const Problem& p, const Batched& result, bool has_parts)
+      : buffer(result), has_parts(has_parts) {
     if (buffer && has_parts) device.zero(buffer.data, p.items * buffer.bytes_per_item);
   }
+
+  PerTapResult(const Device& device, const Problem& p, const Tiling& tiling, const Batched& result,
+               int groups)
+      : PerTapResult(device, p, result,
+                     tiling.chunk_blocks.value() << tiling.chunks_log2 > groups) {}
 
   template <typename V, int N>
   __device__ void put(int64_t item, int64_t index, const Pack<typename V::Real, N>& values) const {
