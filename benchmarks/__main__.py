@@ -33,10 +33,10 @@ def format_row(row: dict[str, Any]) -> str:
     peers = dict(row["figures"])
     ours = peers.pop("jaxops")
     notes = [f"{name} {figures['wall_ms']:.3f}" for name, figures in peers.items()]
-    if row["neighbour"]:
+    if row["variant"]:
         notes.append(f"{row['time_per_element_ratio']:.2f}x the case's time per element")
     return _ROW.format(
-        row["case"] + (" neighbour" if row["neighbour"] else ""),
+        f"{row['case']} {row['variant'] or ''}",
         row["dtype"],
         row["pass"],
         f"{ours['wall_ms']:.3f}",
@@ -49,12 +49,19 @@ def format_row(row: dict[str, Any]) -> str:
 def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     rows = []
     per_element: dict[str, float] = {}
-    for neighbour in (False, True) if options.neighbours else (False,):
-        problem = case.build(dtype, Size(jax.default_backend() == "cpu", neighbour, options.scans))
+    variants: list[str | None] = [None]
+    variants += ["neighbour"] * options.neighbours + ["crowded"] * (
+        options.crowds and case.can_crowd
+    )
+    for variant in variants:
+        small = jax.default_backend() == "cpu"
+        problem = case.build(
+            dtype, Size(small, variant == "neighbour", options.scans, variant == "crowded")
+        )
         for pass_ in case.passes:
-            peers = options.peers and not neighbour
+            peers = options.peers and not variant
             figures = timing.measure(problem, dtype, pass_, options.seconds, peers)
-            row = {"case": case.name, "dtype": dtype, "pass": pass_, "neighbour": neighbour}
+            row = {"case": case.name, "dtype": dtype, "pass": pass_, "variant": variant}
             cost = figures["jaxops"]["wall_ms"] / problem.elements
             row |= {"time_per_element_ratio": cost / per_element.setdefault(pass_, cost)}
             rows.append(row | {"figures": figures})
@@ -69,6 +76,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
     parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
+    parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
     parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()

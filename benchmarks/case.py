@@ -57,6 +57,7 @@ class Size:
     small: bool  # for the CPU
     neighbour: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
     scans: Path | None = None
+    crowded: bool = False  # everything meets in one place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,3 +67,4 @@ class Case:
     build: Callable[[str, Size], Problem]
     passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")
     needs_scans: bool = False
+    can_crowd: bool = False

@@ -20,6 +20,10 @@ def _count(usual: int, size: Size) -> int:
     return count * 3 // 4 | 1 if size.neighbour else count
 
 
+def _placed(centres: np.ndarray, size: Size) -> np.ndarray:
+    return 512 + (centres - 512) / 256 if size.crowded else centres
+
+
 def _grid(size: Size) -> tuple[np.ndarray, np.ndarray]:
     """The centres `(N, 2)` and strides `(N, 1)` of the cells of a feature pyramid."""
     strides = (32, 64, 128) if size.small else (8, 16, 32, 64, 128)
@@ -29,13 +33,14 @@ def _grid(size: Size) -> tuple[np.ndarray, np.ndarray]:
         for y, x in np.ndindex(1024 // stride, 1024 // stride)
     ]
     table = np.array(cells[: len(cells) * 3 // 4 | 1] if size.neighbour else cells)
-    return table[:, :2], table[:, 2:] * (3 if size.neighbour else 1)
+    return _placed(table[:, :2], size), table[:, 2:] * (3 if size.neighbour else 1)
 
 
-def _targets(rng: np.random.Generator, count: int) -> np.ndarray:
+def _targets(rng: np.random.Generator, usual: int, size: Size) -> np.ndarray:
+    count = _count(usual, size)
     width = np.exp(rng.uniform(np.log(16), np.log(128), count))
     height, angle = width / rng.uniform(1, 4, count), rng.uniform(-np.pi, np.pi, count)
-    return np.stack([*rng.uniform(0, 1024, (2, count)), width, height, angle], -1)
+    return np.stack([*_placed(rng.uniform(0, 1024, (2, count)), size), width, height, angle], -1)
 
 
 def _corners(boxes: np.ndarray) -> jax.Array:
@@ -48,12 +53,12 @@ def _point_sets(rng: np.random.Generator, size: Size) -> np.ndarray:
 
 
 def _assign(targets: int, rng: np.random.Generator, size: Size) -> Any:
-    quads = _corners(_targets(rng, _count(targets, size)))
+    quads = _corners(_targets(rng, targets, size))
     return "convex_iou", {"points1": _point_sets(rng, size), "points2": quads}, {}
 
 
 def _giou(rng: np.random.Generator, size: Size) -> Any:
-    targets = _targets(rng, _count(4096, size))
+    targets = _targets(rng, 4096, size)
     noise = 0.3 * rng.normal(size=(len(targets), 1, 2)) + 0.35 * rng.normal(
         size=(len(targets), 9, 2)
     )
@@ -71,14 +76,14 @@ def _box_iou(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
         strides * rng.uniform(2, 6, centres.shape),
         rng.uniform(-np.pi, np.pi, strides.shape),
     )
-    boxes, targets = np.concatenate([centres, sides, angles], -1), _targets(rng, _count(512, size))
+    boxes, targets = np.concatenate([centres, sides, angles], -1), _targets(rng, 512, size)
     if rotated:
         return "rotated_box_iou", {"boxes1": boxes, "boxes2": targets}, {}
     return "convex_iou", {"points1": _corners(boxes), "points2": _corners(targets)}, {}
 
 
 def _nms(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
-    targets, count = _targets(rng, _count(512, size)), _count(5344, size)
+    targets, count = _targets(rng, 512, size), _count(5344, size)
     drawn = rng.integers(len(targets), size=count)
     boxes, noise = targets[drawn], 0.1 * rng.normal(size=(count, 5))
     boxes += noise * np.concatenate([boxes[:, 3:4].repeat(4, 1), np.ones((count, 1))], 1)
@@ -126,6 +131,12 @@ _FORWARD: dict[str, Build] = {
 }
 
 CASES = [
-    *(Case(n, ("float32",), functools.partial(_problem, b)) for n, b in _WITH_GRADIENTS.items()),
-    *(Case(n, ("float32",), functools.partial(_problem, b), ("fwd",)) for n, b in _FORWARD.items()),
+    Case(
+        name,
+        ("float32",),
+        functools.partial(_problem, build),
+        ("fwd",) if name in _FORWARD else ("fwd", "fwd+bwd"),
+        can_crowd=name not in ("giou", "rect"),
+    )
+    for name, build in (_WITH_GRADIENTS | _FORWARD).items()
 ]

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
@@ -43,6 +44,17 @@ class Layer:
             shape, scale = shapes_and_scales[name]
             draw: Any = jax.random.uniform if name == "mask" else jax.random.normal
             arrays[name] = (scale * draw(jax.random.key(10 + seed), shape)).astype(dtype)
+        if size.crowded:
+            taps_down_across = jnp.stack(jnp.indices((3, 3)), -1).reshape(_TAPS, 2) - 1
+            places = jnp.stack(jnp.indices((height, width)), -1)[:, :, None] + taps_down_across
+            aims = {
+                "offsets": jnp.array([height, width]) // 2 + 0.25 - places,
+                "kernel_offsets": -taps_down_across,
+            }
+            for name in aims.keys() & arrays.keys():
+                groups = arrays[name].shape[-1] // (2 * _TAPS)
+                aim = jnp.tile(aims[name].reshape(*aims[name].shape[:-2], -1), groups)
+                arrays[name] = jnp.broadcast_to(aim, arrays[name].shape).astype(jnp.float32)
         return arrays
 
     def problem(self, dtype: str, size: Size) -> Problem:
@@ -130,6 +142,6 @@ _LAYERS = {
 }
 
 CASES = [
-    Case(name, ("float32", half) if half else ("float32",), layer.problem)
+    Case(name, ("float32", half) if half else ("float32",), layer.problem, can_crowd=True)
     for name, (layer, half) in _LAYERS.items()
 ]

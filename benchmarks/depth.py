@@ -124,7 +124,10 @@ def _entropy(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
 def _sampling(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
     shape = _sized(usual, small, size)
     sides, reach = shape[1:-1], 6 if size.neighbour else 2
-    pixels = jnp.stack(jnp.indices(sides)[::-1], -1) + reach * (
+    centres = (
+        jnp.array(sides[::-1]) // 2 if size.crowded else jnp.stack(jnp.indices(sides)[::-1], -1)
+    )
+    pixels = centres + (0.25 if size.crowded else reach) * (
         2 * _uniform(1, (*shape[:-1], len(sides))) - 1
     )
     arrays = {"x": _uniform(0, shape), "grid": 2 * pixels / (jnp.array(sides[::-1]) - 1) - 1}
@@ -166,11 +169,12 @@ CASES = [
         ("float32", "bfloat16"),
         functools.partial(_entropy, (4, 1024, 2048, 20), (4, 256, 512, 20)),
     ),
-    Case("sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL)),
+    Case("sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_crowd=True),
     Case(
         "sample_3d",
         _FLOAT32,
         functools.partial(_sampling, (2, 96, 96, 96, 16), (2, 48, 48, 48, 16)),
+        can_crowd=True,
     ),
     Case("photometric", _FLOAT32, functools.partial(_image_loss, "photometric_loss")),
     Case("smoothness", _FLOAT32, functools.partial(_image_loss, "smoothness_loss")),

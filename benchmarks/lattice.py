@@ -13,6 +13,8 @@ from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
 
 Shape = tuple[int, ...]
 
+_WIDE = 1e4  # a sigma that spans any image
+
 
 def _sides(usual: Shape, small: Shape, size: Size) -> Shape:
     sides = small if size.small else usual
@@ -41,27 +43,33 @@ def _problem(
     return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_ties)
 
 
-def _crf(logits: jax.Array, image: jax.Array, *params: float) -> Problem:
+def _crf(size: Size, logits: jax.Array, image: jax.Array, *given: float) -> Problem:
+    params = jaxops.CRFParams(*given)
+    if size.crowded:  # a flat image in one simplex of each lattice
+        image = jnp.full_like(image, 0.1)
+        params = params._replace(bilateral_spatial_sigma=_WIDE, gaussian_spatial_sigma=_WIDE)
     arrays = {
         "logits": logits,
         "image": image,
-        "params": jaxops.CRFParams(*map(jnp.float32, params)),
+        "params": jax.tree.map(jnp.float32, params),
     }
     return _problem(lambda ops, a: ops.dense_crf(**a), arrays, ("image",))
 
 
 def _crf_scan(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
     sides = _sides(usual, small, size)
-    return _crf(_uniform(0, sides, 2), _uniform(1, sides, 1), 3, 1, 5, 0.5, 5)
+    return _crf(size, _uniform(0, sides, 2), _uniform(1, sides, 1), 3, 1, 5, 0.5, 5)
 
 
 def _crf_photograph(dtype: str, size: Size) -> Problem:
     image = _photograph(size)
     logits = jax.random.normal(jax.random.key(0), (*image.shape[:-1], 15 if size.neighbour else 21))
-    return _crf(logits, image, 10, 3, 80, 13, 3)
+    return _crf(size, logits, image, 10, 3, 80, 13, 3)
 
 
-def _filter(values: jax.Array, colours: jax.Array, spatial_sigma: float) -> Problem:
+def _filter(size: Size, values: jax.Array, colours: jax.Array, spatial_sigma: float) -> Problem:
+    if size.crowded:
+        colours, spatial_sigma = jnp.full_like(colours, 0.1), _WIDE
     places = jnp.stack(jnp.indices(values.shape[1:-1], jnp.float32), -1)[None] / spatial_sigma
     arrays = {"values": values, "features": jnp.concatenate([places, colours], -1)}
     return _problem(lambda ops, a: ops.permutohedral_filter(**a), arrays)
@@ -69,12 +77,12 @@ def _filter(values: jax.Array, colours: jax.Array, spatial_sigma: float) -> Prob
 
 def _filter_scan(dtype: str, size: Size) -> Problem:
     sides = _sides(_LARGE, (64, 64, 48), size)
-    return _filter(_uniform(0, sides, 2), _uniform(1, sides, 1) / 0.5, 5)
+    return _filter(size, _uniform(0, sides, 2), _uniform(1, sides, 1) / 0.5, 5)
 
 
 def _filter_photograph(dtype: str, size: Size) -> Problem:
     image = _photograph(size)
-    return _filter(image / 255, image / 32, 8)
+    return _filter(size, image / 255, image / 32, 8)
 
 
 def _exact(dtype: str, size: Size) -> Problem:
@@ -94,4 +102,7 @@ _BUILDERS: dict[str, Callable[[str, Size], Problem]] = {
     "filter_image": _filter_photograph,
     "bilateral_exact": _exact,
 }
-CASES = [Case(name, ("float32",), build) for name, build in _BUILDERS.items()]
+CASES = [
+    Case(name, ("float32",), build, can_crowd=build is not _exact)
+    for name, build in _BUILDERS.items()
+]

@@ -28,8 +28,11 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     if jax.default_backend() == "cpu":
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
-        items[:] = [i for i in items if not i.get_closest_marker("large")]
+        needs_gpu = {
+            i for i in items if i.get_closest_marker("large") or i.get_closest_marker("gpu")
+        }
+        config.hook.pytest_deselected(items=list(needs_gpu))
+        items[:] = [i for i in items if i not in needs_gpu]
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,10 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     done = run_python("-m", "benchmarks", "wide_d?", "--seconds", 0.01, "--json", file)
     assert done.returncode == 0, done.stderr
     rows = json.loads(file.read_text())["rows"]
-    assert [(row["case"], row["pass"], row["neighbour"]) for row in rows] == [
-        ("wide_dw", pass_, neighbour) for neighbour in (False, True) for pass_ in ("fwd", "fwd+bwd")
+    assert [(row["case"], row["pass"], row["variant"]) for row in rows] == [
+        ("wide_dw", pass_, variant)
+        for variant in (None, "neighbour", "crowded")
+        for pass_ in ("fwd", "fwd+bwd")
     ]
     assert {"jaxops", "reference", "conv"} <= rows[0]["figures"].keys()
     assert f"{rows[0]['figures']['jaxops']['wall_ms']:.3f}" in done.stdout

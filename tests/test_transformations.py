@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -160,6 +161,33 @@ def test_scan(case):
         jax.jit(with_gradients(scanned))(arrays),
         looped(functools.partial(plain, case), arrays, axes),
     )
+
+
+@pytest.fixture
+def no_compilation_cache():
+    before = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", before)
+    compilation_cache.reset_cache()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_holds_every_call_and_replays_on_new_data(
+    case, tmp_path, no_compilation_cache
+):
+    options = {"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)}
+    graph = jax.jit(with_gradients(case.function())).lower(case.arrays).compile(options)
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    outermost = re.findall(r"^\d+: (k\w+)", dump.read_text(), re.MULTILINE)
+    assert "kCommandBuffer" in outermost and "kCustomCall" not in outermost
+    expect = jax.jit(
+        with_gradients(case.function()), compiler_options={"xla_gpu_enable_command_buffer": ""}
+    )
+    for step in (0, 1, 2, 0):
+        arrays = {name: varied(array, step) for name, array in case.arrays.items()}
+        assert_close(jax.device_get(graph(arrays)), expect(arrays))
 
 
 def test_checkpoint(case):

@@ -30,14 +30,20 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+template <typename Kernel>
+cudaFuncAttributes attributes_of(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes;
+}
+
 // The limit belongs to the kernel, not the launch: this asks for all there is, so that calls from
 // other threads cannot lower it in between.
 template <typename Kernel>
 void allow_shared_bytes(Kernel kernel, size_t shared_bytes) {
   constexpr size_t kSafeSharedBytes = 32 << 10;  // leaves room for static shared memory
   if (shared_bytes <= kSafeSharedBytes) return;
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  const cudaFuncAttributes attributes = attributes_of(kernel);
   if (attributes.maxDynamicSharedSizeBytes >= int64_t(shared_bytes)) return;
   const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -51,14 +57,6 @@ int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   allow_shared_bytes(kernel, shared_bytes);
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
   return std::max(blocks, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
-}
-
-// The architecture whose source this kernel runs, as in 80: on a later chip, that of its PTX.
-template <typename Kernel>
-int compiled_for(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion;
 }
 
 // A grid with `blocks` blocks along x for each item. It may hold a few items too many, so kernels

@@ -38,6 +38,15 @@ __device__ __forceinline__ void load_if(Bits& bits, const void* address, unsigne
   }
 }
 
+// The same for a load that must be under way before a barrier, past which nvcc would sink a
+// read-only one.
+__device__ __forceinline__ void load_early_if(uint4& bits, const void* address, unsigned wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+               : "l"(address), "r"(wanted)
+               : "memory");
+}
+
 template <typename T, int N>
 __device__ __forceinline__ Pack<Accumulator<T>, N> widen_bits(PackBits<T, N> bits) {
   Pack<Accumulator<T>, N> wide;

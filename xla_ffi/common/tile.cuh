@@ -70,15 +70,15 @@ __device__ __forceinline__ uint64_t tile_descriptor(SharedAddress tile, int vect
 template <int N>
 __device__ __forceinline__ void fence_sums(float (&sums)[N]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// The barrier between filling tiles and a wgmma that reads them.
+// Goes between a thread's writes to tiles and the barrier after which wgmma reads them. It waits
+// for the thread's loads too, so those of a later step should come after it.
 __device__ __forceinline__ void publish_tiles() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
-  __syncthreads();
 }
 
 // Rounds a word of T for the tensor cores, which would truncate a float and so bias sums.
@@ -86,7 +86,11 @@ template <typename T>
 JAXOPS_HD uint32_t tile_word(uint32_t bits) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, float>) {
+#if __CUDA_ARCH__ >= 900  // where this way of breaking ties takes one instruction
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   }
 #endif
   return bits;

@@ -4,83 +4,98 @@
 // Ampere and later chips mma.sync, and Turing plain arithmetic.
 #pragma once
 
-#include <cute/tensor.hpp>
-
-#include "common/tile.cuh"
+#include "common/team_product.cuh"
 
 namespace jaxops {
 
 constexpr int kTileThreads = 512;
 constexpr int kTileRows = 128;
 
-#if __CUDA_ARCH__ >= 800
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// A team takes a quarter.
 template <typename T, int columns>
 class TileProduct {
-  using Element = TileElement<T>;
-  using Depth = cute::Int<kTileRowVectors * 16 / sizeof(T)>;
-  using SumShape = cute::Shape<cute::Int<kTileRows>, cute::Int<columns>>;
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Quarter = cute::Shape<cute::Int<kTileRows / 2>, cute::Int<columns / 2>, Depth>;
-  using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, float, Quarter>());
-  using Workers = cute::Shape<cute::_2, cute::_2, cute::_1>;  // groups of four warps
-#else
-  using Atom = WarpAtom<T>;
-  using Workers = cute::Shape<cute::_4, cute::_4, cute::_1>;  // warps
-#endif
-  using Mma = decltype(cute::make_tiled_mma(Atom{}, cute::Layout<Workers>{}));
-
-  template <int rows>
-  __device__ static auto as_tensor(const uint4* tile) {
-    return cute::make_tensor(cute::make_smem_ptr(reinterpret_cast<const Element*>(tile)),
-                             cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<Element>{},
-                                                 cute::Shape<cute::Int<rows>, Depth>{}));
-  }
-
  public:
-  __device__ TileProduct() { cute::clear(sums_); }
-
-  // One step, which on Hopper runs on until `finish`.
-  __device__ void start(const uint4* a, const uint4* b) {
-    Mma mma;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    // The shuffle shows the compiler that a warp agrees on the tiles' descriptors.
-    const auto own = mma.get_slice(__shfl_sync(0xffffffff, threadIdx.x / 128, 0) * 128);
-    const auto a_parts = own.make_fragment_A(own.partition_A(as_tensor<kTileRows>(a)));
-    const auto b_parts = own.make_fragment_B(own.partition_B(as_tensor<columns>(b)));
-    cute::warpgroup_fence_operand(sums_);
-    cute::warpgroup_arrive();
-    cute::gemm(mma, a_parts, b_parts, sums_);
-    cute::warpgroup_commit_batch();
-#else
-    const auto own = mma.get_slice(threadIdx.x);
-    cute::gemm(mma, own.partition_A(as_tensor<kTileRows>(a)),
-               own.partition_B(as_tensor<columns>(b)), sums_);
-#endif
+  // One step, which may run on until `finish`.
+  __device__ __forceinline__ void start(const uint4* a, const uint4* b) {
+    own_.start(__cvta_generic_to_shared(a) + top() * kTileRowBytes,
+               __cvta_generic_to_shared(b) + left() * kTileRowBytes);
   }
 
-  __device__ void finish() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    cute::warpgroup_wait<0>();
-    cute::warpgroup_fence_operand(sums_);
-#endif
-  }
+  __device__ __forceinline__ void finish() { own_.finish(); }
 
   // Calls visit(row, column, pair) for this thread's sums, two adjacent columns at a time.
   template <typename Visit>
-  __device__ void for_each_pair(Visit&& visit) const {
-    const auto places =
-        Mma{}.get_slice(threadIdx.x).partition_C(cute::make_identity_tensor(SumShape{}));
+  __device__ __forceinline__ void for_each_pair(Visit&& visit) const {
+    own_.for_each_pair([&](int row, int column, const Pack<float, 2>& pair) {
+      visit(top() + row, left() + column, pair);
+    });
+  }
+
+ private:
+  __device__ int top() const { return team_ % 2 * kTeamRows; }
+  __device__ int left() const { return team_ / 2 * (columns / 2); }
+
+  const unsigned team_ = warp_index() / kTeamWarps;
+  TeamProduct<T, columns / 2> own_;
+};
+
+#elif __CUDA_ARCH__ >= 800
+
+// A warp takes a sixteenth.
+template <typename T, int columns>
+class TileProduct {
+  static constexpr int kRows = kTileRows / 4, kColumns = columns / 4;
+
+ public:
+  __device__ __forceinline__ void start(const uint4* a, const uint4* b) {
+    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
-    for (int i = 0; i < kTileRows * columns / kTileThreads; i += 2) {
-      visit(cute::get<0>(places(i)), cute::get<1>(places(i)),
-            Pack<float, 2>{sums_(i), sums_(i + 1)});
+    for (int half = 0; half < 2; ++half) {
+      uint32_t rows[kRows / kWarpRows][2][4];
+#pragma unroll
+      for (int i = 0; i < kRows / kWarpRows * 2; ++i) {
+        const int vector =
+            tile_vector(top() + i / 2 * kWarpRows + lane % 16, 4 * half + i % 2 * 2 + lane / 16);
+        load_matrices(rows[i / 2][i % 2], __cvta_generic_to_shared(a + vector));
+      }
+#pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) {
+        uint32_t words[4];
+        load_matrices(words, __cvta_generic_to_shared(
+                                 b + tile_vector(left() + lane % 8, 4 * half + lane / 8)) +
+                                 8 * j * kTileRowBytes);
+#pragma unroll
+        for (int i = 0; i < kRows / kWarpRows * 2; ++i) {
+          add_warp_product<T>(sums_[i / 2][j], rows[i / 2][i % 2], words[i % 2 * 2],
+                              words[i % 2 * 2 + 1]);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() {}
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_pair(Visit&& visit) const {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) {
+        const float* const pair = sums_[i / 2][j] + i % 2 * 2;
+        visit(top() + 8 * i + lane / 4, left() + 8 * j + lane % 4 * 2,
+              Pack<float, 2>{pair[0], pair[1]});
+      }
     }
   }
 
  private:
-  decltype(cute::partition_fragment_C(Mma{}, SumShape{})) sums_;
+  __device__ static int top() { return threadIdx.x / kWarpSize % 4 * kRows; }
+  __device__ static int left() { return threadIdx.x / kWarpSize / 4 * kColumns; }
+
+  float sums_[kRows / kWarpRows][kColumns / 8][4] = {};
 };
 
 #else
@@ -94,7 +109,7 @@ class TileProduct {
   __device__ static int column(int i) { return (threadIdx.x / kTileRows * kPairs + i) * 2; }
 
  public:
-  __device__ void start(const uint4* a, const uint4* b) {
+  __device__ __forceinline__ void start(const uint4* a, const uint4* b) {
 #pragma unroll 1
     for (int vector = 0; vector < kTileRowVectors; ++vector) {
       const auto values = widen_bits<T, kWidth>(a[tile_vector(row(), vector)]);
@@ -106,10 +121,10 @@ class TileProduct {
     }
   }
 
-  __device__ void finish() {}
+  __device__ __forceinline__ void finish() {}
 
   template <typename Visit>
-  __device__ void for_each_pair(Visit&& visit) const {
+  __device__ __forceinline__ void for_each_pair(Visit&& visit) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) visit(row(), column(i), sums_[i]);
   }

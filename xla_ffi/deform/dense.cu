@@ -14,6 +14,7 @@ struct Layout {
   int group_features, features;
   Divisor feature_tiles, groups;
   int taps_per_round;
+  int64_t feature_bytes;  // of the kernel
 };
 
 template <typename T, int columns>
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   TileProduct<T, columns> product;
 
   const int lane = threadIdx.x % kTileRowVectors, team = threadIdx.x / kTileRowVectors;
-  const int width = p.column_width.value();
+  const int width = p.column_width.value(), own_vector = tile_vector(team, lane);
   const int64_t feature_stride = int64_t{p.taps} * width;
   const T* const kernel =
       p.kernel.item<const T>(first_item) + (group_feature + team) * feature_stride;
@@ -60,57 +61,57 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   for (int run = 0; run < width; run += p.run) {
     for (int first = 0; first < p.taps; first += layout.taps_per_round) {
       const int count = min(layout.taps_per_round, p.taps - first);
-      const TapLocator taps(p, item, group * width + run);
-      for (unsigned i = threadIdx.x; i < count * kTileRows; i += kTileThreads) {
-        const Tap<float> tap =
-            taps.locate<float>(own.row, own.col, first + i / kTileRows, bool{p.offsets}, false);
-        records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
-      }
-      publish_tiles();
-
-      // The corners are loaded a step ahead.
-      CellRecord<V> record[kTeamPixelRows];
-      Patch<V> patch[kTeamPixelRows];
-      int chunk = 0, k = 0;
-      const auto load = [&] {
-        const int channel = chunk + lane * V::kWidth;
-#pragma unroll
-        for (int r = 0; r < kTeamPixelRows; ++r) {
-          const int row = team + r * kTileTeams;
-          record[r] = {};
-          if (channel < p.run) record[r] = records[k * kTileRows + row];
-          patch[r].load({shared.x[row], p.cols.size, p.channels, group * width + run + channel},
-                        record[r]);
-        }
-      };
-      load();
+      with_dense_locator<V>(p, {p, item, group * width + run}, [&](auto locate) {
 #pragma unroll 1
-      for (; chunk < p.run; stage ^= 1) {
-        Stage<columns>&next = shared.stages[stage], &ready = shared.stages[stage ^ 1];
-        product.start(ready.a, ready.b);
-        const int channel = chunk + lane * V::kWidth;
-        const T* const source = kernel + int64_t{first + k} * width + run + channel;
-#pragma unroll
-        for (int row = 0; row < columns; row += kTileTeams) {
-          copy_vector(shared_address(next.b + tile_vector(team, lane)) + row * kTileRowBytes,
-                      source + row * feature_stride, channel < p.run && team + row < features);
+        for (unsigned i = threadIdx.x; i < count * kTileRows; i += kTileThreads) {
+          const Tap<float> tap = locate(own.row, own.col, first + i / kTileRows);
+          records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
         }
-        close_copies();
+      });
+      __syncthreads();
+
+      for (int chunk = 0; chunk < p.run; chunk += kTileRowVectors * V::kWidth) {
+        // A thread beyond the run's channels reads no corners, and its weights are 0.
+        const bool has_channels = chunk + lane * V::kWidth < p.run;
+        const int channel = run + chunk + lane * V::kWidth;  // within the group
+        const auto plane = [&](int row) {
+          return Plane<V, const T>(shared.x[row], p.cols.size, p.channels, group * width + channel);
+        };
+        const Plane<V, const T> x[] = {plane(team), plane(team + kTileTeams)};
+        const char* source =
+            reinterpret_cast<const char*>(kernel + int64_t{first} * width + channel);
+        const int rows_left = has_channels ? features - team : 0;
+#pragma unroll 1
+        for (int k = 0; k < count; ++k, stage ^= 1, source += width * sizeof(T)) {
+          Stage<columns>&next = shared.stages[stage], &ready = shared.stages[stage ^ 1];
+          CellRecord<V> record[kTeamPixelRows] = {};
+          Patch<V> patch[kTeamPixelRows];
 #pragma unroll
-        for (int r = 0; r < kTeamPixelRows; ++r) {
-          next.a[tile_vector(team + r * kTileTeams, lane)] =
-              tile_bits<T>(patch[r].blend(record[r]));
+          for (int r = 0; r < kTeamPixelRows; ++r) {
+            if (has_channels) record[r] = records[k * kTileRows + team + r * kTileTeams];
+            patch[r].template load<true>(x[r], record[r]);
+          }
+          product.finish();
+          __syncthreads();
+          product.start(ready.a, ready.b);
+          const SharedAddress weights = shared_address(next.b + own_vector);
+#pragma unroll
+          for (int row = 0; row < columns; row += kTileTeams) {
+            copy_vector(weights + row * kTileRowBytes, opaque(source) + row * layout.feature_bytes,
+                        row < rows_left);
+          }
+          close_copies();
+#pragma unroll
+          for (int r = 0; r < kTeamPixelRows; ++r) {
+            next.a[own_vector + r * kTileThreads] = tile_bits<T>(patch[r].blend(record[r]));
+          }
+          await_copies<0>();
+          publish_tiles();
         }
-        if (++k == count) k = 0, chunk += kTileRowVectors * V::kWidth;
-        load();
-        await_copies<0>();
-        product.finish();
-        publish_tiles();
       }
     }
   }
-  product.start(shared.stages[stage ^ 1].a, shared.stages[stage ^ 1].b);
-  product.finish();
+  add_last_stage(product, shared.stages[stage ^ 1]);
   product.for_each_pair([&](int row, int column, const Pack<float, 2>& pair) {
     if (shared.y[row] && column < features) store_pack(shared.y[row] + column, pair);
   });
@@ -149,6 +150,7 @@ void fused_dense_forward(const Device& device, const Problem& p, int group_featu
   layout.kernels = p.items / layout.items_per_kernel;
   layout.groups = Divisor(p.column_width.divide(p.channels));
   layout.group_features = group_features;
+  layout.feature_bytes = product({p.taps, p.column_width.value(), byte_width(p.x.dtype)});
   layout.features = group_features * layout.groups.value();
   dispatch_dense(p, group_features, {p.x, p.kernel, y},
                  [&](auto element) { launch_dense<decltype(element), 256>(device, p, layout, y); });

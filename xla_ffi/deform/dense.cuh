@@ -23,8 +23,18 @@ struct Stage {
     for (int i = threadIdx.x; i < sizeof(Stage) / sizeof(uint4); i += kTileThreads) {
       reinterpret_cast<uint4*>(this)[i] = {};
     }
+    publish_tiles();
   }
 };
+
+template <typename T, int columns>
+__device__ __forceinline__ void add_last_stage(TileProduct<T, columns>& product,
+                                               const Stage<columns>& stage) {
+  product.finish();
+  __syncthreads();
+  product.start(stage.a, stage.b);
+  product.finish();
+}
 
 struct Pixel {
   int row, col;
@@ -40,6 +50,14 @@ __device__ inline Pixel pixel_in_strips(const Problem& p, unsigned index) {
   const unsigned width = min(kStripWidth, p.cols.out_size - left);
   const unsigned in_strip = index - left * p.rows.out_size;
   return {int(in_strip / width), int(left + in_strip % width)};
+}
+
+// As with_locator, with or without offsets.
+template <typename V, typename Body>
+__device__ __forceinline__ void with_dense_locator(const Problem& p, const TapLocator& taps,
+                                                   Body&& body) {
+  if (p.offsets) return with_locator<V>(p, taps, body);
+  body([&](int row, int col, int tap) { return taps.locate<float>(row, col, tap, false, false); });
 }
 
 // Each of `tasks` has `steps`, which blocks may share at a cost of `overhead` steps each. Returns

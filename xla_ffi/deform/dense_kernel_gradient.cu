@@ -77,7 +77,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
                                  const __grid_constant__ Layout layout) {
   using V = DenseVariant<T>;
   constexpr int kPixels = kSide<T>, kSlices = kTileRows / kSide<T>;
-  constexpr int kFeatureParts = (columns + kTileRows - 1) / kTileRows;
   if (grid_item() >= layout.kernels) return;
   char* const memory = aligned_for_tiles(dynamic_shared<char>());
   Stage<columns>* const stages = reinterpret_cast<Stage<columns>*>(memory);
@@ -102,23 +101,22 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   int step = first_step % layout.item_steps;
   for (int left = min(layout.block_steps, layout.steps - part * layout.block_steps); left > 0;) {
     const int count = min(left, min(layout.round_steps, layout.item_steps - step));
-    {
-      const int place = threadIdx.x % kTileRows;
-      const Slice<T> located(p, layout, first_slice + place / kPixels);
-      const TapLocator taps(p, item, group_channel + located.channel);
-#pragma unroll 1
+    const int place = threadIdx.x % kTileRows;
+    const Slice<T> located(p, layout, first_slice + place / kPixels);
+    __syncthreads();
+    with_dense_locator<V>(p, {p, item, group_channel + located.channel}, [&](auto locate) {
+#pragma unroll 2
       for (int s = threadIdx.x / kTileRows; s < count; s += kTileThreads / kTileRows) {
         const unsigned index = (step + s) * kPixels + place % kPixels;
         const bool covered = index < p.pixels;
         const Pixel own = pixel_in_strips(p, covered ? index : 0);
-        const Tap<float> tap =
-            for_backward(taps.locate<float>(own.row, own.col, located.tap, bool{p.offsets}, false));
+        const Tap<float> tap = for_backward(locate(own.row, own.col, located.tap));
         steps[s].records[place] =
             covered ? CellRecord<V>::of(tap.image, p.cols.size, tap.mask) : CellRecord<V>{};
         if (place < kPixels) steps[s].pixels[place] = covered ? own.index(p) : -1;
       }
-    }
-    publish_tiles();
+    });
+    __syncthreads();
 
     // A thread beyond its slice's channels stands in for the first; its rows are not used.
     const Slice<T> own(p, layout, first_slice + slice);
@@ -126,48 +124,41 @@ __global__ void __launch_bounds__(kTileThreads, 1)
         p.x.item<const T>(item), p.cols.size, p.channels,
         group_channel + own.channel + (lane * V::kWidth < own.channels ? lane * V::kWidth : 0));
     const T* const dy = opaque(g.d_out.item<const T>(item) + group_feature + feature);
-    Patch<V> patches[2];
-    const auto load_patches = [&](int s) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) patches[r].load(x, steps[s].records[slice * kPixels + pixel + r]);
-    };
-    uint4 cotangents[2];
-    const auto load_cotangents = [&](int s, int first) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int index = steps[s].pixels[pixel + r];
-        cotangents[r] = {};
-        load_if(cotangents[r], dy + int64_t{index} * layout.features + first,
-                index >= 0 && first + feature < features);
-      }
-    };
-    load_patches(0);
-    load_cotangents(0, 0);
 #pragma unroll 1
     for (int s = 0; s < count; ++s, stage ^= 1) {
-      product.start(stages[stage ^ 1].a, stages[stage ^ 1].b);
-      if (feature < columns)
-        store_transposed<T>(stages[stage].b, slice, pixel, cotangents[0], cotangents[1]);
-      if constexpr (kFeatureParts > 1) load_cotangents(s, kTileRows);
-      uint4 samples[2];
+      const CellRecord<V>* const records = steps[s].records + slice * kPixels + pixel;
+      Patch<V> patches[2];
+      uint4 cotangents[2];
+      const auto load_cotangents = [&](int first) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        samples[r] =
-            narrow_bits<T>(patches[r].blend(steps[s].records[slice * kPixels + pixel + r]));
-      }
-      store_transposed<T>(stages[stage].a, slice, pixel, samples[0], samples[1]);
-      load_patches(min(s + 1, count - 1));
-      if constexpr (kFeatureParts > 1)
-        store_transposed<T>(stages[stage].b, kSlices + slice, pixel, cotangents[0], cotangents[1]);
-      load_cotangents(min(s + 1, count - 1), 0);
+        for (int r = 0; r < 2; ++r) {
+          const int index = steps[s].pixels[pixel + r];
+          cotangents[r] = {};
+          load_early_if(cotangents[r],
+                        dy + uint64_t{unsigned(index)} * unsigned(layout.features) + first,
+                        index >= 0 && first + feature < features);
+        }
+      };
+      load_cotangents(0);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) patches[r].template load<true>(x, records[r]);
       product.finish();
+      __syncthreads();
+      product.start(stages[stage ^ 1].a, stages[stage ^ 1].b);
+      if (columns >= kTileRows || feature < columns)
+        store_transposed<T>(stages[stage].b, slice, pixel, cotangents[0], cotangents[1]);
+      if constexpr (columns > kTileRows) load_cotangents(kTileRows);
+      store_transposed<T>(stages[stage].a, slice, pixel,
+                          narrow_bits<T>(patches[0].blend(records[0])),
+                          narrow_bits<T>(patches[1].blend(records[1])));
+      if constexpr (columns > kTileRows)
+        store_transposed<T>(stages[stage].b, kSlices + slice, pixel, cotangents[0], cotangents[1]);
       publish_tiles();
     }
     left -= count, step += count;
     if (step == layout.item_steps) step = 0, ++item;
   }
-  product.start(stages[stage ^ 1].a, stages[stage ^ 1].b);
-  product.finish();
+  add_last_stage(product, stages[stage ^ 1]);
 
   // The sums pass through shared memory, to be added in whole vectors.
   Sums<columns>& sums = *reinterpret_cast<Sums<columns>*>(memory);

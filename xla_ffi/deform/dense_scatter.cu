@@ -54,24 +54,29 @@ __device__ __forceinline__ void multiply(const Problem& p, const Layout& layout,
   const int lane = threadIdx.x % kTileRowVectors, team = threadIdx.x / kTileRowVectors;
   const int own = tile_vector(team, lane), spacing = kTileTeams * kTileRowVectors;
   const int64_t tap_pitch = int64_t{p.column_width.value()} * layout.features;
-  kernel += team / kChunk * tap_pitch + int64_t{team % kChunk} * layout.features;
+  kernel = opaque(kernel + team / kChunk * tap_pitch + int64_t{team % kChunk} * layout.features +
+                  lane * kWidth);
+  dy = opaque(dy + lane * kWidth);
+  const int taps_left = team % kChunk < channels ? count - team / kChunk : 0;
+  const SharedAddress stages = shared_address(shared.stages[0].a + own);
 
   const auto fill = [&](int stage, int first) {
-    const int feature = first + lane * kWidth;
-    const bool exists = feature < layout.group_features;
+    const bool exists = first + lane * kWidth < layout.group_features;
+    const SharedAddress target = stages + stage * sizeof(Stage<kColumns>);
 #pragma unroll
-    for (int r = 0; r < kTileRows / kTileTeams; ++r) {
-      const int pixel = shared.pixels[team + r * kTileTeams];
-      copy_vector(shared_address(shared.stages[stage].a + own + r * spacing),
-                  dy + int64_t{pixel} * layout.features + feature, exists && pixel >= 0);
+    for (int row = 0; row < kTileRows; row += kTileTeams) {
+      const int pixel = shared.pixels[team + row];
+      copy_vector(target + row * kTileRowBytes,
+                  dy + first + uint64_t{unsigned(pixel)} * unsigned(layout.features),
+                  exists && pixel >= 0);
     }
+    const T* source = kernel + first;
 #pragma unroll
-    for (int r = 0; r * kTileTeams < kColumns; ++r) {
-      const int tap = r * kTileTeams / kChunk;
-      if (r * kTileTeams + team >= kColumns) break;
-      copy_vector(shared_address(shared.stages[stage].b + own + r * spacing),
-                  kernel + tap * tap_pitch + feature,
-                  exists && tap + team / kChunk < count && team % kChunk < channels);
+    for (int row = 0; row < kColumns;
+         row += kTileTeams, source += kTileTeams / kChunk * tap_pitch) {
+      if (row + kTileTeams > kColumns && row + team >= kColumns) break;
+      copy_vector(target + (kTileRows + row) * kTileRowBytes, source,
+                  exists && row / kChunk < taps_left);
     }
     close_copies();
   };
@@ -92,6 +97,7 @@ __device__ __forceinline__ void multiply(const Problem& p, const Layout& layout,
       }
     }
     publish_tiles();
+    __syncthreads();
     product.start(shared.stages[stage].a, shared.stages[stage].b);
     if (first + (kStages - 1) * kStep < layout.group_features) {
       fill(spare, first + (kStages - 1) * kStep);
@@ -116,12 +122,11 @@ __device__ __forceinline__ void scatter(const Problem& p, const Gradients& g, co
                                         const Sorted<T>& sorted, int channel, bool has_channels,
                                         Shared<taps>& shared) {
   using V = ChunkVariant<T>;
-  constexpr int kInFlight = 3;
+  constexpr int kInFlight = sizeof(T) == 2 ? 3 : 2;
   const int lane = threadIdx.x % kTileRowVectors, team = threadIdx.x / kTileRowVectors;
   const Plane<V, const T> x(image, p.cols.size, p.channels, channel);
   OpenCell<V, true> cell({g.d_x.own_item<float>(grid_item()), p.cols.size, p.channels, channel},
                          has_channels && g.d_x);
-  const bool wants_dots = g.d_offsets || g.d_mask;
   const int each = (sorted.total + kTileTeams - 1) / kTileTeams;
   const int end = min((team + 1) * each, sorted.total);
 #pragma unroll 1
@@ -133,7 +138,7 @@ __device__ __forceinline__ void scatter(const Problem& p, const Gradients& g, co
     for (int k = 0; k < kInFlight; ++k) {
       entries[k] = sorted.entry(min(team * each + i + k, end - 1));
       records[k] = sorted.records[entries[k]].image();
-      if (wants_dots) patches[k].load(x, records[k]);
+      patches[k].load(x, records[k]);
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
@@ -143,9 +148,9 @@ __device__ __forceinline__ void scatter(const Problem& p, const Gradients& g, co
         if (!cell.is(records[k])) cell.move_to(records[k]);
         cell.add(records[k], values);
       }
-      if (!wants_dots) continue;
-      const Corners<float> dots = has_channels ? patches[k].dots(values) : Corners<float>{};
-      const float sum = team_sums(dots, lane, ceil_log2(kTileRowVectors));
+      const Corners<float> dots = patches[k].dots(values);
+      const float sum =
+          team_sums(has_channels ? dots : Corners<float>{}, lane, ceil_log2(kTileRowVectors));
       if (exists && lane < 4) shared.dots[entries[k]].at[lane] += sum;
     }
   }
@@ -172,12 +177,12 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   for (int i = threadIdx.x; i < count * kTileRows; i += kTileThreads) shared.dots[i] = {};
 
   const TapLocator locator(p, item, run);
-  const Sorted<T> sorted(
-      p, &shared + 1, first_tap, count, covered, &Tap<float>::image, [&](auto body) {
-        body([&](int tap) {
-          return locator.locate<float>(own.row, own.col, tap, bool{p.offsets}, false);
-        });
-      });
+  const Sorted<T> sorted(p, &shared + 1, first_tap, count, covered, &Tap<float>::image,
+                         [&](auto body) {
+                           with_dense_locator<V>(p, locator, [&](auto locate) {
+                             body([&](int tap) { return locate(own.row, own.col, tap); });
+                           });
+                         });
 
   int group = run;
   const int64_t first_row =

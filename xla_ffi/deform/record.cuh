@@ -87,11 +87,17 @@ struct Patch {
 
   PackBits<T, V::kWidth> bits[kCorners];
 
+  template <bool early = false>
   __device__ void load(const Plane<V, const T>& plane, const CellRecord<V>& record) {
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
       bits[k] = {};
-      load_if(bits[k], plane.corner(record.index(), k), record.word & (1 << k));
+      const T* const address = plane.corner(record.index(), k);
+      if constexpr (early) {
+        load_early_if(bits[k], address, record.word & (1 << k));
+      } else {
+        load_if(bits[k], address, record.word & (1 << k));
+      }
     }
   }
 

@@ -260,11 +260,6 @@ __global__ void __launch_bounds__(columns* kTileRowVectors)
       tile_bits<T>(values);
 }
 
-static int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}  // KNOB
-
 // Takes the narrowest tile that holds `wanted` columns.
 template <typename T, int columns = kMaxColumns>
 void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout layout,
@@ -291,24 +286,22 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
   // Fewer teams copy the weights more often, but may occupy multiprocessors that would idle.
   constexpr int kLeastStages = kStepsAhead,
                 kOtherBytes = 1280;  // the driver's, and our static ones
-  const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
-                             knob("K_BLOCKS", least_blocks(columns)) -
-                         kOtherBytes;
+  const int most_bytes =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / least_blocks(columns) -
+      kOtherBytes;
   const int processors = device_attribute(cudaDevAttrMultiProcessorCount);
-  int teams = std::min(most_teams(columns), knob("K_TEAMS", 4));  // KNOB
+  int teams = most_teams(columns);
   while (teams > 1 && (shared_bytes(teams, kLeastStages) > most_bytes ||
                        tiles(teams - 1) * p.items <= processors)) {
     --teams;
   }
   layout.stages = kLeastStages;
-  while (layout.stages < knob("K_STAGES", kMaxStages) &&
-         shared_bytes(teams, layout.stages + 1) <= most_bytes) {
+  while (layout.stages < kMaxStages && shared_bytes(teams, layout.stages + 1) <= most_bytes) {
     ++layout.stages;
   }
   require(tiles(teams) < 1 << 30, "the result has too many elements");
   layout.tiles = tiles(teams);
-  const int64_t blocks = std::max<int64_t>(
-      knob("K_WAVES", 1) * knob("K_BLOCKS", least_blocks(columns)) * processors / p.items, 1);
+  const int64_t blocks = std::max<int64_t>(least_blocks(columns) * processors / p.items, 1);
   launch(device, kernel, item_grid(std::min<int64_t>(layout.tiles, blocks), p.items),
          teams * kTeamThreads, shared_bytes(teams, layout.stages), p, layout);
 }
@@ -329,8 +322,7 @@ void convolve(const Device& device, Call& call, const Convolution& p) {
     const int fitting = (kMaxEntryTaps - 1) * tap_vectors / kTileRowVectors;
     layout.round_steps = std::min(kMaxRoundSteps, p.taps > kMaxEntryTaps ? fitting : layout.steps);
     layout.entry_bytes = Entries::bytes(std::min(p.taps, kMaxEntryTaps));
-    launch_tiles<T>(device, call, p, layout,
-                    ceil_div(p.outs, ceil_div(p.outs, knob("K_COLS", kMaxColumns))));
+    launch_tiles<T>(device, call, p, layout, ceil_div(p.outs, ceil_div(p.outs, kMaxColumns)));
   };
   if (!on_tensor_cores(p, {p.x, p.y}, convolution_kernel<float, kColumnBlock>, run)) {
     convolve_directly(device, call, p);

@@ -3,7 +3,7 @@
 // The gathers bound this. A narrow tile belongs to a warp, which loads both operands straight to
 // registers: eight lanes share a pair, and each takes an eighth of the channels. On Hopper a wide
 // 16-bit tile belongs to a block, so that each row is gathered less often.
-#include "common/outer_product.cuh"
+#include "common/team_product.cuh"
 #include "sparse/padded.cuh"
 
 namespace jaxops::sparse {
@@ -138,10 +138,16 @@ __global__ void __launch_bounds__(kGradientThreads)
 // Two teams share the cotangents. Eight threads copy a row of a tile.
 constexpr int kWideTeams = 2, kWideThreads = kWideTeams * kTeamThreads,
               kWideSide = kWideTeams * kTeamRows;
-constexpr int kWideStages = 3, kWideStageBytes = 2 * kWideTeams * kOuterTileBytes;
+// Without wgmma, as in a build for plain sm_90, the kernel is empty. Its bound tells the host so.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kWideBound = kWideThreads;
+#else
+constexpr int kWideBound = kWarpSize;
+#endif
+constexpr int kWideStages = 3, kWideStageBytes = 2 * kWideTeams * kTeamTileBytes;
 
 template <typename T>
-__global__ void __launch_bounds__(kWideThreads, 2)
+__global__ void __launch_bounds__(kWideBound, 2)
     wide_gradient_kernel(const __grid_constant__ KernelGradient p,
                          const __grid_constant__ GradientLayout layout) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -182,7 +188,7 @@ __global__ void __launch_bounds__(kWideThreads, 2)
       for (int tile = 0; tile < 2 * kWideTeams; ++tile) {
         const bool is_input = tile < kWideTeams;
         const int channel = (is_input ? tile : tile - kWideTeams) * kTeamRows;
-        copy_vector(first + tile * kOuterTileBytes + i * kRowsAtOnce * kTileRowBytes,
+        copy_vector(first + tile * kTeamTileBytes + i * kRowsAtOnce * kTileRowBytes,
                     (is_input ? input : cotangent) + channel,
                     exists && channel < (is_input ? layout.ins - in : layout.outs - out));
       }
@@ -191,7 +197,7 @@ __global__ void __launch_bounds__(kWideThreads, 2)
     load_pairs();
   };
 
-  OuterProduct<T, kWideSide> product;
+  TeamProduct<T, kWideSide, true> product;
   const int team = warp_index() / kTeamWarps;
   load_pairs();
 #pragma unroll 1
@@ -200,8 +206,9 @@ __global__ void __launch_bounds__(kWideThreads, 2)
   for (int step = 0, stage = 0, spare = kWideStages - 1; step < steps; ++step) {
     await_copies<kWideStages - 2>();
     publish_tiles();
+    __syncthreads();
     const SharedAddress tiles = stages + stage * kWideStageBytes;
-    product.start(tiles + team * kOuterTileBytes, tiles + kWideTeams * kOuterTileBytes);
+    product.start(tiles + team * kTeamTileBytes, tiles + kWideTeams * kTeamTileBytes);
     fill(spare);
     product.finish();
     spare = stage, stage = stage + 1 < kWideStages ? stage + 1 : 0;
@@ -271,7 +278,8 @@ struct Tiling {
 template <typename T>
 Tiling choose_tiling(const GradientLayout& layout) {
   if constexpr (sizeof(T) == 2) {
-    if (std::min(layout.ins, layout.outs) > kTeamRows && compiled_for(add_slots_kernel) == 90) {
+    if (std::min(layout.ins, layout.outs) > kTeamRows &&
+        attributes_of(wide_gradient_kernel<T>).maxThreadsPerBlock == kWideThreads) {
       return {wide_gradient_kernel<T>,
               kWideSide,
               kWideSide,

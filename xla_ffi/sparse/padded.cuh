@@ -30,7 +30,8 @@ bool on_tensor_cores(const Contraction& p, std::initializer_list<Batched> arrays
     return array && array.aligned(sizeof(uint4));
   };
   if (!p.tensor_cores || p.dtype == DType::kFloat64 ||
-      !std::all_of(arrays.begin(), arrays.end(), is_aligned) || compiled_for(any_kernel) < 80) {
+      !std::all_of(arrays.begin(), arrays.end(), is_aligned) ||
+      attributes_of(any_kernel).ptxVersion < 80) {
     return false;
   }
   dispatch_float(p.dtype, [&](auto element) {
