@@ -50,7 +50,7 @@ def read(path: Path) -> np.ndarray:
 
 def labelled(points: np.ndarray) -> tuple[Cloud, float]:
     """Labels each point by the plane through its neighbours. Also returns the points' spacing."""
-    points = np.float32(points - np.median(points, 0))
+    points = (points - np.median(points, 0)).astype(np.float32)
     distances, nearest = KDTree(points).query(points, NEIGHBOURS)
     around = points[nearest] - points[nearest].mean(1, keepdims=True)
     spreads, axes = np.linalg.eigh(around.mT @ around)
@@ -64,6 +64,6 @@ def random_part(cloud: Cloud, rng: np.random.Generator) -> Cloud:
     """Turns the cloud about the vertical, and cuts off up to half of it."""
     angle = rng.uniform(0, 2 * np.pi)
     cos, sin = np.cos(angle), np.sin(angle)
-    points = cloud.points @ np.float32([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    points = cloud.points @ np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]], np.float32)
     mask = points[:, 0] <= np.quantile(points[:, 0], rng.uniform(0.5, 1))
     return cloud._replace(points=points, mask=mask)

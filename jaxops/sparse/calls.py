@@ -217,7 +217,7 @@ class Convolve(_Contraction):
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size:
         x, kernel = operands[:2]
-        taps, ins, outs = *kernel.shape[:2], kernel.shape[2] // self.groups
+        taps, ins, outs = kernel.shape[0], kernel.shape[1], kernel.shape[2] // self.groups
         ins, outs = (outs, ins) if self.transposed else (ins, outs)
         real, vector = accumulator(x.dtype).itemsize, 16 // x.dtype.itemsize
         # The kernel is rearranged, as panels or as tiles.

@@ -15,7 +15,8 @@ _CORNERS = np.array(list(itertools.product((False, True), repeat=3)))
 
 
 def is_legal(coords: jax.Array) -> jax.Array:
-    return ((coords >= np.int32([0, -LIMIT, -LIMIT, -LIMIT])) & (coords < LIMIT)).all(-1)
+    least = np.array([0, -LIMIT, -LIMIT, -LIMIT], np.int32)
+    return jnp.all((coords >= least) & (coords < LIMIT), -1)
 
 
 def is_inside(coords: jax.Array, shape: Any) -> jax.Array:

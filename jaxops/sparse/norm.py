@@ -66,7 +66,7 @@ def sparse_batch_norm(
 
     is_live = x.mask[:, None]
     values = jnp.where(is_live, x.features, 0).astype(dtype)
-    if centre is None:
+    if centre is None or spread is None:
         centre, spread = _statistics(x, values, axis_name)
     gain = jax.lax.rsqrt(spread + epsilon) * (1 if factor is None else factor)
     y = (values - centre) * gain + (0 if shift is None else shift)

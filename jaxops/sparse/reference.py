@@ -74,7 +74,7 @@ def _offsets(g: Geometry) -> np.ndarray:
 
 def _sites(plan: geometry.Plan, x: SparseTensor) -> Any:
     g, sites, wanted = plan.geometry, x.coords[:, None], x.mask[:, None]
-    strides = np.int32([1, *g.strides])
+    strides = np.array([1, *g.strides], np.int32)
     if g.sites == "floor":
         made = sites // strides
     elif plan.upwards:
@@ -91,7 +91,7 @@ def _sites(plan: geometry.Plan, x: SparseTensor) -> Any:
 
 
 def _table(op: str, g: Geometry, fine: SparseTensor, coarse: SparseTensor) -> Any:
-    table = _find(fine, coarse.coords[:, None] * np.int32([1, *g.strides]) + _offsets(g))
+    table = _find(fine, coarse.coords[:, None] * np.array([1, *g.strides], np.int32) + _offsets(g))
     return jnp.where(coarse.mask[:, None], table, -1), _is_disordered(fine) | _is_disordered(coarse)
 
 
@@ -206,7 +206,8 @@ def devoxelize(
     is_linear, normalize = shapes.interpolation(op, cloud.points, method, normalize)
     if is_linear:
         first, weights = grid.first_corners(cloud)
-        cells = first[:, None] + np.int32([(0, *c) for c in itertools.product((0, 1), repeat=3)])
+        corners = [(0, *corner) for corner in itertools.product((0, 1), repeat=3)]
+        cells = first[:, None] + np.array(corners, np.int32)
     else:
         cells, weights = grid.cells(cloud)[:, None], jnp.ones_like(cloud.points[:, :1])
     rows = jnp.where(cloud.mask[:, None], _find(x, cells), -1)
