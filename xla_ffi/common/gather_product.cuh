@@ -66,8 +66,7 @@ class GatherProduct {
 #endif
   }
 
-  // Calls visit(r, column, sum) for this lane's sums, which lie in the warp's rows `lane / 4 + 8
-  // r`.
+  // Calls visit(r, column, sum) for this lane's sums, in the warp's rows `lane / 4 + 8 * r`.
   template <typename Visit>
   __device__ void for_each_sum(Visit&& visit) {
 #pragma unroll
