@@ -50,6 +50,9 @@ class Problem:
     has_kinks: bool = False
     # On a grid, rounding also decides which vertices a lattice has: the same for the value.
     has_ties: bool = False
+    # The reference in float32, for a deep network. Its kinks add up, so that even the reference's
+    # 16-bit gradients stray from these; ours may stray twice as far.
+    exact: JaxContender | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,6 +103,10 @@ def _backbone(
         run = backbones.Pass(apply, multiplier, jaxops.reference.sparse_kernel_map)
         return backbone.run(run, a["x"], capacities), {}
 
+    def exact(a: Arrays, frozen: bool) -> Any:
+        wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == dtype else x, a)
+        return reference(wide, frozen)
+
     def contender(network: Callable[[Arrays, bool], Any], **options: Any) -> JaxContender:
         def loss(params: Any, a: Arrays) -> Any:
             outputs, updates = network(a | {"params": params}, False)
@@ -123,6 +127,7 @@ def _backbone(
         contender(reference, compiler_options=_QUICKLY),
         {},
         has_kinks=True,
+        exact=contender(exact, compiler_options=_QUICKLY),
     )
 
 

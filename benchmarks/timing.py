@@ -104,17 +104,29 @@ def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> Jax
     )
 
 
-def _check(ours: Compiled, reference: Compiled, dtype: str, problem: Problem) -> None:
-    results = [contender() for contender in (ours, reference)]
-    if ours.is_training_step:  # the reference keeps no state
+def _errors(got: Compiled, expected: Compiled, problem: Problem) -> list[tuple[str, bool, float]]:
+    """For each result: its name, whether it is a gradient that can jump, and its error."""
+    results = [contender() for contender in (got, expected)]
+    if got.is_training_step:  # the reference keeps no state
         results = [result[:2] for result in results]
-    for (path, got), expected in zip(
+    errors = []
+    for (path, one), other in zip(
         jax.tree.leaves_with_path(results[0]), jax.tree.leaves(results[1]), strict=True
     ):
-        jumps = (problem.has_kinks or problem.has_ties) and len(path) > 1  # in a gradient
-        error = _relative_error(2 if jumps or problem.has_ties else jnp.inf, got, expected)
-        if not error <= (_KINKED_TOLERANCE if jumps else _TOLERANCE[dtype]):
-            raise AssertionError(f"result{jax.tree_util.keystr(path)} is off by {error:.2g}")
+        jumps = (problem.has_kinks or problem.has_ties) and len(path) > 1
+        error = _relative_error(2 if jumps or problem.has_ties else jnp.inf, one, other)
+        errors.append((jax.tree_util.keystr(path), jumps, float(error)))
+    return errors
+
+
+def _check(ours: Compiled, reference: Compiled, dtype: str, problem: Problem) -> None:
+    kinked_tolerance = _KINKED_TOLERANCE
+    if ours.is_training_step and problem.exact:
+        rounded, reference = reference, Compiled(problem.exact, "fwd+bwd")
+        kinked_tolerance = 2 * max(error for *_, error in _errors(rounded, reference, problem))
+    for name, jumps, error in _errors(ours, reference, problem):
+        if not error <= (kinked_tolerance if jumps else _TOLERANCE[dtype]):
+            raise AssertionError(f"result{name} is off by {error:.2g}")
 
 
 def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> dict[str, Any] | None:
