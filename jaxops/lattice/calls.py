@@ -27,7 +27,7 @@ from jaxops.lattice.shapes import MAX_ENTRIES
 
 STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
 _MAX_KNOWN_DIMS, _CHUNK, _GROUP = 6, 8, 4  # as in cloud.h, problem.h and window.h there
-_CPU_PARTS, _UPDATE_PARTS = 256, 8192  # of the sums for the scales, and for the weights
+_CPU_PARTS, _UPDATE_PARTS, _SWEEP_PARTS = 256, 8192, 1024  # of the sums for the parameters
 
 Triple = tuple[int, ...]
 
@@ -100,12 +100,15 @@ class Build(_OnLattice):
 
     target = "jaxops_lattice_build_v1"
 
+    def attributes(self) -> dict[str, int]:
+        return super().attributes() | {"sorted": self.layout.is_sorted}
+
     def results(self, *operands: Any) -> Items:
         layout, tiles = self.layout, self._tiles()[1]
         entries = (layout.dims + 1) << self._tile_log2
         return [
             Item((tiles, entries), np.uint16),
-            Item((tiles, entries // _CHUNK), np.uint16),
+            Item((tiles, entries // _CHUNK if layout.is_sorted else 1), np.uint16),
             Item((tiles, entries), np.int32),
             Item((layout.dims + 1, layout.capacity, 2), np.int32),
             Item((2,), np.int32),
@@ -114,7 +117,7 @@ class Build(_OnLattice):
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
         slots = self.layout.capacity * 3 // 2 + 1
-        return _for_items(batch, 12 * slots + 4 * self.layout.capacity, 3)
+        return _for_items(batch, 12 * slots + 8 * self.layout.capacity, 3)
 
 
 def _for_items(batch: Shape, item_bytes: int, parts: int) -> Size:
@@ -164,6 +167,76 @@ def _filter_backward(op: Filter, wanted: tuple[bool, ...], dy: jax.Array, *opera
 
 lattice_filter = differentiable(
     lambda op, *operands: tuple(call(op, *operands)), _filter_backward, saves=True
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary(_OnLattice):
+    """(each lattice's colours?, scales and STRUCTURE; u; c) -> the last filters, and all tables.
+
+    See xla_ffi/lattice/binary.h.
+    """
+
+    target = "jaxops_lattice_binary_fwd_v1"
+    gaussian: Layout
+    iterations: int
+
+    def is_tiled_alike(self) -> bool:
+        return self._tiles() == _OnLattice(self.name, self.gaussian, self.double)._tiles()
+
+    def attributes(self) -> dict[str, int]:
+        own = {"gaussian_capacity": self.gaussian.capacity, "iterations": self.iterations}
+        return super().attributes() | own
+
+    def results(self, *operands: Any) -> Items:
+        tables = (
+            Item((self.iterations + 1, layout.capacity, 4), np.uint8)
+            for layout in (self.layout, self.gaussian)
+        )
+        return [Item((2, math.prod(self.layout.shape)), np.float32), *tables]
+
+    def _spare_bytes(self) -> int:
+        return 8 * (self.layout.capacity + self.gaussian.capacity)
+
+    def _segment_bytes(self, platform: str) -> int:
+        entries = self._tiles()[1] * (self.layout.dims + self.gaussian.dims + 2) << self._tile_log2
+        return 8 * entries if platform == "cpu" else 0
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        return _for_items(batch, self._segment_bytes(platform) + self._spare_bytes(), 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class _BinaryBackward(Binary):
+    target = "jaxops_lattice_binary_bwd_v1"
+    with_colours: bool
+    with_features: bool
+
+    def attributes(self) -> dict[str, int]:
+        return super().attributes() | {"with_features": self.with_features}
+
+    def results(self, *operands: Any) -> Items:
+        sums = (min(self._tiles()[1], _SWEEP_PARTS), 3 + self.layout.dims + self.gaussian.dims)
+        return [operands[14], Item(sums, np.float32), operands[0] if self.with_colours else None]
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
+        carried = 8 * math.prod(self.layout.shape)
+        return _for_items(
+            batch, self._segment_bytes(platform) + 2 * self._spare_bytes() + carried, 7
+        )
+
+
+def _binary_backward(op: Binary, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
+    backward = _BinaryBackward(**vars(op), with_colours=wanted[0], with_features=any(wanted[:14]))
+    d_unary, sums, d_colours = call(backward, *operands, dy)
+    d_coefficients, d_bilateral, d_gaussian = jnp.split(sums.sum(1), [3, 3 + op.layout.dims], 1)
+    structure = [None] * len(STRUCTURE)
+    lattices = [d_colours, d_bilateral, *structure, None, d_gaussian, *structure]
+    return if_wanted([*lattices, d_unary, d_coefficients], wanted)
+
+
+binary_filters = differentiable(
+    lambda op, *operands: tuple(call(op, *operands)), _binary_backward, saves=True
 )
 
 

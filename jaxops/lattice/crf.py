@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.lattice import calls, filtering
-from jaxops.lattice.records import PermutohedralLattice
+from jaxops.lattice import binary, calls, filtering
+from jaxops.lattice.records import Lattices
 from jaxops.lattice.shapes import Scene
 
 _OP = "dense_crf"
@@ -16,8 +16,6 @@ _OP = "dense_crf"
 # probabilities are kept, and the filters run again.
 _MOST_SAVED_BYTES = 2**31
 _FEW_CLASSES = 4  # which are mixed without a matrix product
-
-Lattices = tuple[PermutohedralLattice, PermutohedralLattice]
 
 
 def build_lattices(op: str, scene: Scene) -> Lattices:
@@ -78,11 +76,19 @@ def _saves_too_much(planes: jax.Array, lattices: Lattices, iterations: int) -> b
     )
 
 
-def infer(
-    logits: jax.Array, scene: Scene, iterations: int, normalization: str, return_logits: bool
-) -> tuple[jax.Array, jax.Array]:
-    """The result, and the overflow flags."""
-    params, lattices = scene.params, build_lattices(_OP, scene)
+def _bad_points(lattices: Lattices) -> jax.Array:
+    return filtering.bad_points(lattices[0]) | filtering.bad_points(lattices[1])
+
+
+def _infer_any(
+    logits: jax.Array,
+    scene: Scene,
+    lattices: Lattices,
+    iterations: int,
+    normalization: str,
+    return_logits: bool,
+) -> jax.Array:
+    params = scene.params
     given = unary = filtering.to_planes(logits, scene.image.dtype)
     mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)[:, None]
     if mask is not None:  # or a NaN there would reach the parameters' gradients
@@ -106,6 +112,17 @@ def infer(
     if mask is not None:
         state = jnp.where(mask, state, given)
         state = state if return_logits else _softmax(state)
-    bad = filtering.bad_points(lattices[0]) | filtering.bad_points(lattices[1])
-    overflow = lattices[0].overflow | lattices[1].overflow
-    return filtering.from_planes(filtering.spoil(state, bad), logits), overflow
+    return filtering.from_planes(filtering.spoil(state, _bad_points(lattices)), logits)
+
+
+def infer(
+    logits: jax.Array, scene: Scene, iterations: int, normalization: str, return_logits: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and the overflow flags."""
+    if normalization == "row" and (op := binary.plan(_OP, logits, scene, iterations)):
+        lattices = build_lattices(_OP, scene._replace(bilateral=op.layout, gaussian=op.gaussian))
+        result = binary.infer(op, logits, scene, lattices, _bad_points(lattices), return_logits)
+    else:
+        lattices = build_lattices(_OP, scene)
+        result = _infer_any(logits, scene, lattices, iterations, normalization, return_logits)
+    return result, lattices[0].overflow | lattices[1].overflow

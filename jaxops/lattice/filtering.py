@@ -73,12 +73,15 @@ def bad_points(lattice: PermutohedralLattice) -> jax.Array:
     return (lattice._arrays["not_finite"] | lattice.overflow[:, None])[:, None]
 
 
+def operands(lattice: PermutohedralLattice) -> list[Any]:
+    return [lattice._arrays[name] for name in ("colours", "scales", *calls.STRUCTURE)]
+
+
 def unnormalised(op: str, lattice: PermutohedralLattice, planes: jax.Array) -> jax.Array:
     if 0 in planes.shape[1:]:
         return planes
     native = calls.Filter(op, lattice._layout, planes.dtype == np.float64)
-    operands = (lattice._arrays[name] for name in ("colours", "scales", *calls.STRUCTURE))
-    return calls.lattice_filter(native, *operands, planes)[0]
+    return calls.lattice_filter(native, *operands(lattice), planes)[0]
 
 
 def unless_zero(mass: jax.Array) -> jax.Array:

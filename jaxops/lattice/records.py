@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     capacity: int
     axes: int = 0
     colour_first: bool = False
+    is_sorted: bool = True  # as filters need it; see xla_ffi/lattice/problem.h
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,6 +68,9 @@ class PermutohedralLattice:
     def tree_unflatten(cls, layout: Layout, children: Any) -> "PermutohedralLattice":
         num_vertices, overflow, num_out_of_range, arrays = children
         return cls(num_vertices, overflow, num_out_of_range, arrays, layout)
+
+
+Lattices = tuple[PermutohedralLattice, PermutohedralLattice]  # of a CRF: bilateral, Gaussian
 
 
 def _read_layout(data: bytes) -> Layout:

@@ -97,9 +97,10 @@ def test_a_table_that_is_far_too_small_fills_quickly(capacity):
     assert np.isnan(jaxops.permutohedral_filter(features, lattice)).all()
 
 
+@pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("short", [0, 1])
-def test_either_lattice_of_a_crf_may_overflow(short):
-    case = cases.crf((2, 9, 11, 3), return_overflow=True)
+def test_either_lattice_of_a_crf_may_overflow(short, classes):
+    case = cases.crf((2, 9, 11, classes), return_overflow=True)
     mask = np.stack([np.tri(9, 11, -5, dtype=bool), np.ones((9, 11), bool)])
     case = case.replace(mask=mask)
     scene = {name: array for name, array in case.arrays.items() if name != "logits"}
@@ -117,8 +118,9 @@ def test_either_lattice_of_a_crf_may_overflow(short):
     assert np.isnan(case.run()["logits"][1]).all()
 
 
-def test_a_crf_treats_a_bad_voxel_as_masked_for_the_others():
-    case = cases.crf((1, 7, 8, 3))
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_crf_treats_a_bad_voxel_as_masked_for_the_others(classes):
+    case = cases.crf((1, 7, 8, classes))
     mask = np.ones((1, 7, 8), bool)
     mask[0, 3, 4] = False
     dy = case.cotangent() * mask[..., None]
@@ -151,6 +153,7 @@ def test_a_traced_sigma_that_is_not_positive_acts_as_nan(sigma):
     for case, name in (
         (cases.crf((1, 6, 2)), "gaussian_spatial_sigma"),
         (cases.crf((1, 6, 2)), "spacing"),
+        (cases.crf((1, 2, 3, 2)), "bilateral_color_sigma"),
         (cases.bilateral((1, 6, 1)), "color_sigma"),
         (cases.bilateral((1, 6, 1), method="lattice"), "spatial_sigma"),
     ):

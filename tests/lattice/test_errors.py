@@ -90,7 +90,22 @@ def z(*shape, dtype=np.float32):
     return np.zeros((2, *shape), dtype)
 
 
-SCRATCH = {"scratch": np.zeros((16, 256), np.uint8)}
+def unsorted(dims):
+    """A lattice's scales and arrays."""
+    entries = 512 * (dims + 1)
+    lists = [
+        z(1, entries, dtype=np.uint16),
+        z(1, 1, dtype=np.uint16),
+        z(1, entries, dtype=np.int32),
+    ]
+    return [z(dims), *lists, z(dims + 1, 9, 2, dtype=np.int32), z(2, dtype=np.int32)]
+
+
+def by_slot(arrays):
+    return {slot: array for slot, array in enumerate(arrays) if array is not None}
+
+
+SCRATCH = {"scratch": np.zeros((256, 256), np.uint8)}
 CLOUD, VALUES, TABLE = [z(6, 1), z(2)], z(2, 6), z(1, 9, 8, dtype=np.uint8)
 STRUCTURE = [
     z(1, 1536, dtype=np.uint16),
@@ -112,8 +127,17 @@ LAYOUT = {
 PIXELS, SUMS = [z(1, 1, 3, 4), z(1, 1, 3, 4), z(4)], z(2, 1, 3, 4)
 WINDOW = {f"{name}_{axis}": 0 for name in ("radius", "margin") for axis in "zyx"}
 UPDATE = {"by_mass": 1, "softmax": 1}
+SCENE = [z(6, 1), *unsorted(3), None, *unsorted(2), z(6), z(3)]
+TABLES = [z(3, 9, 4, dtype=np.uint8)] * 2
+SWEEPS = LAYOUT | {"axes": 2, "gaussian_capacity": 9, "iterations": 2}
 TARGETS = {
-    "build": ([*CLOUD, z(6, dtype=bool)], [*STRUCTURE, z(6, dtype=bool)], LAYOUT),
+    "build": ([*CLOUD, z(6, dtype=bool)], [*STRUCTURE, z(6, dtype=bool)], LAYOUT | {"sorted": 1}),
+    "binary_fwd": (SCENE, [VALUES, *TABLES], SWEEPS),
+    "binary_bwd": (
+        [*SCENE, *TABLES, VALUES],
+        [z(6), z(1, 8), z(6, 1)],
+        SWEEPS | {"with_features": 1},
+    ),
     "filter_fwd": ([*CLOUD, *STRUCTURE, VALUES], [VALUES, TABLE], LAYOUT),
     "filter_bwd": ([*CLOUD, *STRUCTURE, VALUES, TABLE, VALUES], [*CLOUD, VALUES], LAYOUT),
     "update_fwd": ([*[VALUES] * 3, z(2, 2)], [VALUES], UPDATE),
@@ -127,11 +151,31 @@ TARGETS = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_handlers_refuse_damaged_calls(name):
     target, (inputs, outputs, attributes) = f"jaxops_lattice_{name}_v1", TARGETS[name]
-    inputs, outputs = dict(enumerate(inputs)), dict(enumerate(outputs))
+    inputs, outputs = by_slot(inputs), by_slot(outputs)
     call_target(target, inputs, outputs | SCRATCH, **attributes)
     calls = [(*sides, attributes) for sides in damaged_calls(inputs, outputs | SCRATCH)]
     calls += [(inputs, outputs | SCRATCH, attributes | {key: 2**31}) for key in attributes]
-    calls += [(inputs, outputs, attributes)] if attributes is LAYOUT else []
+    calls += [(inputs, outputs, attributes)] if "capacity" in attributes else []
     for wrong_inputs, wrong_outputs, wrong_attributes in calls:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=target):
             call_target(target, wrong_inputs, wrong_outputs, **wrong_attributes)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", ["binary_fwd", "binary_bwd"])
+@pytest.mark.parametrize("bounds", [(-(2**31), 2**31), (-5, 12), (0, 300)])
+def test_any_integers_in_a_crf_s_lattices_harm_only_their_item(name, bounds):
+    (inputs, outputs, attributes), rng = TARGETS[name], np.random.default_rng(0)
+
+    def first_items(inputs):
+        results = call_target(
+            f"jaxops_lattice_{name}_v1", inputs, by_slot(outputs) | SCRATCH, **attributes
+        )
+        return results[0][0]
+
+    inputs = {slot: array.copy() for slot, array in by_slot(inputs).items()}
+    expected = first_items(inputs)
+    for slot, array in inputs.items():
+        if array.dtype.kind != "f":
+            array[1] = 9 if slot in (6, 13) else rng.integers(*bounds, array.shape[1:])
+    np.testing.assert_array_equal(first_items(inputs), expected)

@@ -103,10 +103,10 @@ def test_crf_options(classes, normalization, return_logits):
     )
 
 
-@pytest.mark.parametrize("classes", [2, 7, 26])
-def test_a_crf_that_runs_its_filters_again_for_the_gradient(monkeypatch, classes):
+@pytest.mark.parametrize("shape", [(2, 143, 2), (2, 11, 13, 7), (2, 11, 13, 26)])
+def test_a_crf_that_runs_its_filters_again_for_the_gradient(monkeypatch, shape):
     monkeypatch.setattr(crf, "_MOST_SAVED_BYTES", 0)
-    case = cases.crf((2, 11, 13, classes))
+    case = cases.crf(shape)
     del case.arrays["compatibility"]
     check(case)
 

@@ -72,17 +72,8 @@ class Sums {
  private:
 #ifdef __CUDACC__
   static __device__ void store_block_sum(const Total& terms, Total& out) {
-    __shared__ Total of_warp[kSumThreads / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Real sum = team_sum(terms.at[i], kWarpSize);
-      if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize].at[i] = sum;
-    }
-    __syncthreads();
-    if (threadIdx.x >= N) return;
-    Real sum = 0;
-    for (const Total& warp : of_warp) sum += warp.at[threadIdx.x];
-    out.at[threadIdx.x] = sum;
+    const Real sum = block_sums<kSumThreads>(terms);
+    if (threadIdx.x < N) out.at[threadIdx.x] = sum;
   }
 #endif
 

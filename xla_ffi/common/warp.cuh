@@ -23,6 +23,23 @@ __device__ __forceinline__ Real team_max(Real value, int lanes) {
   return value;
 }
 
+// A whole block calls this, once. Thread i gets the sum of all threads' terms.at[i], for i < count.
+template <int kThreads, typename Terms>
+__device__ __forceinline__ auto block_sums(const Terms& terms,
+                                           int count = std::extent_v<decltype(Terms::at)>) {
+  __shared__ Terms of_warp[kThreads / kWarpSize];
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    const auto sum = team_sum(terms.at[i], kWarpSize);
+    if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize].at[i] = sum;
+  }
+  __syncthreads();
+  std::remove_extent_t<decltype(Terms::at)> sum = 0;
+  if (threadIdx.x >= count) return sum;
+  for (const Terms& warp : of_warp) sum += warp.at[threadIdx.x];
+  return sum;
+}
+
 // Lanes [first_lane, first_lane + lanes) store N elements each, one after another from `out` on.
 // They pass through shared memory, so that each store fills whole sectors.
 template <int kThreads, typename T, int N>

@@ -10,16 +10,17 @@ constexpr int kThreads = 256;
 // The grid's items are the packs of the call's.
 template <typename Row, bool kClears>
 __global__ void __launch_bounds__(kThreads)
-    pass_kernel(const __grid_constant__ Filtering p, BlurAxes axes, const Row* __restrict__ from,
-                Row* __restrict__ to) {
-  const int64_t item = unsigned(grid_item()) / p.packs, first = grid_item() * p.lattice.capacity;
+    pass_kernel(const __grid_constant__ Filtering p, BlurAxes axes,
+                const __grid_constant__ Batched from, const __grid_constant__ Batched to) {
+  const int64_t item = unsigned(grid_item()) / p.packs;
   if (item >= p.lattice.cloud.items) return;
-  const int size = p.lattice.size(item);
-  const Blur<Row> blur(p, axes, item, from + first, size);
+  const int size = p.lattice.size(item), pack = grid_item() - item * p.packs;
+  const Blur<Row> blur(p, axes, item, p.own_pack<const Row>(from, item, pack), size);
+  Row* const rows = p.own_pack<Row>(to, item, pack);
   JAXOPS_ROLLED
   for (int64_t vertex = blockIdx.x * kThreads + threadIdx.x; vertex < size;
        vertex += gridDim.x * kThreads) {
-    to[first + vertex] = kClears ? Row{} : blur(vertex);
+    rows[vertex] = kClears ? Row{} : blur(vertex);
   }
 }
 
@@ -32,8 +33,8 @@ dim3 vertex_grid(const Filtering& p) {
 void clear(const Device& device, const Filtering& p, const Batched& table) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
-    launch(device, pass_kernel<Row, true>, vertex_grid(p), kThreads, 0, p, BlurAxes{}, nullptr,
-           table.own_item<Row>(0));
+    launch(device, pass_kernel<Row, true>, vertex_grid(p), kThreads, 0, p, BlurAxes{}, table,
+           table);
   });
 }
 
@@ -41,8 +42,7 @@ void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched
           const Batched& to) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
-    launch(device, pass_kernel<Row, false>, vertex_grid(p), kThreads, 0, p, axes,
-           from.own_item<const Row>(0), to.own_item<Row>(0));
+    launch(device, pass_kernel<Row, false>, vertex_grid(p), kThreads, 0, p, axes, from, to);
   });
 }
 

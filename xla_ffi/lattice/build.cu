@@ -1,220 +1,292 @@
-// Builds a lattice on CUDA. A block sorts a tile's entries by vertex in shared memory, so that only
-// one entry of each segment goes to the hash table in global memory.
+// Builds a lattice on CUDA. A block finds a tile's segments in shared memory, so that only one key
+// for each goes to the hash table in global memory.
+//
+// Each entry marks a *cell* that stands for its vertex, and the marked cells are then numbered. If
+// the tile's keys lie in a small box, the cell is the key's place in it, and else its leader.
 #include "common/warp.cuh"
+#include "lattice/leaders.cuh"
 #include "lattice/numbering.h"
+#include "lattice/tile.cuh"
 
 namespace jaxops::lattice {
 namespace {
 
-constexpr int kTileSlotsLog2 = 10, kTileSlots = 1 << kTileSlotsLog2;
-constexpr int kTileProbes = 12;  // after which an entry makes a segment of its own
-constexpr int kEntryBits = 16, kTagBits = 64 - kEntryBits;
-constexpr uint64_t kEmpty = ~uint64_t{0};
+constexpr int kMaxBoxBits = 13;
+constexpr int kCellsPerVector = sizeof(uint4) / sizeof(uint16_t);
+constexpr int kAbsentCells = kCellsPerVector;  // come first: cell ~absence
+constexpr int kMaxLeaderCells = kAbsentCells + (kMaxDims + 1) * kTilePoints<Dims<0>>;
 
-// The tile's slots hold a tag and an entry. Tags of keys that lie close together are all different.
+// The bounds of a tile's keys.
 template <typename D>
-struct Tags {
-  static constexpr int kBitsPerDim = D::kIsKnown ? std::min(kTagBits / D::kMost, 24) : 0;
+struct Box {
+  int low[D::kMost], high[D::kMost];
+};
+
+// A box whose sides are powers of two, with its cells in row-major order.
+template <typename D>
+struct Grid {
+  int low[D::kMost], shift[D::kMost + 1];
+  bool is_small = D::kIsKnown, tags_suffice = D::kIsKnown;
+
+  __device__ explicit Grid(const Box<D>& box) {
+    shift[0] = 0;
+#pragma unroll
+    for (int j = 0; D::kIsKnown && j < D::kMost; ++j) {
+      const int span = box.high[j] - unsigned(low[j] = box.low[j]);  // 1 if there is no point
+      shift[j + 1] = shift[j] + 32 - __clz(span);
+      is_small &= Key<D>::packs(low[j]) && Key<D>::packs(box.high[j]);
+      tags_suffice &= span < Tags<D>::kReach;
+    }
+    is_small = is_small && shift[D::kMost] <= kMaxBoxBits;
+  }
+
+  __device__ unsigned size() const { return 1 << shift[D::kMost]; }
 
   template <typename Real>
-  static __device__ uint64_t of(const Simplex<Real, D>& simplex, int corner, D dims) {
-    if constexpr (!D::kIsKnown) return simplex.key(corner).hash(dims) >> kEntryBits << kEntryBits;
-    // The packed key is linear, so it is that of the last corner plus the steps to this one.
-    const Key<D> last = simplex.key(D::kMost);
-    uint64_t tag = 0, all = 0;
+  __device__ unsigned cell(const Simplex<Real, D>& simplex, int corner) const {
+    unsigned origin = 0;
 #pragma unroll
-    for (int j = 0; j < D::kMost; ++j) {
-      const uint64_t unit = uint64_t{1} << (kEntryBits + j * kBitsPerDim);
-      tag += last.at[j] * unit;
-      all += unit;
-    }
-#pragma unroll
-    for (int j = 0; j <= D::kMost && corner < D::kMost; ++j) {
-      if (simplex.is_raised(j, corner))
-        tag += j < D::kMost ? uint64_t{1} << (kEntryBits + j * kBitsPerDim) : -all;
-    }
-    return tag;
+    for (int j = 0; j < D::kMost; ++j) origin += unsigned(low[j]) << shift[j];
+    return simplex.project(corner, [&](int j) { return 1u << shift[j]; }) - origin;
   }
 
-  // Whether all corners of a simplex with this key are close to the centre.
-  static __device__ bool are_close(const Key<D>& key, const Key<D>& centre) {
-    bool close = D::kIsKnown;
+  __device__ Key<D> key(unsigned cell) const {
+    Key<D> key;
 #pragma unroll
-    for (int j = 0; D::kIsKnown && j < D::kMost; ++j)
-      close &= abs(key.at[j] - centre.at[j]) < (1 << kBitsPerDim) / 2 - 2;
-    return close;
+    for (int j = 0; j < D::kMost; ++j)
+      key.at[j] = low[j] + ((cell & ((1 << shift[j + 1]) - 1)) >> shift[j]);
+    return key;
   }
 };
 
-// A segment's *leader* is the entry that came first. These are those of a point's corners.
 template <typename D>
-struct Leaders {
-  uint16_t at[D::kMost + 1];
-};
+struct Shared {
+  union {
+    alignas(uint4) uint16_t cells[kAbsentCells + (1 << kMaxBoxBits)];
+    struct {
+      uint16_t leader_cells[kMaxLeaderCells];
+      uint64_t slots[kTileSlots];
+    } hashed;
+  };
+  Box<D> box;
+  unsigned segments, cursor;
+  // There follow the cell of each segment and, for sorting, its tally.
 
-template <typename Real, typename D, typename Confirm>
-__device__ __forceinline__ Leaders<D> find_leaders(const Simplex<Real, D>& simplex, D dims,
-                                                   const Confirm& confirm) {
-  uint64_t* const slots = dynamic_shared<uint64_t>();
-  Leaders<D> leaders;
-#pragma unroll
-  for (int k = 0; k < dims.corners(); ++k) {
-    const unsigned entry = leaders.at[k] = k * kTilePoints<D> + threadIdx.x;
-    const uint64_t tag = Tags<D>::of(simplex, k, dims);
-    unsigned slot = (uint32_t(tag >> 32) * 0x9e3779b1u + uint32_t(tag >> 16) * 0x85ebca6bu) >>
-                    (32 - kTileSlotsLog2);
+  __device__ uint16_t* listed() { return reinterpret_cast<uint16_t*>(this + 1); }
+  __device__ unsigned* tallies(int entries) {
+    return reinterpret_cast<unsigned*>(listed() + entries);
+  }
+
+  static size_t bytes(const Lattice& lattice) {
+    return sizeof(Shared) +
+           lattice.entries * (sizeof(uint16_t) + lattice.is_sorted * sizeof(unsigned));
+  }
+
+  // Turns each mark into the number of a segment.
+  __device__ void number_cells(int vectors) {
     JAXOPS_ROLLED
-    for (int probes = 0; probes < kTileProbes; ++probes, slot = (slot + probes) % kTileSlots) {
-      // Most entries find their vertex there already, and a load is much cheaper than a swap.
-      uint64_t found = static_cast<volatile uint64_t*>(slots)[slot];
-      if (found == kEmpty)
-        found = atomicCAS(reinterpret_cast<unsigned long long*>(slots + slot), kEmpty, tag | entry);
-      if (found == kEmpty) break;
-      if ((found ^ tag) >> kEntryBits != 0 || !confirm(k, uint16_t(found))) continue;
-      leaders.at[k] = uint16_t(found);
-      break;
+    for (int i = threadIdx.x; i < vectors; i += kTileThreads) {
+      const uint4 marks = reinterpret_cast<const uint4*>(cells)[i];
+      const unsigned pairs = marks.x | marks.y << 2 | marks.z << 4 | marks.w << 6;
+      unsigned bits = (pairs | pairs >> 15) & 0xff;
+      JAXOPS_ROLLED
+      for (unsigned next = bits ? atomicAdd(&segments, __popc(bits)) : 0; bits; ++next) {
+        const int bit = 31 - __clz(bits), cell = i * kCellsPerVector + bit;
+        bits ^= 1 << bit;
+        cells[cell] = next, listed()[next] = cell;
+      }
     }
   }
-  return leaders;
+};
+
+template <typename D>
+using Entries = unsigned[TileWork<D>::kPointsPerThread][D::kMost + 1];
+
+// Writes the tile's entries in the order of their segments, which get new numbers: a segment's
+// tally ends with that in its upper half.
+template <typename D>
+__device__ __forceinline__ void sort(const Lattice& lattice, Shared<D>& shared, Entries<D>& own) {
+  using Work = TileWork<D>;
+  const D dims{lattice.cloud.dims};
+  const unsigned entries = dims.corners() * Work::kPoints, first = blockIdx.x * entries;
+  unsigned* const tallies = shared.tallies(entries);
+  JAXOPS_ROLLED
+  for (int i = threadIdx.x; i < shared.segments; i += kTileThreads) tallies[i] = 0;
+  __syncthreads();
+#pragma unroll
+  for (int turn = 0; turn < Work::kPointsPerThread; ++turn) {
+#pragma unroll
+    for (int k = 0; k < dims.corners(); ++k)
+      own[turn][k] = own[turn][k] << 16 | atomicAdd(tallies + own[turn][k], 1);
+  }
+  __syncthreads();
+  // One addition gives a segment both its number and its place.
+  JAXOPS_ROLLED
+  for (int i = threadIdx.x; i < shared.segments; i += kTileThreads)
+    tallies[i] += atomicAdd(&shared.cursor, 1 << 16 | tallies[i]) - 1;
+  __syncthreads();
+
+  uint16_t* const sorted = shared.cells;
+  uint16_t* const starts = opaque(lattice.starts.own_item<uint16_t>(grid_item()) + first / kChunk);
+#pragma unroll
+  for (int turn = 0; turn < Work::kPointsPerThread; ++turn) {
+#pragma unroll
+    for (int k = 0; k < dims.corners(); ++k) {
+      const unsigned segment = tallies[own[turn][k] >> 16], before = own[turn][k] & 0xffff;
+      const unsigned place = (segment & 0xffff) - before;
+      sorted[place] = (k * Work::kPoints + Work::place(turn)) | (before == 0 ? kEndsSegment : 0);
+      if (place % kChunk == 0) starts[place / kChunk] = segment >> 16;
+    }
+  }
+  __syncthreads();
+  uint4* const order =
+      reinterpret_cast<uint4*>(lattice.order.own_item<uint16_t>(grid_item()) + first);
+  JAXOPS_ROLLED
+  for (int i = threadIdx.x; i < entries / kChunk; i += kTileThreads)
+    order[i] = reinterpret_cast<const uint4*>(sorted)[i];
 }
 
-// For a tile whose tags may clash. Out of line, so that it costs the usual path no registers.
+// Leaves each segment with its slot of the global table.
 template <typename Real, typename D>
-__device__ __noinline__ Leaders<D> find_leaders_by_key(const Cloud& cloud,
-                                                       const Stretches<Real>& stretches) {
-  const Features<Real, D> features(cloud, stretches, grid_item());
-  const Tile<D> tile(cloud, blockIdx.x);
-  const auto simplex = features.ranked_simplex(features.unscaled(tile, tile.point(threadIdx.x)));
-  return find_leaders(simplex, features.dims, [&](int corner, unsigned other) {
-    return simplex.key(corner).equals(features.key(tile, other), features.dims);
-  });
-}
-
-constexpr size_t sort_shared_bytes(int entries) {
-  return kTileSlots * sizeof(uint64_t) + entries * (sizeof(unsigned) + 2 * sizeof(uint16_t));
-}
-
-template <typename Real, typename D>
-__global__ void __launch_bounds__(kTilePoints<D>, 3)
-    sort_kernel(const __grid_constant__ Building p,
-                const __grid_constant__ Stretches<Real> stretches) {
-  constexpr int kPoints = kTilePoints<D>;
+__global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 : 5)
+    segments_kernel(const __grid_constant__ Building p,
+                    const __grid_constant__ Stretches<Real> stretches) {
+  using Work = TileWork<D>;
+  constexpr int kTurns = Work::kPointsPerThread;
   const int64_t item = grid_item();
   const Cloud& cloud = p.lattice.cloud;
   if (item >= cloud.items) return;
   const Features<Real, D> features(cloud, stretches, item);
+  const Numbering<Real, D> numbering(p, features, item);
   const D dims = features.dims;
   const Tile<D> tile(cloud, blockIdx.x);
   const unsigned entries = features.entries(), first = blockIdx.x * entries;
+  Shared<D>& shared = *dynamic_shared<Shared<D>>();
 
-  uint64_t* const slots = dynamic_shared<uint64_t>();
-  unsigned* const tallies = reinterpret_cast<unsigned*>(slots + kTileSlots);  // by leader
-  uint16_t* const sorted = reinterpret_cast<uint16_t*>(tallies + entries);
-  uint16_t* const leaders = sorted + entries;
-  __shared__ Key<D> centre;
-  __shared__ int absent_leader[3];
-  __shared__ unsigned leader_count, cursor;
-
-  const Point point = tile.point(threadIdx.x);
-  const auto values = features.unscaled(tile, point);
-  const bool masked = !point.is_real || (p.mask && !p.mask.item<const bool>(item)[point.index]);
-  for (int i = 0; i < kTileSlots; i += kPoints) slots[i + threadIdx.x] = kEmpty;
-  for (int k = 0; k < dims.corners(); ++k) tallies[k * kPoints + threadIdx.x] = 0;
-  if (threadIdx.x < 3) absent_leader[threadIdx.x] = -1;
-  if (threadIdx.x == 0) leader_count = cursor = 0;
-
-  const int absence = masked ? kMasked : features.absence(values);
-  if (point.is_real) p.not_finite.own_item<bool>(item)[point.index] = absence == kNotFinite;
-  const auto simplex = features.ranked_simplex(values);
-  const Key<D> first_key = simplex.key(dims.count());  // unused if absent; conversions saturate
-  if (D::kIsKnown && threadIdx.x % kWarpSize + 1 == __ffs(__ballot_sync(kWholeWarp, !absence))) {
+  const bool* const mask = p.mask.item<const bool>(item);
+  typename Features<Real, D>::Values values[kTurns];
+  Point points[kTurns];
+  bool takes_part[kTurns];
 #pragma unroll
-    for (int j = 0; j < D::kMost; ++j)
-      atomicExch(centre.at + j, first_key.at[j]);  // any mixture will do
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const Point point = points[turn] = tile.point(Work::place(turn));
+    values[turn] = features.unscaled(tile, point);
+    takes_part[turn] = point.is_real && (!p.mask || mask[point.index]);
   }
-  const int left_out = __syncthreads_count(absence < kMasked);
-  const bool tags_suffice = __syncthreads_and(absence || Tags<D>::are_close(first_key, centre));
+  if (threadIdx.x < D::kMost)
+    shared.box.low[threadIdx.x] = INT32_MAX, shared.box.high[threadIdx.x] = INT32_MIN;
+  if (threadIdx.x == 0) shared.segments = shared.cursor = 0;
 
-  Leaders<D> own;
-  if (absence) {
-    const int found = atomicCAS(absent_leader + ~absence, -1, threadIdx.x);
+  bool* const not_finite = opaque(p.not_finite.own_item<bool>(item));
+  Simplex<Real, D> simplices[kTurns];
+  int absences[kTurns], left_out = 0;
 #pragma unroll
-    for (int k = 0; k < dims.corners(); ++k) own.at[k] = found < 0 ? threadIdx.x : found;
-  } else if (D::kIsKnown && tags_suffice) {
-    own = find_leaders(simplex, dims, [](int, unsigned) { return true; });
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int absence = absences[turn] =
+        takes_part[turn] ? features.absence(values[turn]) : kMasked;
+    if (points[turn].is_real) not_finite[points[turn].index] = absence == kNotFinite;
+    left_out += absence < kMasked;
+    simplices[turn] = features.ranked_simplex(values[turn]);
+  }
+  if (__syncthreads_or(left_out)) {
+    left_out = team_sum(left_out, kWarpSize);
+    if (threadIdx.x % kWarpSize == 0) numbering.count_left_out(left_out);
+  }
+  if constexpr (D::kIsKnown) {
+#pragma unroll
+    for (int j = 0; j < D::kMost; ++j) {
+      int low = INT32_MAX, high = INT32_MIN;
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int least = simplices[turn].least(j);
+        if (!absences[turn]) low = min(low, least), high = max(high, least + 1);
+      }
+      atomicMin(shared.box.low + j, low);  // nvcc makes one atomic of a warp's
+      atomicMax(shared.box.high + j, high);
+    }
+    __syncthreads();
+  }
+
+  const Grid<D> grid(shared.box);
+  const int vectors =
+      ceil_div(kAbsentCells + (grid.is_small ? grid.size() : entries), kCellsPerVector);
+  JAXOPS_ROLLED
+  for (int i = threadIdx.x; i < vectors; i += kTileThreads)
+    reinterpret_cast<uint4*>(shared.cells)[i] = {};
+  uint64_t* const slots = shared.hashed.slots;
+  for (int i = 0; !grid.is_small && i < kTileSlots; i += kTileThreads)
+    slots[i + threadIdx.x] = kEmpty;
+  __syncthreads();
+
+  Entries<D> own;  // their cells, and then their segments
+  const auto mark = [&](const auto& find) {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const auto cell = find(turn);
+#pragma unroll
+      for (int k = 0; k < dims.corners(); ++k) {
+        own[turn][k] = absences[turn] ? ~absences[turn] : kAbsentCells + cell(k);
+        shared.cells[own[turn][k]] = 1;
+      }
+    }
+  };
+  const auto mark_leaders = [&](const auto& find) {
+    mark([&](int turn) {
+      const Leaders<D> leaders = absences[turn] ? Leaders<D>{} : find(turn);
+      return [leaders](int k) { return leaders.at[k]; };
+    });
+  };
+  if (D::kIsKnown && grid.is_small) {
+    mark([&](int turn) { return [&, turn](int k) { return grid.cell(simplices[turn], k); }; });
+  } else if (D::kIsKnown && grid.tags_suffice) {
+    mark_leaders([&](int turn) {
+      return find_leaders(slots, Work::place(turn), simplices[turn], dims,
+                          [](int, unsigned) { return true; });
+    });
   } else {
-    own = find_leaders_by_key<Real, D>(cloud, stretches);
+    mark_leaders([&](int turn) {
+      return find_leaders_by_key<Real, D>(slots, Work::place(turn), cloud, stretches);
+    });
   }
-  using Bits = std::conditional_t<D::kIsKnown, uint32_t, uint64_t>;
-  Bits led = 0;                        // the corners that are leaders
-  unsigned memberships[D::kMost + 1];  // the leader, and how many came before
+  __syncthreads();
+  shared.number_cells(vectors);
+  __syncthreads();
 #pragma unroll
-  for (int k = 0; k < dims.corners(); ++k) {
-    led |= Bits{own.at[k] == k * kPoints + threadIdx.x} << k;
-    memberships[k] = own.at[k] << 16 | atomicAdd(tallies + own.at[k], 1);
-  }
-  JAXOPS_ROLLED
-  for (unsigned place = led ? atomicAdd(&leader_count, __popcll(led)) : 0; led; led &= led - 1) {
-    leaders[place++] = (__ffsll(led) - 1) * kPoints + threadIdx.x;
-  }
-  __syncthreads();
-
-  // One addition gives a segment both its number and its place. Its tally then holds those.
-  const int segments = leader_count;
-  JAXOPS_ROLLED
-  for (int i = threadIdx.x; i < segments; i += kPoints) {
-    const int leader = leaders[i];
-    const unsigned size = tallies[leader];
-    const unsigned segment = tallies[leader] = atomicAdd(&cursor, 1 << 16 | size) + size - 1;
-    int code = leader;
-    for (int kind = 0; kind < 3; ++kind) code = absent_leader[kind] == leader ? ~kind : code;
-    p.lattice.vertices.own_item<int>(item)[first + (segment >> 16)] = code;
-  }
-  __syncthreads();
-
-  uint16_t* const starts = opaque(p.lattice.starts.own_item<uint16_t>(item) + first / kChunk);
+  for (int turn = 0; turn < kTurns; ++turn) {
 #pragma unroll
-  for (int k = 0; k < dims.corners(); ++k) {
-    const unsigned segment = tallies[memberships[k] >> 16], before = memberships[k] & 0xffff;
-    const unsigned place = (segment & 0xffff) - before;
-    sorted[place] = (k * kPoints + threadIdx.x) | (before == 0 ? kEndsSegment : 0);
-    if (place % kChunk == 0) starts[place / kChunk] = segment >> 16;
+    for (int k = 0; k < dims.corners(); ++k) own[turn][k] = shared.cells[own[turn][k]];
   }
-  __syncthreads();
-  uint4* const order = reinterpret_cast<uint4*>(p.lattice.order.own_item<uint16_t>(item) + first);
-  JAXOPS_ROLLED
-  for (int i = threadIdx.x; i < entries / kChunk; i += kPoints)
-    order[i] = reinterpret_cast<const uint4*>(sorted)[i];
 
-  if (threadIdx.x == 0 && left_out > 0)
-    atomicAdd(p.lattice.counts.own_item<int>(item) + kLeftOut, left_out);
-}
+  if (p.lattice.is_sorted) {
+    sort<D>(p.lattice, shared, own);
+  } else {
+    uint16_t* const order = opaque(p.lattice.order.own_item<uint16_t>(item) + first + threadIdx.x);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+#pragma unroll
+      for (int k = 0; k < dims.corners(); ++k)
+        order[k * Work::kPoints + turn * kTileThreads] = own[turn][k];
+    }
+    if (threadIdx.x == 0) p.lattice.starts.own_item<uint16_t>(item)[blockIdx.x] = shared.segments;
+  }
 
-constexpr int kThreads = 128;
-
-// Turns the segments' leaders into slots of the global table.
-template <typename Real, typename D>
-__global__ void __launch_bounds__(kThreads)
-    insert_kernel(const __grid_constant__ Building p,
-                  const __grid_constant__ Stretches<Real> stretches) {
-  const int64_t item = grid_item();
-  if (item >= p.lattice.cloud.items) return;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
-  const Numbering<Real, D> numbering(p, features, item);
-  const Tile<D> tile(p.lattice.cloud, blockIdx.x);
-  const unsigned first = blockIdx.x * features.entries();
   int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
-  const int segments = count_segments(p.lattice, item, blockIdx.x);
   JAXOPS_ROLLED
-  for (int i = threadIdx.x; i < segments; i += kThreads) {
-    const int leader = vertices[i];
-    if (leader >= 0) vertices[i] = numbering.insert(features.key(tile, leader), first + leader);
+  for (int i = threadIdx.x; i < shared.segments; i += kTileThreads) {
+    const int cell = shared.listed()[i] - kAbsentCells;
+    int code = ~(cell + kAbsentCells);
+    if (cell >= 0) {
+      const Grid<D> grid(shared.box);
+      code =
+          numbering.insert(grid.is_small ? grid.key(cell) : features.key(tile, cell), first + cell);
+    }
+    vertices[p.lattice.is_sorted ? shared.tallies(entries)[i] >> 16 : i] = code;
   }
 }
 
 // Turns the segments' slots into vertices, and finds the vertices' neighbours.
 template <typename Real, typename D>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTileThreads)
     link_kernel(const __grid_constant__ Building p,
                 const __grid_constant__ Stretches<Real> stretches) {
   const int64_t item = grid_item();
@@ -223,13 +295,25 @@ __global__ void __launch_bounds__(kThreads)
   if (size < 0) return;
   const Features<Real, D> features(p.lattice.cloud, stretches, item);
   const Numbering<Real, D> numbering(p, features, item);
-  const int64_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
-  if (const int tile = blockIdx.x; tile < p.lattice.cloud.tiling.tiles) {
+  const int64_t thread = blockIdx.x * kTileThreads + threadIdx.x,
+                threads = gridDim.x * kTileThreads;
+  if (const int64_t tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
+    constexpr int kAtOnce = 4;
     int* const vertices = p.lattice.vertices.own_item<int>(item) + tile * features.entries();
     const int segments = count_segments(p.lattice, item, tile);
     JAXOPS_ROLLED
-    for (int i = threadIdx.x; i < segments; i += kThreads) {
-      if (vertices[i] >= 0) vertices[i] = numbering.vertex_in(vertices[i]);
+    for (int i = threadIdx.x % kWarpSize; i < segments; i += kAtOnce * kWarpSize) {
+      int codes[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        codes[j] = i + j * kWarpSize < segments ? vertices[i + j * kWarpSize] : kMasked;
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        codes[j] = codes[j] < 0 ? codes[j] : numbering.vertex_in(codes[j]);
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (codes[j] >= 0) vertices[i + j * kWarpSize] = codes[j];
+      }
     }
   }
   const int axes = features.dims.corners();
@@ -246,14 +330,13 @@ void build(const Device& device, const Building& p) {
     using Real = decltype(real);
     using D = decltype(dims);
     const Stretches<Real> stretches;
-    launch(device, sort_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items), kTilePoints<D>,
-           sort_shared_bytes(p.lattice.entries), p, stretches);
-    launch(device, insert_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items), kThreads, 0,
-           p, stretches);
-    const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kThreads);
-    const int64_t blocks =
-        std::max<int64_t>(cloud.tiling.tiles, striding_grid(links, cloud.items).x);
-    launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kThreads, 0, p, stretches);
+    launch(device, segments_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
+           kTileThreads, Shared<D>::bytes(p.lattice), p, stretches);
+    const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
+    const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
+                                             2 * striding_grid(links, cloud.items).x);
+    launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kTileThreads, 0, p,
+           stretches);
   });
 }
 

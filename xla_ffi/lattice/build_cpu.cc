@@ -8,7 +8,7 @@ namespace {
 constexpr int kTilesPerTask = 4, kTilesPerLinkTask = 8;
 
 template <typename Real, typename D>
-void sort_tile(const Building& p, const Features<Real, D>& features, int64_t item, int number) {
+void build_tile(const Building& p, const Features<Real, D>& features, int64_t item, int number) {
   constexpr int kPoints = kTilePoints<D>, kMostEntries = kPoints * (D::kMost + 1);
   constexpr int kSlotsLog2 = ceil_log2(kMostEntries * 5 / 4), kSlots = 1 << kSlotsLog2;
   const Tile<D> tile(p.lattice.cloud, number);
@@ -55,6 +55,11 @@ void sort_tile(const Building& p, const Features<Real, D>& features, int64_t ite
   numbering.count_left_out(left_out);
 
   uint16_t* const order = p.lattice.order.own_item<uint16_t>(item) + first;
+  if (!p.lattice.is_sorted) {
+    std::copy_n(segment_of, features.entries(), order);
+    p.lattice.starts.own_item<uint16_t>(item)[number] = segments;
+    return;
+  }
   uint16_t* const starts = p.lattice.starts.own_item<uint16_t>(item) + first / kChunk;
   uint16_t* const next = leaders;  // place of each segment
   for (int segment = 0, place = 0; segment < segments; place += sizes[segment++])
@@ -74,7 +79,7 @@ void build_all(const Device& device, const Building& p) {
   for_each_stretch(device, cloud.items, cloud.tiling.tiles, kTilesPerTask,
                    [&](int64_t item, int begin, int end) {
                      const Features<Real, D> features(cloud, stretches, item);
-                     for (int tile = begin; tile < end; ++tile) sort_tile(p, features, item, tile);
+                     for (int tile = begin; tile < end; ++tile) build_tile(p, features, item, tile);
                    });
 
   // Each task takes the same share of the tiles and of the vertices.

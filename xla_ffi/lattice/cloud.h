@@ -68,14 +68,17 @@ class Tile {
     }
   }
 
+  JAXOPS_HD unsigned along(int axis, unsigned place) const {
+    return tiling_.bits[axis].index(origin_[axis], place);
+  }
+
   JAXOPS_HD Point point(unsigned place) const {
     unsigned index = 0;
     bool is_real = true;
     JAXOPS_UNROLLED
     for (int a = 0; a < 3; ++a) {
-      const unsigned along = tiling_.bits[a].index(origin_[a], place);
-      index = index * tiling_.extent[a] + along;
-      is_real &= along < tiling_.extent[a];
+      index = index * tiling_.extent[a] + along(a, place);
+      is_real &= along(a, place) < tiling_.extent[a];
     }
     return {place, is_real ? index : 0, is_real};
   }

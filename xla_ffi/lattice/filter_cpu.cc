@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kVerticesPerTask = 1 << 14, kTilesPerTask = 4;
 
-// Calls body(pack of all items, begin, end, size) on stretches of the real vertices.
+// Calls body(item, pack, begin, end, size) on stretches of the real vertices.
 template <typename Body>
 void over_vertices(const Device& device, const Filtering& p, const Body& body) {
   int most = 0;
@@ -18,7 +18,8 @@ void over_vertices(const Device& device, const Filtering& p, const Body& body) {
   for_each_stretch(device, p.lattice.cloud.items * p.packs, most, kVerticesPerTask,
                    [&](int64_t pack, int begin, int end) {
                      const int size = p.lattice.size(pack / p.packs);
-                     if (begin < size) body(pack, begin, std::min(end, size), size);
+                     if (begin < size)
+                       body(pack / p.packs, pack % p.packs, begin, std::min(end, size), size);
                    });
 }
 
@@ -80,7 +81,7 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
     }
     for (int pack = first_pack; pack < end_pack; ++pack) {
       const Planes<Real, kWidth> planes(p, values, item);
-      Row rows[kPoints], sum = {}, *const table = p.pack<Row>(tables, item, pack);
+      Row rows[kPoints], sum = {}, *const table = p.own_pack<Row>(tables, item, pack);
       for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place], pack);
       walk_tile(
           p.lattice, item, tile,
@@ -126,9 +127,8 @@ void push_tile_back(const Filtering& p, const Stretches<Real>& stretches, int64_
 
 void clear(const Device& device, const Filtering& p, const Batched& table) {
   dispatch_row(p, [&](auto row) {
-    over_vertices(device, p, [&](int64_t pack, int begin, int end, int) {
-      std::fill_n(table.own_item<decltype(row)>(0) + pack * p.lattice.capacity + begin, end - begin,
-                  row);
+    over_vertices(device, p, [&](int64_t item, int pack, int begin, int end, int) {
+      std::fill_n(p.own_pack<decltype(row)>(table, item, pack) + begin, end - begin, row);
     });
   });
 }
@@ -137,11 +137,10 @@ void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched
           const Batched& to) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
-    over_vertices(device, p, [&](int64_t pack, int begin, int end, int size) {
-      const int64_t first = pack * p.lattice.capacity;
-      const Blur<Row> pass(p, axes, pack / p.packs, from.own_item<const Row>(0) + first, size);
-      for (int vertex = begin; vertex < end; ++vertex)
-        to.own_item<Row>(0)[first + vertex] = pass(vertex);
+    over_vertices(device, p, [&](int64_t item, int pack, int begin, int end, int size) {
+      const Blur<Row> pass(p, axes, item, p.own_pack<const Row>(from, item, pack), size);
+      Row* const rows = p.own_pack<Row>(to, item, pack);
+      for (int vertex = begin; vertex < end; ++vertex) rows[vertex] = pass(vertex);
     });
   });
 }

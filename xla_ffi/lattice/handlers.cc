@@ -2,7 +2,8 @@
 #include <cmath>
 
 #include "common/handler.h"
-#include "lattice/problem.h"
+#include "lattice/arguments.h"
+#include "lattice/spreading.h"
 #include "lattice/update.h"
 #include "lattice/window.h"
 
@@ -10,182 +11,84 @@ namespace jaxops::lattice {
 namespace {
 
 constexpr int kMaxChannels = 1 << 24;
-constexpr const char* kExtents[] = {"extent_z", "extent_y", "extent_x"};
 
-DType real_dtype(const Buffer& buffer) {
-  require(buffer.dtype() == accumulator(buffer.dtype()), "expected float32 or float64, got ",
-          buffer.dtype());
-  return buffer.dtype();
+// (colours?, scales, mask?) -> (order, starts, vertices, neighbours, counts, not_finite)
+void build_lattice(const Device& device, Call& call) {
+  call.expect_slots(3, 6);
+  Building p{};
+  p.lattice = read_layout(call, 0, "capacity", call.attribute("sorted", 0, 1));
+  read_results(call, p.lattice);
+  const int64_t items = call.items(), points = p.lattice.cloud.tiling.points;
+  p.mask = call.operand(2, "mask").optional_view(DType::kBool, {points});
+  p.not_finite = call.result(5, "not_finite").view(DType::kBool, {points});
+  if (items == 0) return;
+  p.slots = std::min<int64_t>(int64_t{p.lattice.capacity} * 3 / 2 + 1, INT32_MAX);
+  p.table = call.scratch<uint64_t>(items * p.slots);
+  p.vertex_in_slot = call.scratch<int>(items * p.slots);
+  p.name_of_vertex = call.scratch<uint64_t>(items * p.lattice.capacity);
+  device.zero(p.table, items * p.slots * sizeof(uint64_t));
+  device.zero(p.lattice.counts.data, items * kCounts * sizeof(int));
+  build(device, p);
 }
 
-int bounded(const char* name, int64_t size, int64_t most) {
-  require(1 <= size && size <= most, name, " must lie in [1, ", most, "], got ", size);
-  return size;
+Batched read_planes(const Filtering& p, const Buffer& buffer) {
+  return buffer.view(p.lattice.cloud.scales.dtype, {p.channels, p.lattice.cloud.tiling.points});
 }
 
-Batched aligned(const Batched& buffer) {
-  require(buffer.aligned(16), "a lattice's buffers must be aligned to 16 bytes");
-  return buffer;
+Shape table_shape(const Filtering& p) {
+  return {p.packs, p.lattice.capacity, p.width * byte_width(p.lattice.cloud.scales.dtype)};
 }
 
-// The calls on a lattice begin with these operands: colours?, scales.
-class LatticeCall {
- public:
-  explicit LatticeCall(Call& call) : call_(call), dtype_(real_dtype(call.operand(1, "scales"))) {
-    Cloud& cloud = lattice_.cloud;
-    const Buffer colours = call.operand(0, "colours"), scales = call.operand(1, "scales");
-    cloud.items = call.items();
-    cloud.dims = bounded("the number of features", scales.item_shape(1)[0], kMaxDims);
-    const int axes = call.attribute("axes", 0, std::min(cloud.dims, 3));
-    cloud.colours = cloud.dims - axes;
-    const bool colour_first = call.attribute("colour_first", 0, 1);
-    cloud.first_colour = colour_first ? 0 : axes;
-    const int tile_points = dtype_ == DType::kFloat32 && cloud.dims <= kMaxKnownDims
-                                ? kTilePoints<Dims<1>>
-                                : kTilePoints<Dims<0>>;
-    lattice_.entries = tile_points * (cloud.dims + 1);
-    read_tiling(ceil_log2(tile_points));
-    std::fill_n(cloud.axis, cloud.dims, -1);
-    for (int axis = 3 - axes, j = colour_first ? cloud.colours : 0; axis < 3; ++axis, ++j) {
-      cloud.axis[j] = axis;
-      cloud.bits[j] = cloud.tiling.bits[axis];
-    }
-    lattice_.capacity =
-        call.attribute("capacity", 1, int64_t{cloud.tiling.tiles} * lattice_.entries);
-    cloud.scales = scales.view(dtype_, {cloud.dims});
-    require(bool(colours) == (cloud.colours > 0), "expected ", cloud.colours, " colours");
-    cloud.colour = colours.optional_view(dtype_, {cloud.tiling.points, cloud.colours});
-  }
+// Both calls begin with the lattice and the values.
+Filtering read_filter(const Call& call) {
+  Filtering p{};
+  p.lattice = read_lattice(call, 0, "capacity", true);
+  const Buffer values = call.operand(kLatticeSlots, "values");
+  const Cloud& cloud = p.lattice.cloud;
+  p.channels = bounded("the number of channels", values.item_shape(2)[0], kMaxChannels);
+  p.width = cloud.scales.dtype == DType::kFloat32 && p.channels > 2 ? 4 : 2;
+  p.packs = ceil_div(p.channels, p.width);
+  p.alpha = std::sqrt(cloud.dims + 1) * std::pow(4 * std::acos(-1.0) / 3, cloud.dims / 2.0);
+  p.values = read_planes(p, values);
+  return p;
+}
 
-  // Operand 2: mask? -> (order, starts, vertices, neighbours, counts, not_finite)
-  void build(const Device& device) {
-    call_.expect_slots(3, 6);
-    read_arrays([&](int slot, const char* name) { return call_.result(slot, name); });
-    const int64_t items = call_.items(), points = lattice_.cloud.tiling.points;
-    Building p{};
-    p.lattice = lattice_;
-    p.mask = call_.operand(2, "mask").optional_view(DType::kBool, {points});
-    p.not_finite = call_.result(5, "not_finite").view(DType::kBool, {points});
-    if (items == 0) return;
-    p.slots = std::min<int64_t>(int64_t{lattice_.capacity} * 3 / 2 + 1, INT32_MAX);
-    p.table = call_.scratch<uint64_t>(items * p.slots);
-    p.vertex_in_slot = call_.scratch<int>(items * p.slots);
-    p.entry_of_vertex = call_.scratch<unsigned>(items * lattice_.capacity);
-    device.zero(p.table, items * p.slots * sizeof(uint64_t));
-    device.zero(lattice_.counts.data, items * kCounts * sizeof(int));
-    lattice::build(device, p);
-  }
+void splat_and_blur(const Device& device, Call& call, const Filtering& p, const Batched& values,
+                    const Batched& table, bool reversed) {
+  auto spreading = Spreading::ending_in(device, p, table, scratch_items(call, table_shape(p)));
+  splat(device, p, values, spreading.table());
+  spreading.blur_all(reversed);
+}
 
-  // Operands 2 to 7: order, starts, vertices, neighbours, counts, values. -> (out, table)
-  void filter(const Device& device) {
-    call_.expect_slots(8, 2);
-    Filtering p = read_filter();
-    p.out = call_.result(0, "out").view(dtype_, planes(p));
-    p.table = aligned(call_.result(1, "table").view(DType::kUInt8, table_shape(p)));
-    if (call_.items() == 0) return;
-    spread(device, p, p.values, p.table, false);
-    slice(device, p);
-  }
+// -> (out, table)
+void filter_fwd(const Device& device, Call& call) {
+  call.expect_slots(kLatticeSlots + 1, 2);
+  Filtering p = read_filter(call);
+  p.out = read_planes(p, call.result(0, "out"));
+  p.table = aligned(call.result(1, "table").view(DType::kUInt8, table_shape(p)));
+  if (call.items() == 0) return;
+  splat_and_blur(device, call, p, p.values, p.table, false);
+  slice(device, p);
+}
 
-  // Operands 8 and 9: the table, the cotangent. -> (d_colours?, d_scales?, d_values?)
-  void filter_backward(const Device& device) {
-    call_.expect_slots(10, 3);
-    Filtering p = read_filter();
-    const Cloud& cloud = lattice_.cloud;
-    const Buffer d_colours = call_.result(0, "d_colours"), d_scales = call_.result(1, "d_scales");
-    p.table = aligned(call_.operand(8, "table").view(DType::kUInt8, table_shape(p)));
-    p.d_out = call_.operand(9, "cotangent").view(dtype_, planes(p));
-    p.d_colour = d_colours.optional_view(dtype_, {cloud.tiling.points, cloud.colours});
-    p.d_scales = d_scales.optional_view(dtype_, {cloud.dims});
-    p.out = call_.result(2, "d_values").optional_view(dtype_, planes(p));
-    if (call_.items() == 0) return;
-    if (p.packs > 1) device.zero(p.d_colour.data, d_colours.bytes());
-    device.zero(p.d_scales.data, d_scales.bytes());
-    p.d_table = scratch_table(p);
-    spread(device, p, p.d_out, p.d_table, true);
-    slice_backward(device, p, call_);
-  }
-
- private:
-  void read_tiling(int size_log2) {
-    Tiling& tiling = lattice_.cloud.tiling;
-    const unsigned x = call_.attribute("side_x", 0, size_log2),
-                   y = call_.attribute("side_y", 0, size_log2 - x);
-    tiling.bits[2] = {0, (1u << x) - 1};
-    tiling.bits[1] = {x, (1u << y) - 1};
-    tiling.bits[0] = {x + y, (1u << (size_log2 - x - y)) - 1};
-    tiling.points = tiling.tiles = 1;
-    for (int a = 0; a < 3; ++a) {
-      tiling.extent[a] = call_.attribute(kExtents[a], 1, INT32_MAX);
-      tiling.along[a] = Divisor(ceil_div(tiling.extent[a], tiling.bits[a].mask + 1));
-      tiling.tiles = bounded("the number of tiles", int64_t{tiling.tiles} * tiling.along[a].value(),
-                             INT32_MAX / lattice_.entries);
-      tiling.points *= tiling.extent[a];
-    }
-  }
-
-  template <typename Find>
-  void read_arrays(const Find& find) {
-    const int64_t tiles = lattice_.cloud.tiling.tiles, entries = lattice_.entries;
-    lattice_.order = aligned(find(0, "order").view(DType::kUInt16, {tiles, entries}));
-    lattice_.starts = find(1, "starts").view(DType::kUInt16, {tiles, entries / kChunk});
-    lattice_.vertices = find(2, "vertices").view(DType::kInt32, {tiles, entries});
-    lattice_.neighbours = aligned(
-        find(3, "neighbours").view(DType::kInt32, {lattice_.cloud.dims + 1, lattice_.capacity, 2}));
-    lattice_.counts = find(4, "counts").view(DType::kInt32, {kCounts});
-  }
-
-  Filtering read_filter() {
-    read_arrays([&](int slot, const char* name) { return call_.operand(2 + slot, name); });
-    const Buffer values = call_.operand(7, "values");
-    const int dims = lattice_.cloud.dims;
-    Filtering p{};
-    p.lattice = lattice_;
-    p.channels = bounded("the number of channels", values.item_shape(2)[0], kMaxChannels);
-    p.width = dtype_ == DType::kFloat32 && p.channels > 2 ? 4 : 2;
-    p.packs = ceil_div(p.channels, p.width);
-    p.alpha = std::sqrt(dims + 1) * std::pow(4 * std::acos(-1.0) / 3, dims / 2.0);
-    p.values = values.view(dtype_, planes(p));
-    return p;
-  }
-
-  Shape planes(const Filtering& p) const { return {p.channels, lattice_.cloud.tiling.points}; }
-  Shape table_shape(const Filtering& p) const {
-    return {p.packs, lattice_.capacity, p.width * byte_width(dtype_)};
-  }
-
-  Batched scratch_table(const Filtering& p) {
-    Batched table;
-    table.bytes_per_item = product(table_shape(p));
-    table.data = call_.scratch<char>(product({call_.items(), table.bytes_per_item}));
-    return aligned(table);
-  }
-
-  // Splats and blurs. The blurs go to and fro, and end in `table`.
-  void spread(const Device& device, const Filtering& p, const Batched& values, const Batched& table,
-              bool reversed) {
-    const int dims = lattice_.cloud.dims;
-    Batched from = table, to = scratch_table(p);
-    // Two axes a pass save launches but cost loads, which pays while the lattice is small.
-    const int per_pass = call_.items() * lattice_.cloud.tiling.points <= 1 << 22 ? 2 : 1;
-    if (ceil_div(dims + 1, per_pass) % 2 == 1) std::swap(from, to);
-    clear(device, p, from);
-    splat(device, p, values, from);
-    const auto axis = [&](int step) {
-      return step > dims ? kNoAxis : reversed ? dims - step : step;
-    };
-    for (int step = 0; step <= dims; step += per_pass, std::swap(from, to))
-      blur(device, p, {axis(step), per_pass == 2 ? axis(step + 1) : kNoAxis}, from, to);
-  }
-
-  Call& call_;
-  const DType dtype_;
-  Lattice lattice_{};
-};
-
-void build_lattice(const Device& device, Call& call) { LatticeCall(call).build(device); }
-void filter_fwd(const Device& device, Call& call) { LatticeCall(call).filter(device); }
-void filter_bwd(const Device& device, Call& call) { LatticeCall(call).filter_backward(device); }
+// Further operands: the table, the cotangent. -> (d_colours?, d_scales?, d_values?)
+void filter_bwd(const Device& device, Call& call) {
+  call.expect_slots(kLatticeSlots + 3, 3);
+  Filtering p = read_filter(call);
+  const Cloud& cloud = p.lattice.cloud;
+  const Buffer d_colours = call.result(0, "d_colours"), d_scales = call.result(1, "d_scales");
+  p.table = aligned(call.operand(kLatticeSlots + 1, "table").view(DType::kUInt8, table_shape(p)));
+  p.d_out = read_planes(p, call.operand(kLatticeSlots + 2, "cotangent"));
+  p.d_colour = d_colours.optional_view(cloud.scales.dtype, {cloud.tiling.points, cloud.colours});
+  p.d_scales = d_scales.optional_view(cloud.scales.dtype, {cloud.dims});
+  if (const Buffer d_values = call.result(2, "d_values")) p.out = read_planes(p, d_values);
+  if (call.items() == 0) return;
+  if (p.packs > 1) device.zero(p.d_colour.data, d_colours.bytes());
+  device.zero(p.d_scales.data, d_scales.bytes());
+  p.d_table = scratch_items(call, table_shape(p));
+  splat_and_blur(device, call, p, p.d_out, p.d_table, true);
+  slice_backward(device, p, call);
+}
 
 // Operands 0 to 3: logits?, and either none or all of the two filters and their weights.
 Update read_update(const Call& call, const Buffer& out) {

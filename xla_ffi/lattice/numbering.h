@@ -1,7 +1,8 @@
 // Gives each vertex a number, through a hash table that threads fill without locks.
 //
-// A slot holds no key, but part of its hash and one entry at that vertex, from which the key can be
-// worked out again. So keys of any size take one compare-and-swap, and are compared exactly.
+// A slot holds a vertex's *name*: its key, if that can be packed. Any other name is part of the
+// key's hash and one entry at that vertex, from which the key can be worked out again. So keys of
+// any size take one compare-and-swap, and are compared exactly.
 #pragma once
 
 #include "lattice/problem.h"
@@ -17,19 +18,19 @@ class Numbering {
         slots_(p.slots),
         table_(p.table + item * p.slots),
         vertex_in_slot_(p.vertex_in_slot + item * p.slots),
-        entry_of_vertex_(p.entry_of_vertex + item * capacity_),
+        name_of_vertex_(p.name_of_vertex + item * capacity_),
         neighbours_(p.lattice.neighbours.own_item<int>(item)),
         counts_(p.lattice.counts.own_item<int>(item)) {}
 
-  // The slot of this entry's vertex, or anything if the lattice has overflowed.
+  // The slot of this key, or anything if the lattice has overflowed. One that packs needs no entry.
   JAXOPS_HD int insert(const Key<D>& key, unsigned entry) const {
-    const uint64_t hash = key.hash(features_.dims), mine = (hash >> 16) << 32 | (entry + 1);
-    int slot = first_slot(hash);
+    const uint64_t name = name_of(key, entry);
+    int slot = first_slot(name);
     for (int probes = 0; probes < slots_; ++probes, slot = next_slot(slot)) {
       if (probes % kPatience == kPatience - 1 && load(counts_ + kVertices) > capacity_) break;
-      const uint64_t found = claim(table_ + slot, mine);
-      if (found == 0) add_vertex(slot, entry);
-      if (found == 0 || holds(found, hash, key)) break;
+      const uint64_t found = claim(table_ + slot, name);
+      if (found == 0) add_vertex(slot, name);
+      if (found == 0 || holds(found, name, key)) break;
     }
     return slot;
   }
@@ -40,12 +41,12 @@ class Numbering {
   JAXOPS_HD int vertex_in(int slot) const { return vertex_in_slot_[slot]; }
 
   JAXOPS_HD void link(int vertex, int axis) const {
-    Key<D> key = features_.key(entry_of_vertex_[vertex]);
+    Key<D> key = key_of(name_of_vertex_[vertex]);
     key.advance(axis, features_.dims);
-    const uint64_t hash = key.hash(features_.dims);
-    int slot = first_slot(hash);
+    const uint64_t name = name_of(key, 0);
+    int slot = first_slot(name);
     for (int probes = 0; probes < slots_ && table_[slot] != 0; ++probes, slot = next_slot(slot)) {
-      if (!holds(table_[slot], hash, key)) continue;
+      if (!holds(table_[slot], name, key)) continue;
       pair(vertex, axis)[0] = vertex_in(slot);
       pair(vertex_in(slot), axis)[1] = vertex;
       return;
@@ -55,21 +56,45 @@ class Numbering {
  private:
   static constexpr int kPatience = 8;  // probes between looks at the count
 
-  JAXOPS_HD int first_slot(uint64_t hash) const { return (hash >> 32) * slots_ >> 32; }
+  static constexpr uint64_t kPacked = uint64_t{1} << 63;
+
+  JAXOPS_HD uint64_t name_of(const Key<D>& key, unsigned entry) const {
+    uint64_t packed = kPacked;
+    bool packs = D::kIsKnown;
+    JAXOPS_UNROLLED_IF_KNOWN
+    for (int j = 0; D::kIsKnown && j < D::kMost; ++j) {
+      packs &= Key<D>::packs(key.at[j]);
+      packed |= uint64_t{unsigned(key.at[j]) + Key<D>::kBias} << j * Key<D>::kBits;
+    }
+    return packs ? packed : key.hash(features_.dims) >> 33 << 32 | (entry + 1);
+  }
+
+  JAXOPS_HD Key<D> key_of(uint64_t name) const {
+    Key<D> key;
+    JAXOPS_UNROLLED_IF_KNOWN
+    for (int j = 0; D::kIsKnown && j < D::kMost; ++j)
+      key.at[j] = int((name >> j * Key<D>::kBits) % (2 * Key<D>::kBias)) - Key<D>::kBias;
+    return D::kIsKnown && name >= kPacked ? key : features_.key(uint32_t(name) - 1);
+  }
+
+  JAXOPS_HD int first_slot(uint64_t name) const {
+    return (stirred(stirred(name < kPacked ? name >> 32 : name)) >> 32) * slots_ >> 32;
+  }
   JAXOPS_HD int next_slot(int slot) const { return slot + 1 == slots_ ? 0 : slot + 1; }
   JAXOPS_HD int* pair(int vertex, int axis) const {
     return neighbours_ + 2 * (int64_t{axis} * capacity_ + vertex);
   }
 
-  JAXOPS_HD bool holds(uint64_t found, uint64_t hash, const Key<D>& key) const {
-    return found >> 32 == uint32_t(hash >> 16) &&
+  JAXOPS_HD bool holds(uint64_t found, uint64_t name, const Key<D>& key) const {
+    if (name >= kPacked) return found == name;
+    return found >> 32 == name >> 32 &&
            key.equals(features_.key(uint32_t(found) - 1), features_.dims);
   }
 
-  JAXOPS_HD void add_vertex(int slot, unsigned entry) const {
+  JAXOPS_HD void add_vertex(int slot, uint64_t name) const {
     const int vertex = vertex_in_slot_[slot] = add(counts_ + kVertices, 1);
     if (vertex >= capacity_) return;
-    entry_of_vertex_[vertex] = entry;
+    name_of_vertex_[vertex] = name;
     for (int axis = 0; axis < features_.dims.corners(); ++axis)
       pair(vertex, axis)[0] = pair(vertex, axis)[1] = -1;
   }
@@ -100,12 +125,13 @@ class Numbering {
   const int capacity_, slots_;
   uint64_t* const table_;
   int* const vertex_in_slot_;
-  unsigned* const entry_of_vertex_;
+  uint64_t* const name_of_vertex_;
   int *const neighbours_, *const counts_;
 };
 
-// How many segments a tile has, from its last chunk.
+// How many segments a tile has. If it is sorted, its last chunk tells.
 JAXOPS_HD int count_segments(const Lattice& lattice, int64_t item, int tile) {
+  if (!lattice.is_sorted) return lattice.starts.own_item<const uint16_t>(item)[tile];
   const int64_t end = int64_t{tile + 1} * lattice.entries;
   int count = lattice.starts.own_item<const uint16_t>(item)[end / kChunk - 1];
   for (int i = 1; i <= kChunk; ++i)

@@ -1,8 +1,10 @@
 // A built lattice, the checked arguments of its ops, and what each back end provides for them.
 //
 // A tile's entries are sorted by vertex, and those of one vertex form a *segment*. That makes the
-// splat a sum over segments, and a point's vertices are found by undoing the sort. Nothing that is
-// read from a lattice is trusted as an index: it may have been made by hand.
+// splat a sum over segments, and a point's vertices are found by undoing the sort. A lattice that
+// is not sorted instead has each entry's segment in `order`, and each tile's number of them in
+// `starts`. Nothing that is read from a lattice is trusted as an index: it may have been made by
+// hand.
 #pragma once
 
 #include "common/call.h"
@@ -18,6 +20,7 @@ enum Count { kVertices, kLeftOut, kCounts };
 
 struct Lattice {
   Cloud cloud;
+  bool is_sorted;
   int capacity, entries;  // entries of a tile
   Batched order;          // uint16 (tiles, entries): the sorted entries
   Batched starts;         // uint16 (tiles, entries / kChunk): the segment of each chunk's first
@@ -40,7 +43,7 @@ struct Building {
   int slots;  // of an item's hash table: more than its capacity
   uint64_t* table;
   int* vertex_in_slot;
-  unsigned* entry_of_vertex;
+  uint64_t* name_of_vertex;
 };
 
 // Values are planar, (channels, points). A table holds them at the vertices in packs of `width`
@@ -56,8 +59,8 @@ struct Filtering {
   Batched d_colour, d_scales;
 
   template <typename Row>
-  JAXOPS_HD Row* pack(const Batched& table, int64_t item, int index) const {
-    return table.item<Row>(item) + int64_t{index} * lattice.capacity;
+  JAXOPS_HD Row* own_pack(const Batched& table, int64_t item, int index) const {
+    return table.own_item<Row>(item) + int64_t{index} * lattice.capacity;
   }
 };
 

@@ -8,6 +8,7 @@
 // each sum of products here is a written `fma`, which leaves the compiler no choice of rounding.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/dtype.h"
@@ -38,10 +39,22 @@ struct Stretches {
   }
 };
 
+JAXOPS_HD uint64_t stirred(uint64_t bits) {
+  bits *= 0x9e3779b97f4a7c15;
+  return bits ^ bits >> 32;
+}
+
 // A vertex, with its last number subtracted from the others.
 template <typename D>
 struct Key {
+  // A key whose numbers all fit into this many bits can be packed into 63.
+  static constexpr int kBits = D::kIsKnown ? std::min(63 / D::kMost, 30) : 1,
+                       kBias = 1 << (kBits - 1);
   int at[D::kMost];
+
+  static JAXOPS_HD bool packs(int number) {
+    return D::kIsKnown && in_range(unsigned(number) + kBias, 2 * kBias);
+  }
 
   JAXOPS_HD bool equals(const Key& other, D dims) const {
     bool same = true;
@@ -57,14 +70,10 @@ struct Key {
   }
 
   JAXOPS_HD uint64_t hash(D dims) const {
-    constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
     uint64_t state = 0;
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims.count(); ++j) {
-      state = (state + static_cast<uint32_t>(at[j])) * kOdd;
-      state ^= state >> 32;
-    }
-    return state * kOdd;
+    for (int j = 0; j < dims.count(); ++j) state = stirred(state + static_cast<uint32_t>(at[j]));
+    return stirred(state);
   }
 };
 
@@ -123,11 +132,32 @@ class Simplex {
 
   // Only for features within kMaxFeature.
   JAXOPS_HD Key<D> key(int corner) const {
-    const auto number = [&](int j) { return static_cast<int>(whole_[j]) + is_raised(j, corner); };
+    const auto number = [&](int j) {
+      return static_cast<int>(whole_[j]) + (corner == dims_.count() || is_raised(j, corner));
+    };
     Key<D> key;
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims_.count(); ++j) key.at[j] = number(j) - number(dims_.count());
     return key;
+  }
+
+  // The least number j of the corners' keys. The greatest is one more.
+  JAXOPS_HD int least(int j) const {
+    return key(dims_.count()).at[j] - (rank_[j] > rank_[dims_.count()]);
+  }
+
+  // The sum of a corner's key times `unit`, in that unsigned type. Corners share most of the work.
+  template <typename Unit>
+  JAXOPS_HD auto project(int corner, const Unit& unit) const {
+    const Key<D> last = key(dims_.count());
+    decltype(unit(0)) sum = 0, all = 0;
+    JAXOPS_UNROLLED_IF_KNOWN
+    for (int j = 0; j < dims_.count(); ++j) sum += last.at[j] * unit(j), all += unit(j);
+    JAXOPS_UNROLLED_IF_KNOWN
+    for (int j = 0; j < dims_.corners() && corner < dims_.count(); ++j) {
+      if (is_raised(j, corner)) sum += j < dims_.count() ? unit(j) : -all;
+    }
+    return sum;
   }
 
   // From the weights' gradient to the features'.

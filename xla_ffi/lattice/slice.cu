@@ -89,17 +89,8 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& kWidth == 4 ? 4 : 
   }
 
   if (!p.d_scales) return;
-  __shared__ Real of_warp[kTileThreads / kWarpSize][D::kMost];
-#pragma unroll
-  for (int j = 0; j < dims; ++j) {
-    const Real sum = team_sum(d_scales.at[j], kWarpSize);
-    if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize][j] = sum;
-  }
-  __syncthreads();
-  if (threadIdx.x >= dims) return;
-  Real sum = 0;
-  for (const auto& warp : of_warp) sum += warp[threadIdx.x];
-  atomicAdd(p.d_scales.own_item<Real>(item) + threadIdx.x, sum);
+  const Real sum = block_sums<kTileThreads>(d_scales, dims);
+  if (threadIdx.x < dims) atomicAdd(p.d_scales.own_item<Real>(item) + threadIdx.x, sum);
 }
 
 }  // namespace

@@ -242,6 +242,7 @@ template <typename Body>
 void dispatch_row(const Filtering& p, Body&& body) {
   if (p.lattice.cloud.scales.dtype == DType::kFloat64) return body(Channels<double, 2>{});
   if (p.width == 4) return body(Channels<float, 4>{});
+  if (p.width == 1) return body(Channels<float, 1>{});
   body(Channels<float, 2>{});
 }
 

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTileThreads)
   __syncthreads();
   if (work.size <= 0) return;
 
-  Row* const table = opaque(p.pack<Row>(tables, item, work.group));
+  Row* const table = opaque(p.own_pack<Row>(tables, item, work.group));
   const unsigned lane = threadIdx.x % kWarpSize,
                  warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   JAXOPS_ROLLED

@@ -1,0 +1,70 @@
+"""The CRF of two classes, as one native call on the second class's lead over the first."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.lattice import calls, filtering
+from jaxops.lattice.records import CRFParams, Lattices
+from jaxops.lattice.shapes import Scene
+
+_MAX_COLOURS = 3
+_MAX_ITERATIONS = 16  # since the tables of all are kept
+
+
+def plan(name: str, logits: jax.Array, scene: Scene, iterations: int) -> calls.Binary | None:
+    """The native op, if there is one for this call."""
+    _, *shape, colours = scene.image.shape
+    if (
+        (logits.shape[-1], scene.image.dtype) != (2, np.float32)
+        or not (len(shape) > 1 and all(shape) and 1 <= colours <= _MAX_COLOURS)
+        or not 1 <= iterations <= _MAX_ITERATIONS
+    ):
+        return None
+    bilateral, gaussian = (x._replace(is_sorted=False) for x in (scene.bilateral, scene.gaussian))
+    op = calls.Binary(name, bilateral, False, gaussian, iterations)
+    return op if op.is_tiled_alike() else None
+
+
+def _messages(params: CRFParams) -> jax.Array:
+    """`(3, 2)`: what is added to the logits, as a constant and for each filter of class 1."""
+    matrix = jnp.eye(2, dtype=np.float32) if params.compatibility is None else params.compatibility
+    by_class = jnp.stack(params[:2])[:, :, None] * matrix
+    return jnp.concatenate([by_class[:, 0].sum(0)[None], by_class[:, 1] - by_class[:, 0]])
+
+
+def _lead(logits: jax.Array) -> jax.Array:
+    """NaN wherever a softmax would be."""
+    first, second = jnp.unstack(logits, axis=-1)
+    return second - first + jnp.where((first == np.inf) | (second == np.inf), np.float32("nan"), 0)
+
+
+def infer(
+    op: calls.Binary,
+    logits: jax.Array,
+    scene: Scene,
+    lattices: Lattices,
+    bad: jax.Array,
+    return_logits: bool,
+) -> jax.Array:
+    """`bad` is `(B, 1, N)`."""
+    given = jax.lax.collapse(logits.astype(np.float32), 1, -1)
+    mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)
+    # A masked NaN must not reach the parameters' gradients.
+    unary = _lead(given) if mask is None else jnp.where(mask, _lead(given), 0)
+    messages = _messages(scene.params)
+    coefficients = messages[:, 1] - messages[:, 0]
+    operands = [array for lattice in lattices for array in filtering.operands(lattice)]
+    filters = calls.binary_filters(op, *operands, unary, coefficients[None])[0]
+    bilateral, gaussian = jnp.unstack(filters, axis=1)
+
+    if return_logits:
+        message = (
+            messages[0] + bilateral[..., None] * messages[1] + gaussian[..., None] * messages[2]
+        )
+        result = given + (message if mask is None else jnp.where(mask[..., None], message, 0))
+    else:
+        lead = unary + coefficients[0] + bilateral * coefficients[1] + gaussian * coefficients[2]
+        lead = lead if mask is None else jnp.where(mask, lead, _lead(given))
+        result = jax.nn.sigmoid(lead[..., None] * np.float32([-1, 1]))
+    return filtering.spoil(result, bad[:, 0, :, None]).reshape(logits.shape).astype(logits.dtype)

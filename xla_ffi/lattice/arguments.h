@@ -1,0 +1,40 @@
+// Reads a lattice from the buffers of a call, and checks it.
+#pragma once
+
+#include "lattice/problem.h"
+
+namespace jaxops::lattice {
+
+inline DType real_dtype(const Buffer& buffer) {
+  require(buffer.dtype() == accumulator(buffer.dtype()), "expected float32 or float64, got ",
+          buffer.dtype());
+  return buffer.dtype();
+}
+
+inline int bounded(const char* name, int64_t size, int64_t most) {
+  require(1 <= size && size <= most, name, " must lie in [1, ", most, "], got ", size);
+  return size;
+}
+
+inline Batched aligned(const Batched& buffer) {
+  require(buffer.aligned(16), "a lattice's buffers must be aligned to 16 bytes");
+  return buffer;
+}
+
+constexpr const char* kExtents[] = {"extent_z", "extent_y", "extent_x"};
+
+// A lattice takes this many operands: colours?, scales, and then its five arrays.
+constexpr int kLatticeSlots = 7;
+
+// All but the arrays, from the two operands that begin at `slot`.
+Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_sorted);
+
+// Its arrays are the five results from 0 on, if it is being built.
+void read_results(const Call& call, Lattice& lattice);
+
+Lattice read_lattice(const Call& call, int slot, const char* capacity, bool is_sorted);
+
+// Scratch memory for each item.
+Batched scratch_items(Call& call, const Shape& bytes);
+
+}  // namespace jaxops::lattice

@@ -1,0 +1,52 @@
+// The CRF of two classes with "row" normalisation, whose probabilities never reach memory.
+//
+// A voxel is one number: the second class's lead d over the first, whose probability is q = σ(d).
+// From d = u, an iteration sets d = u + c_0 + c_1 F_0(q) + c_2 F_1(q), where F are the two filters.
+// A *sweep* goes over the voxels once: it slices one iteration's tables and splats the next's.
+#pragma once
+
+#include "lattice/problem.h"
+
+namespace jaxops::lattice {
+
+constexpr int kLattices = 2, kCoefficients = 3;  // bilateral, then Gaussian
+
+// Planes are (kLattices, points), and tables have a row of `capacity` floats for each field.
+struct Sweep {
+  Lattice lattices[kLattices];  // not sorted, and tiled alike
+  int iterations;
+  int step;                     // this sweep slices iteration `step - 1`, if there is one
+  Batched unary, coefficients;  // u and c
+  Batched tables[kLattices];    // each iteration's blurred q, the last first; then the blurred 1
+  Batched filters;              // planes: the last iteration's F, or backward their cotangent
+  int fields;                   // how many this sweep splats: none, or a value and perhaps a mass
+  Batched targets[kLattices];   // zeroed tables for them
+
+  // Backward, the steps go down.
+  bool is_backward, with_features;
+  Batched d_tables[kLattices];  // the fields of the sweep before, blurred in reverse
+  Batched carried;              // planes: the masses' cotangents so far
+  Batched d_unary, d_colour;    // the second may be absent
+  int parts;
+  Batched sums;  // (parts, terms), zeroed: the gradients of c and of each lattice's scales
+
+  float* segment_sums[kLattices];  // scratch on the CPU: two for each entry of each item
+};
+
+// Calls body(axes, colours), as integral constants.
+template <typename Body>
+void dispatch_scene(const Sweep& p, Body&& body) {
+  const auto with_axes = [&](auto axes) {
+    const int colours = p.lattices[0].cloud.colours;
+    if (colours == 1) return body(axes, std::integral_constant<int, 1>{});
+    if (colours == 2) return body(axes, std::integral_constant<int, 2>{});
+    body(axes, std::integral_constant<int, 3>{});
+  };
+  if (p.lattices[1].cloud.dims == 2) return with_axes(std::integral_constant<int, 2>{});
+  with_axes(std::integral_constant<int, 3>{});
+}
+
+// Not called without items.
+void sweep(const Device& device, const Sweep& p);
+
+}  // namespace jaxops::lattice

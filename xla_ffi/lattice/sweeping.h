@@ -1,0 +1,363 @@
+// What a sweep does for one voxel, on either back end.
+//
+// Each back end brings a *stage* for each lattice. It holds a tile's rows by segment, and has:
+//   segments(place, segments)         finds those of a voxel's corners;
+//   read(segments, rows)              gets their rows;
+//   add(segments, weights, fields)    splats a voxel.
+#pragma once
+
+#include "common/quick_math.h"
+#include "common/terms.h"
+#include "lattice/binary.h"
+#include "lattice/slicing.h"
+
+namespace jaxops::lattice {
+
+constexpr int kSweepPoints = kTilePoints<Dims<1>>;
+
+// What a sweep reads of a vertex. The mass of an absent one is its Absence.
+enum Reading { kValue, kMass, kBack, kBackMass };
+template <bool kBackward>
+using SweptRow = Channels<float, kBackward ? 4 : 2>;
+
+using Fields = Channels<float, 2>;  // kValue and kMass, or their cotangents
+
+// One lattice of one item.
+struct ItemLattice {
+  const uint16_t *order, *counts;
+  const int* vertices;
+  const float *masses, *backs;
+  float* targets;
+  int size, capacity, entries;
+
+  ItemLattice() = default;
+  JAXOPS_HD ItemLattice(const Sweep& p, int l, int64_t item)
+      : order(p.lattices[l].order.item<const uint16_t>(item)),
+        counts(p.lattices[l].starts.item<const uint16_t>(item)),
+        vertices(p.lattices[l].vertices.item<const int>(item)),
+        masses(p.tables[l].item<const float>(item) +
+               int64_t{p.iterations} * p.lattices[l].capacity),
+        backs(p.d_tables[l].own_item<const float>(item)),
+        targets(p.targets[l].own_item<float>(item)),
+        size(p.lattices[l].size(item)),
+        capacity(p.lattices[l].capacity),
+        entries(p.lattices[l].entries) {}
+
+  JAXOPS_HD int segments(int tile) const {
+    return std::min(std::max<int>(read_only(counts + tile), 1), entries);
+  }
+
+  // A vertex that exists, or an Absence.
+  JAXOPS_HD int vertex(int tile, unsigned segment) const {
+    const int code = read_only(vertices + (unsigned(tile * entries) + segment));
+    return size < 0 ? kNotFinite : code < size ? code : kMasked;
+  }
+
+  // As the sweep of this step needs it.
+  template <bool kBackward>
+  JAXOPS_HD SweptRow<kBackward> row(const Sweep& p, int step, int vertex) const {
+    SweptRow<kBackward> row = {};
+    row.at[kMass] = vertex < 0 ? vertex : 1;
+    if (vertex < 0) return row;
+    if (step > 0) {
+      row.at[kValue] = read_only(masses + vertex - int64_t{step} * capacity);
+      row.at[kMass] = read_only(masses + vertex);
+    }
+    if constexpr (kBackward) {
+      if (step < p.iterations) row.at[kBack] = read_only(backs + vertex);
+      if (step == 0 && p.with_features) row.at[kBackMass] = read_only(backs + capacity + vertex);
+    }
+    return row;
+  }
+
+  JAXOPS_HD float* target(int field, int vertex) const {
+    return targets + int64_t{field} * capacity + vertex;
+  }
+};
+
+struct ItemScene {
+  ItemLattice lattices[kLattices];
+  const float *colours, *unary;
+  float *filters, *carried, *d_unary, *d_colours;
+  float scales[kLattices][kMaxKnownDims], coefficients[kCoefficients];
+
+  ItemScene() = default;
+  JAXOPS_HD ItemScene(const Sweep& p, int64_t item)
+      : lattices{{p, 0, item}, {p, 1, item}},
+        colours(p.lattices[0].cloud.colour.item<const float>(item)),
+        unary(p.unary.item<const float>(item)),
+        filters(p.filters.item<float>(item)),
+        carried(p.carried.own_item<float>(item)),
+        d_unary(p.d_unary.own_item<float>(item)),
+        d_colours(p.d_colour.own_item<float>(item)) {
+    JAXOPS_UNROLLED
+    for (int l = 0; l < kLattices; ++l) {
+      const Cloud& cloud = p.lattices[l].cloud;
+      const float* const given = cloud.scales.item<const float>(item);
+      JAXOPS_UNROLLED
+      for (int j = 0; j < kMaxKnownDims; ++j) scales[l][j] = j < cloud.dims ? given[j] : 0;
+    }
+    const float* const given = p.coefficients.item<const float>(item);
+    JAXOPS_UNROLLED
+    for (int i = 0; i < kCoefficients; ++i) coefficients[i] = given[i];
+  }
+};
+
+struct Logistic {
+  float value, slope;
+
+  JAXOPS_HD explicit Logistic(float x) {
+    const float odds = decay(-std::abs(x)), likelier = reciprocal(1 + odds);
+    value = x >= 0 ? likelier : odds * likelier;
+    slope = odds * likelier * likelier;
+  }
+};
+
+// A voxel's simplex in one lattice, and what it reads there.
+template <int kDims, bool kBackward>
+struct Footing {
+  Simplex<float, Dims<kDims>> simplex;
+  float weights[kDims + 1];
+  unsigned segments[kDims + 1];
+  SweptRow<kBackward> rows[kDims + 1], sum;
+  float filter;
+
+  template <typename Stage>
+  JAXOPS_HD void place(const Stage& stage, unsigned place, const float* unscaled,
+                       const float* scales, const Stretches<float>& stretches) {
+    stage.segments(place, segments);
+    float features[kDims];
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kDims; ++j) features[j] = unscaled[j] * scales[j];
+    simplex = {features, stretches, {}};
+    simplex.weigh(weights);
+  }
+
+  JAXOPS_HD bool is_absent() const { return rows[0].at[kMass] < 0; }
+  JAXOPS_HD bool is(Absence absence) const { return rows[0].at[kMass] == float(absence); }
+
+  template <typename Stage>
+  JAXOPS_HD void slice(const Stage& stage) {
+    stage.read(segments, rows);
+    sum = {};
+    JAXOPS_UNROLLED
+    for (int k = 0; k <= kDims; ++k) sum.add(weights[k], rows[k]);
+    filter = filter_of(sum.at[kValue]);
+  }
+
+  // The filter that an earlier step sliced, for a voxel whose probability was `own`.
+  JAXOPS_HD float earlier_filter(const Sweep& p, const ItemLattice& lattice, int tile, int step,
+                                 float own) const {
+    float value = 0;
+    JAXOPS_UNROLLED
+    for (int k = 0; k <= kDims; ++k)
+      value +=
+          weights[k] * lattice.row<false>(p, step, lattice.vertex(tile, segments[k])).at[kValue];
+    return is(kTooFar) ? own : filter_of(value);
+  }
+
+ private:
+  // That of an absent voxel is finite, as in `Slicer`.
+  JAXOPS_HD float filter_of(float value) const {
+    return is_absent() ? 0.5f : value * reciprocal(sum.at[kMass]);
+  }
+};
+
+template <int kAxes, int kColours, bool kBackward>
+class Sweeper {
+ public:
+  static constexpr int kDims = kAxes + kColours, kTerms = kCoefficients + kDims + kAxes;
+  using Sums = Terms<float, kTerms>;
+  using Splats = Terms<Fields, kLattices>;
+
+  JAXOPS_HD Sweeper(const Sweep& p, const Stretches<float>& stretches, const ItemScene& scene,
+                    int tile)
+      : p_(p),
+        stretches_(stretches),
+        scene_(scene),
+        number_(tile),
+        tile_(p.lattices[0].cloud, tile),
+        colours_(scene.colours),
+        unary_(scene.unary) {
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kDims; ++j)
+      scales_[0][j] = scene.scales[0][j], scales_[1][j] = scene.scales[1][j];
+    JAXOPS_UNROLLED
+    for (int i = 0; i < kCoefficients; ++i) coefficients_[i] = scene.coefficients[i];
+  }
+
+#ifdef __CUDACC__
+  // Starts bringing what a voxel and its neighbours in the row read to L2.
+  __device__ void expect(unsigned place) const {
+    const Point point = tile_.point(place);
+    prefetch(unary_ + point.index);
+    prefetch(colours_ + point.index * kColours);
+    if (!kBackward) return;
+    float* const planes = p_.step == p_.iterations ? scene_.filters : scene_.carried;
+    for (int l = 0; l < kLattices; ++l) prefetch(plane(planes, l, point));
+    if (p_.step + 1 < p_.iterations) prefetch(plane(scene_.d_unary, 0, point));
+  }
+#endif
+
+  template <typename Stages>
+  JAXOPS_HD void forward(const Stages& stages, unsigned place) const {
+    Voxel v = voxel(stages, place);
+    if (p_.step > 0) slice(stages, v);
+    if (p_.step < p_.iterations) {
+      const Fields fields{Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value,
+                          1};
+      splat(stages, v, {fields, fields});
+    } else if (v.point.is_real) {
+      *plane(scene_.filters, 0, v.point) = v.bilateral.filter;
+      *plane(scene_.filters, 1, v.point) = v.gaussian.filter;
+    }
+  }
+
+  // Adds to the voxel's gradients and to `sums`, and returns what it must splat.
+  template <typename Stages>
+  JAXOPS_HD Splats backward(const Stages& stages, unsigned place, Sums& sums) const {
+    Voxel v = voxel(stages, place);
+    if (!v.point.is_real) return {};
+    const bool is_first = p_.step == p_.iterations;
+    float carried[kLattices] = {}, d_filters[kLattices] = {}, d_unary = 0;
+    JAXOPS_UNROLLED
+    for (int l = 0; l < kLattices; ++l) {
+      if (is_first) d_filters[l] = *plane(scene_.filters, l, v.point);
+      if (!is_first && p_.with_features && p_.step > 0)
+        carried[l] = *plane(scene_.carried, l, v.point);
+    }
+    if (p_.step + 1 < p_.iterations) d_unary = *plane(scene_.d_unary, 0, v.point);
+    slice(stages, v);
+
+    float q = 0;
+    if (!is_first) {
+      const Logistic logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
+      const float d_lead =
+          logistic.slope * (d_probability(v.bilateral, 0, v) + d_probability(v.gaussian, 1, v));
+      q = logistic.value;
+      *plane(scene_.d_unary, 0, v.point) = d_unary + d_lead;
+      if (p_.step > 0) {
+        sums.at[0] += d_lead, sums.at[1] += d_lead * v.bilateral.filter,
+            sums.at[2] += d_lead * v.gaussian.filter;
+        d_filters[0] = coefficients_[1] * d_lead, d_filters[1] = coefficients_[2] * d_lead;
+      }
+    }
+    return {
+        push_back(v.bilateral, 0, v, q, d_filters[0], carried[0], sums.at + kCoefficients),
+        push_back(v.gaussian, 1, v, q, d_filters[1], carried[1], sums.at + kCoefficients + kDims)};
+  }
+
+  template <typename Stages>
+  JAXOPS_HD void splat(const Stages& stages, unsigned place, const Splats& splats) const {
+    splat(stages, voxel(stages, place), splats);
+  }
+
+ private:
+  struct Voxel {
+    Point point;
+    float unary, unscaled[kDims];
+    Footing<kDims, kBackward> bilateral;
+    Footing<kAxes, kBackward> gaussian;
+  };
+
+  template <typename Stages>
+  JAXOPS_HD Voxel voxel(const Stages& stages, unsigned place) const {
+    Voxel v;
+    v.point = tile_.point(place);
+    v.unary = read_only(unary_ + v.point.index);
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kDims; ++j) {
+      v.unscaled[j] = j < kAxes ? tile_.along(3 - kAxes + j, place)
+                                : read_only(colours_ + v.point.index * kColours + (j - kAxes));
+    }
+    v.bilateral.place(stages.bilateral, place, v.unscaled, scales_[0], stretches_);
+    v.gaussian.place(stages.gaussian, place, v.unscaled, scales_[1], stretches_);
+    v.bilateral.filter = v.gaussian.filter = 0;
+    return v;
+  }
+
+  JAXOPS_HD float* plane(float* planes, int l, const Point& point) const {
+#ifdef __CUDA_ARCH__
+    __builtin_assume(__isGlobal(planes));
+#endif
+    return planes + (unsigned(l * p_.lattices[0].cloud.tiling.points) + point.index);
+  }
+
+  JAXOPS_HD float lead(const Voxel& v, int step, float bilateral, float gaussian) const {
+    return step == 0 ? v.unary
+                     : v.unary + coefficients_[0] + coefficients_[1] * bilateral +
+                           coefficients_[2] * gaussian;
+  }
+
+  template <typename Stages>
+  JAXOPS_HD void slice(const Stages& stages, Voxel& v) const {
+    v.bilateral.slice(stages.bilateral);
+    v.gaussian.slice(stages.gaussian);
+    if (__builtin_expect(!v.bilateral.is(kTooFar) && !v.gaussian.is(kTooFar), true)) return;
+    // Its own only neighbour: no table has its last probability, so it goes through all again.
+    float q = Logistic(v.unary).value;
+    JAXOPS_ROLLED
+    for (int step = 1; step < p_.step; ++step) {
+      q = Logistic(lead(v, step,
+                        v.bilateral.earlier_filter(p_, scene_.lattices[0], number_, step, q),
+                        v.gaussian.earlier_filter(p_, scene_.lattices[1], number_, step, q)))
+              .value;
+    }
+    if (v.bilateral.is(kTooFar)) v.bilateral.filter = q;
+    if (v.gaussian.is(kTooFar)) v.gaussian.filter = q;
+  }
+
+  template <typename Stages>
+  JAXOPS_HD void splat(const Stages& stages, const Voxel& v, const Splats& splats) const {
+    stages.bilateral.add(v.bilateral.segments, v.bilateral.weights, splats.at[0]);
+    stages.gaussian.add(v.gaussian.segments, v.gaussian.weights, splats.at[1]);
+  }
+
+  // A voxel that is too far has no mass, and carries its filter's cotangent instead.
+  template <int kCount>
+  JAXOPS_HD float d_probability(const Footing<kCount, true>& footing, int l, const Voxel& v) const {
+    if (footing.is(kTooFar)) return *plane(scene_.carried, l, v.point);
+    return footing.is_absent() ? 0 : footing.sum.at[kBack];
+  }
+
+  template <int kCount>
+  JAXOPS_HD Fields push_back(Footing<kCount, true>& footing, int l, const Voxel& v, float q,
+                             float d_filter, float d_mass, float* d_scales) const {
+    const bool is_absent = footing.is_absent();
+    const float d_value = is_absent ? 0 : d_filter * reciprocal(footing.sum.at[kMass]);
+    d_mass = is_absent ? 0 : d_mass - d_value * footing.filter;
+    if (footing.is(kTooFar) || (p_.with_features && p_.step > 1))
+      *plane(scene_.carried, l, v.point) = is_absent ? d_filter : d_mass;
+    if (!p_.with_features) return {d_value, 0};
+
+    float d_weights[kCount + 1], d_features[kCount];
+    JAXOPS_UNROLLED
+    for (int k = 0; k <= kCount; ++k) {
+      const float* const row = footing.rows[k].at;
+      d_weights[k] =
+          row[kBackMass] + q * row[kBack] + d_value * (row[kValue] - footing.filter * row[kMass]);
+    }
+    footing.simplex.rank();
+    footing.simplex.push_back(d_weights, stretches_, d_features);
+    const float if_absent = footing.is(kNotFinite) && d_filter != 0 ? kNaN<float> : 0;
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kCount; ++j) {
+      const float d_feature = is_absent ? if_absent : d_features[j];
+      d_scales[j] += j < kAxes ? d_feature * v.unscaled[j] : chained(d_feature, v.unscaled[j]);
+      if (j < kAxes || !p_.d_colour) continue;
+      float& d_colour = scene_.d_colours[v.point.index * kColours + (j - kAxes)];
+      d_colour = (p_.step < p_.iterations ? d_colour : 0) + chained(d_feature, scales_[0][j]);
+    }
+    return {d_value, d_mass};
+  }
+
+  const Sweep& p_;
+  const Stretches<float>& stretches_;
+  const ItemScene& scene_;
+  const int number_;
+  const Tile<Dims<kDims>> tile_;
+  const float *const colours_, *const unary_;
+  float scales_[kLattices][kDims], coefficients_[kCoefficients];
+};
+
+}  // namespace jaxops::lattice
