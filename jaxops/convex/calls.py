@@ -155,11 +155,19 @@ class _OverlapBackward(Overlap):
         return if_wanted([shapes.widened() for shapes in operands[:2]], self.wanted[:2])
 
 
-def _overlap_backward(op: Overlap, wanted: tuple[bool, ...], dy: jax.Array, *pair: Any) -> Arrays:
-    return [*_OverlapBackward(**vars(op), wanted=wanted).apply(*pair, dy), None, None]
+def _overlap_forward(op: Overlap, *pair: Any) -> tuple[jax.Array, jax.Array | None]:
+    """The result, and that again if it tells the backward pass what the intersections are."""
+    (y,) = op.apply(*pair)
+    tells = op.pairwise and op.measure in ("iou", "iof") and y.dtype == accumulator(y.dtype)
+    return y, y if tells else None
 
 
-overlap = differentiable(lambda op, *pair: op.apply(*pair)[0], _overlap_backward)
+def _overlap_backward(op: Overlap, wanted: tuple[bool, ...], dy: jax.Array, *saved: Any) -> Arrays:
+    *pair, y = saved
+    return [*_OverlapBackward(**vars(op), wanted=wanted).apply(*pair, dy, y), None, None]
+
+
+overlap = differentiable(_overlap_forward, _overlap_backward, saves=True)
 
 
 @dataclasses.dataclass(frozen=True)

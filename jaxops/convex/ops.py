@@ -228,7 +228,7 @@ def _overlap(
     op: str, kind: Kind, pair: Pair, leading: Shape, aligned: bool, measure: str, masked: float
 ) -> jax.Array:
     native = calls.Overlap(op, kind is BOXES, not aligned, measure, real_attribute(masked))
-    result = calls.overlap(native, *_batched(pair, kind, leading, aligned))
+    result, _ = calls.overlap(native, *_batched(pair, kind, leading, aligned))
     return result if leading else result[0]
 
 

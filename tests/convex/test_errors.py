@@ -99,7 +99,10 @@ TARGETS = {
     "corners_bwd": ({0: f(2, 5), 1: ONE}, {0: f(2, 5)}),
     "contains": ({0: f(2, 3, 1, 2), 1: MANY, 2: f(2, 3) > 0}, {0: f(2, 3, 3) > 0}),
     "overlap_fwd": ({0: MANY, 1: MANY, 3: f(2, 3) > 0}, {0: f(2, 3, 3), "scratch": SCRATCH}),
-    "overlap_bwd": ({0: MANY, 1: MANY, 4: f(2, 3, 3)}, {1: MANY, "scratch": SCRATCH}),
+    "overlap_bwd": (
+        {0: MANY, 1: MANY, 4: f(2, 3, 3), 5: f(2, 3, 3)},
+        {1: MANY, "scratch": SCRATCH},
+    ),
     "nms": ({0: MANY, 1: i(2, 3)}, {0: i(2, 4), 1: i(2), 2: f(2) > 0, "scratch": SCRATCH}),
 }
 ATTRIBUTES = {"form": 0, "boxes": 0, "pairwise": 1, "measure": 0, "masked_value": 0, "threshold": 0}

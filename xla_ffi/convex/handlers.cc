@@ -144,16 +144,18 @@ void overlap_fwd(const Device& device, Call& call) {
   aligned_overlaps(device, p, out);
 }
 
-// Operand 4: the cotangent. -> (d_first?, d_second?)
+// Operands 4 and 5: the cotangent, and perhaps a pairwise IoU or IoF. -> (d_first?, d_second?)
 void overlap_bwd(const Device& device, Call& call) {
-  call.expect_slots(5, 2);
+  call.expect_slots(6, 2);
   const Layout layout = read_layout(call);
   const Pairs p = read_pairs(call, layout);
   const Batched d_out = call.operand(4, "cotangent").view(dtype_of(call), pair_shape(p, layout));
   const Batched d_a = gradient_view(call, 0, p.a, layout),
                 d_b = gradient_view(call, 1, p.b, layout);
+  const Batched out =
+      call.operand(5, "overlaps").optional_view(accumulator(dtype_of(call)), pair_shape(p, layout));
   if (!d_a && !d_b) return;
-  if (layout.several) return pairwise_overlaps_backward(device, p, d_out, d_a, d_b, call);
+  if (layout.several) return pairwise_overlaps_backward(device, p, out, d_out, d_a, d_b, call);
   aligned_overlaps_backward(device, p, d_out, d_a, d_b);
 }
 

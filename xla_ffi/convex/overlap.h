@@ -130,18 +130,20 @@ class Overlap {
     return Overlap(measure, a, b, room).value();
   }
 
+  // `ratio` is the pair's I/U or I/A, if that is known.
   JAXOPS_HD static void add_gradient(Measure measure, const Outline<Real>& a,
                                      const Outline<Real>& b, bool second, Real cotangent,
-                                     CornerGradient<Real, capacity>& sum) {
+                                     CornerGradient<Real, capacity>& sum, Real ratio = kNaN<Real>) {
     Room room;
-    Overlap(measure, a, b, room).add_gradient(second, cotangent, sum);
+    Overlap(measure, a, b, room, ratio).add_gradient(second, cotangent, sum);
   }
 
  private:
   // Lent to the object, since a member array would move all of it out of registers.
   using Room = uint8_t[2 * capacity];
 
-  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b, Room& room)
+  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b, Room& room,
+                    Real ratio = kNaN<Real>)
       : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(room) {
     if (!finite_) return;
     equal_ = a.count > 2 && a.count == b.count && a.origin == b.origin;
@@ -156,7 +158,9 @@ class Overlap {
     b_ = {b.corners, b.count, a_is_smaller ? apart : Point<Real>{}, scale};
     const Real area_a = a_.area(), area_b = b_.area();
     Real shared = -1;
-    if (a.count > 2 && b.count > 2) {
+    if (ratio > 0) {
+      shared = ratio * (measure == Measure::kIof ? area_a : (area_a + area_b) / (1 + ratio));
+    } else if (a.count > 2 && b.count > 2) {
       const Placed<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
       shared = intersection_area<capacity>(smaller, larger);
     }

@@ -8,7 +8,7 @@ namespace jaxops::convex {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxPieces = 32;         // of kThreads adjacent results, in a block
+constexpr int kPiecesAtOnce = 8;       // of kThreads adjacent results
 constexpr int64_t kMaxSlab = 1 << 30;  // results in a launch
 constexpr int kMaxWarps = 16;          // in a block of the backward pass
 constexpr int kSiftedAtOnce = 4;       // by each thread
@@ -41,40 +41,47 @@ struct Slab {
 };
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 5 : 1)
     overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Slab slab) {
-  __shared__ uint16_t queue[kMaxPieces * kThreads];
-  __shared__ int queued;
+  constexpr int kRoundPairs = kPiecesAtOnce * kThreads;
+  __shared__ int queue[2 * kRoundPairs], queued;
   if (threadIdx.x == 0) queued = 0;
   __syncthreads();
 
-  const auto result = [](unsigned piece, unsigned thread) {
-    return (piece * gridDim.x + blockIdx.x) * kThreads + thread;
-  };
-  const auto* const row_bounds = tables.a.bounds + slab.first_row;
-  const auto* const col_bounds = tables.b.bounds + slab.first_col;
-  const int pieces = (slab.size + gridDim.x * kThreads - 1) / (gridDim.x * kThreads);
-  uint32_t wanted = 0;
+  const auto* const row_bounds = opaque(tables.a.bounds + slab.first_row);
+  const auto* const col_bounds = opaque(tables.b.bounds + slab.first_col);
+  const int stride = gridDim.x * kThreads;
+  JAXOPS_ROLLED
+  for (int first = blockIdx.x * kThreads; first < slab.size;) {
+    const int own = first + threadIdx.x;
+    uint32_t wanted = 0;
 #pragma unroll 4
-  for (int piece = 0; piece < pieces; ++piece) {
-    const int i = result(piece, threadIdx.x);
-    int row, col;
-    slab.locate(min(i, slab.size - 1), row, col);
-    const auto one = load_bounds(row_bounds + row), other = load_bounds(col_bounds + col);
-    if (i >= slab.size) continue;
-    wanted |= uint32_t{tables.needs_work(one, other)} << piece;
-    // Even for a pair that needs work, so that whole sectors are written.
-    slab.out.store(i, tables.plain_value(one, other));
-  }
-  for (int place = wanted ? atomicAdd(&queued, __popc(wanted)) : 0; wanted; wanted &= wanted - 1) {
-    queue[place++] = (__ffs(wanted) - 1) * kThreads + threadIdx.x;
-  }
-  __syncthreads();
-  for (int next = threadIdx.x; next < queued; next += kThreads) {
-    const int i = result(queue[next] / kThreads, queue[next] % kThreads);
-    int row, col;
-    slab.locate(i, row, col);
-    slab.out.store(i, tables.overlap(slab.first_row + row, slab.first_col + col));
+    for (int piece = 0; piece < kPiecesAtOnce; ++piece) {
+      const int i = own + piece * stride;
+      int row, col;
+      slab.locate(min(i, slab.size - 1), row, col);
+      const auto one = load_bounds(row_bounds + row), other = load_bounds(col_bounds + col);
+      if (i >= slab.size) continue;
+      wanted |= uint32_t{tables.needs_work(one, other)} << piece;
+      // Even for a pair that needs work, so that whole sectors are written.
+      slab.out.store(i, tables.plain_value(one, other));
+    }
+    int end = wanted ? atomicAdd(&queued, __popc(wanted)) : 0;
+    for (; wanted; wanted &= wanted - 1) queue[end++] = own + (__ffs(wanted) - 1) * stride;
+    first += kPiecesAtOnce * stride;
+    if (!__syncthreads_or(end > kRoundPairs || first >= slab.size)) continue;
+
+    const int count = queued;
+    JAXOPS_ROLLED
+    for (int next = threadIdx.x; next < count; next += kThreads) {
+      int row, col;
+      slab.locate(queue[next], row, col);
+      slab.out.store(queue[next], tables.overlap(slab.first_row + row, slab.first_col + col));
+    }
+    if (first >= slab.size) return;
+    __syncthreads();
+    if (threadIdx.x == 0) queued = 0;
+    __syncthreads();
   }
 }
 
@@ -191,23 +198,22 @@ void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out,
       slab.col_0 = first % p.b.count;
       slab.size = std::min(kMaxSlab, p.size() - first);
       slab.out = {out.data + first * byte_width(out.dtype), out.dtype};
-      // Many pieces fill a block's queue, but every multiprocessor should get a few blocks.
-      const int64_t pieces = ceil_div(slab.size, kThreads);
+      // A pair takes long, so a second wave of blocks would too.
       const int64_t blocks =
-          std::clamp<int64_t>(4 * device_attribute(cudaDevAttrMultiProcessorCount),
-                              ceil_div(pieces, kMaxPieces), pieces);
+          std::min(resident_blocks(overlaps_kernel<V>, kThreads), ceil_div(slab.size, kThreads));
       launch(device, overlaps_kernel<V>, blocks, kThreads, 0, tables, slab);
     }
   });
 }
 
-void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& d_out,
-                                const Batched& d_a, const Batched& d_b, Call& call) {
+void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& out,
+                                const Batched& d_out, const Batched& d_a, const Batched& d_b,
+                                Call& call) {
   dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    launch_gradient(device, Side<V>{tables, d_out, d_a, false});
-    launch_gradient(device, Side<V>{tables, d_out, d_b, true});
+    launch_gradient(device, Side<V>{tables, out, d_out, d_a, false});
+    launch_gradient(device, Side<V>{tables, out, d_out, d_b, true});
   });
 }
 

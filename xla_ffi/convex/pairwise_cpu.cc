@@ -20,13 +20,14 @@ void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out,
   });
 }
 
-void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& d_out,
-                                const Batched& d_a, const Batched& d_b, Call& call) {
+void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& out,
+                                const Batched& d_out, const Batched& d_a, const Batched& d_b,
+                                Call& call) {
   dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     for (const bool second : {false, true}) {
-      const Side<V> side{tables, d_out, second ? d_b : d_a, second};
+      const Side<V> side{tables, out, d_out, second ? d_b : d_a, second};
       for_each(device, side.rows(), [&](int64_t row) {
         typename Side<V>::Gradient sum(side.corners(row));
         const auto own = side.own().bounds[row];

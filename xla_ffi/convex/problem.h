@@ -62,8 +62,10 @@ void aligned_overlaps_backward(const Device& device, const Pairs& p, const Batch
                                const Batched& d_a, const Batched& d_b);
 
 void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out, Call& call);
-void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& d_out,
-                                const Batched& d_a, const Batched& d_b, Call& call);
+// `out` may be absent. If not, it has the gradients' dtype, and spares clipping the pairs again.
+void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& out,
+                                const Batched& d_out, const Batched& d_a, const Batched& d_b,
+                                Call& call);
 void suppress(const Device& device, const Suppression& p, Call& call);
 
 }  // namespace jaxops::convex

@@ -78,7 +78,7 @@ struct Side {
   using Real = typename V::Real;
   using Gradient = CornerGradient<Real, V::kCapacity>;
   PairTables<V> tables;
-  Batched d_out, result;
+  Batched out, d_out, result;
   bool second;
 
   JAXOPS_HD const Table<V>& own() const { return second ? tables.b : tables.a; }
@@ -94,11 +94,13 @@ struct Side {
   JAXOPS_HD void add(int64_t row, int partner, Gradient& sum) const {
     const int64_t item = row / own().count, index = row - item * own().count;
     const int64_t i = second ? partner : index, j = second ? index : partner;
-    const Real cotangent = d_out.floats(item).template load<Real>(i * tables.b.count + j);
-    if (cotangent == 0) return;
+    const int64_t pair = i * tables.b.count + j;
+    const Real cotangent = d_out.floats(item).template load<Real>(pair);
+    const Real ratio = out ? out.item<const Real>(item)[pair] : kNaN<Real>;
+    if (cotangent == 0 || ratio == 0) return;
     Overlap<Real, V::kCapacity>::add_gradient(
         tables.p.measure, tables.a.outline(item * tables.a.count + i),
-        tables.b.outline(item * tables.b.count + j), second, cotangent, sum);
+        tables.b.outline(item * tables.b.count + j), second, cotangent, sum, ratio);
   }
 
   JAXOPS_HD void write(int64_t row, const Gradient& sum) const {

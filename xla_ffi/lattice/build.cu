@@ -42,12 +42,20 @@ struct Grid {
 
   __device__ unsigned size() const { return 1 << shift[D::kMost]; }
 
+  // In floats, which hold these small whole numbers exactly.
   template <typename Real>
   __device__ unsigned cell(const Simplex<Real, D>& simplex, int corner) const {
-    unsigned origin = 0;
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
+    float sum = kRounder, all = 0;
 #pragma unroll
-    for (int j = 0; j < D::kMost; ++j) origin += unsigned(low[j]) << shift[j];
-    return simplex.project(corner, [&](int j) { return 1u << shift[j]; }) - origin;
+    for (int j = 0; j < D::kMost; ++j) {
+      const float unit = 1 << shift[j];
+      sum += unit * (simplex.last(j) - low[j]), all += unit;
+    }
+#pragma unroll
+    for (int j = 0; j <= D::kMost && corner < D::kMost; ++j)
+      sum += simplex.raised(j, corner) * (j < D::kMost ? float(1 << shift[j]) : -all);
+    return __float_as_uint(sum) - __float_as_uint(kRounder);
   }
 
   __device__ Key<D> key(unsigned cell) const {
@@ -148,7 +156,9 @@ __device__ __forceinline__ void sort(const Lattice& lattice, Shared<D>& shared, 
 
 // Leaves each segment with its slot of the global table.
 template <typename Real, typename D>
-__global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 : 5)
+__global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
+                                                : D::kMost <= 4 ? 6
+                                                                : 4)
     segments_kernel(const __grid_constant__ Building p,
                     const __grid_constant__ Stretches<Real> stretches) {
   using Work = TileWork<D>;
@@ -163,7 +173,7 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 
   const unsigned entries = features.entries(), first = blockIdx.x * entries;
   Shared<D>& shared = *dynamic_shared<Shared<D>>();
 
-  const bool* const mask = p.mask.item<const bool>(item);
+  const uint8_t* const mask = opaque(p.mask.item<const uint8_t>(item));
   typename Features<Real, D>::Values values[kTurns];
   Point points[kTurns];
   bool takes_part[kTurns];
@@ -171,22 +181,23 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 
   for (int turn = 0; turn < kTurns; ++turn) {
     const Point point = points[turn] = tile.point(Work::place(turn));
     values[turn] = features.unscaled(tile, point);
-    takes_part[turn] = point.is_real && (!p.mask || mask[point.index]);
+    takes_part[turn] = point.is_real & (!p.mask || read_only(mask + point.index));
   }
   if (threadIdx.x < D::kMost)
     shared.box.low[threadIdx.x] = INT32_MAX, shared.box.high[threadIdx.x] = INT32_MIN;
   if (threadIdx.x == 0) shared.segments = shared.cursor = 0;
 
   bool* const not_finite = opaque(p.not_finite.own_item<bool>(item));
+  __builtin_assume(__isGlobal(not_finite));
   Simplex<Real, D> simplices[kTurns];
   int absences[kTurns], left_out = 0;
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    const int absence = absences[turn] =
-        takes_part[turn] ? features.absence(values[turn]) : kMasked;
+    const int own = features.absence(values[turn]);
+    const int absence = absences[turn] = takes_part[turn] ? own : kMasked;
     if (points[turn].is_real) not_finite[points[turn].index] = absence == kNotFinite;
     left_out += absence < kMasked;
-    simplices[turn] = features.ranked_simplex(values[turn]);
+    if (D::kIsKnown) simplices[turn] = features.ranked_simplex(values[turn]);
   }
   if (__syncthreads_or(left_out)) {
     left_out = team_sum(left_out, kWarpSize);
@@ -195,14 +206,14 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 
   if constexpr (D::kIsKnown) {
 #pragma unroll
     for (int j = 0; j < D::kMost; ++j) {
-      int low = INT32_MAX, high = INT32_MIN;
+      float low = INFINITY, high = -INFINITY;
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        const int least = simplices[turn].least(j);
-        if (!absences[turn]) low = min(low, least), high = max(high, least + 1);
+        const float least = simplices[turn].least(j) + (absences[turn] ? kNaN<float> : 0);
+        low = fminf(low, least), high = fmaxf(high, least);
       }
-      atomicMin(shared.box.low + j, low);  // nvcc makes one atomic of a warp's
-      atomicMax(shared.box.high + j, high);
+      atomicMin(shared.box.low + j, __float2int_rz(low));  // nvcc makes one atomic of a warp's
+      atomicMax(shared.box.high + j, __float2int_rz(high + 1));
     }
     __syncthreads();
   }
@@ -225,28 +236,30 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 
       const auto cell = find(turn);
 #pragma unroll
       for (int k = 0; k < dims.corners(); ++k) {
-        own[turn][k] = absences[turn] ? ~absences[turn] : kAbsentCells + cell(k);
+        unsigned present = kAbsentCells + cell(k);
+        asm volatile("" : "+r"(present));  // or nvcc would work each out under a branch of its own
+        own[turn][k] = absences[turn] ? ~absences[turn] : present;
         shared.cells[own[turn][k]] = 1;
       }
     }
   };
-  const auto mark_leaders = [&](const auto& find) {
-    mark([&](int turn) {
-      const Leaders<D> leaders = absences[turn] ? Leaders<D>{} : find(turn);
-      return [leaders](int k) { return leaders.at[k]; };
-    });
-  };
   if (D::kIsKnown && grid.is_small) {
     mark([&](int turn) { return [&, turn](int k) { return grid.cell(simplices[turn], k); }; });
   } else if (D::kIsKnown && grid.tags_suffice) {
-    mark_leaders([&](int turn) {
-      return find_leaders(slots, Work::place(turn), simplices[turn], dims,
-                          [](int, unsigned) { return true; });
+    mark([&](int turn) {
+      Leaders<D> leaders = {};
+      if (!absences[turn])
+        leaders = find_leaders(slots, Work::place(turn), simplices[turn], dims,
+                               [](int, unsigned) { return true; });
+      return [leaders](int k) { return leaders.at[k]; };
     });
   } else {
-    mark_leaders([&](int turn) {
-      return find_leaders_by_key<Real, D>(slots, Work::place(turn), cloud, stretches);
-    });
+    unsigned wanted = 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) wanted |= !absences[turn] << turn;
+    Leaders<D> leaders[kTurns] = {};
+    find_leaders_by_key(slots, cloud, stretches, wanted, leaders);
+    mark([&](int turn) { return [&, turn](int k) { return leaders[turn].at[k]; }; });
   }
   __syncthreads();
   shared.number_cells(vectors);
@@ -277,8 +290,8 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& D::kMost <= 4 ? 7 
     int code = ~(cell + kAbsentCells);
     if (cell >= 0) {
       const Grid<D> grid(shared.box);
-      code =
-          numbering.insert(grid.is_small ? grid.key(cell) : features.key(tile, cell), first + cell);
+      code = numbering.insert(
+          D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(tile, cell), first + cell);
     }
     vertices[p.lattice.is_sorted ? shared.tallies(entries)[i] >> 16 : i] = code;
   }

@@ -141,13 +141,14 @@ class Features {
 
   // 0 for a point that may join the lattice.
   JAXOPS_HD int absence(const Values& values) const {
-    bool finite = true, near = true;
+    bool near = true;
+    Real zero = 0;  // or NaN
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims.count(); ++j) {
-      finite &= is_finite(values.at[j] * scale(j));
       near &= std::abs(values.at[j] * scale(j)) <= Real{kMaxFeature};
+      zero += 0 * (values.at[j] * scale(j));
     }
-    return near ? 0 : finite ? kTooFar : kNotFinite;
+    return near ? 0 : zero == 0 ? kTooFar : kNotFinite;
   }
 
   // An *entry* is a corner of a point: corner * kTilePoints + the point's place in its tile.

@@ -2,8 +2,7 @@
 // that comes first to a vertex is its *leader*.
 #pragma once
 
-#include "common/launch.cuh"
-#include "lattice/cloud.h"
+#include "lattice/tile.cuh"
 
 namespace jaxops::lattice {
 
@@ -58,18 +57,24 @@ __device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned pla
   return leaders;
 }
 
-// For a tile whose tags may clash. Out of line, so that it costs the usual paths no registers.
+// For a tile whose tags may clash: those of the thread's points whose turns have a bit in `wanted`.
+// Out of line, so that it costs the usual paths no registers.
 template <typename Real, typename D>
-__device__ __noinline__ Leaders<D> find_leaders_by_key(uint64_t* slots, unsigned place,
-                                                       const Cloud& cloud,
-                                                       const Stretches<Real>& stretches) {
+__device__ __noinline__ void find_leaders_by_key(uint64_t* slots, const Cloud& cloud,
+                                                 const Stretches<Real>& stretches, unsigned wanted,
+                                                 Leaders<D>* leaders) {
   __builtin_assume(__isShared(slots));
   const Features<Real, D> features(cloud, stretches, grid_item());
   const Tile<D> tile(cloud, blockIdx.x);
-  const auto simplex = features.ranked_simplex(features.unscaled(tile, tile.point(place)));
-  return find_leaders(slots, place, simplex, features.dims, [&](int corner, unsigned other) {
-    return simplex.key(corner).equals(features.key(tile, other), features.dims);
-  });
+  JAXOPS_ROLLED
+  for (; wanted; wanted &= wanted - 1) {
+    const unsigned turn = __ffs(wanted) - 1, place = TileWork<D>::place(turn);
+    const auto simplex = features.ranked_simplex(features.unscaled(tile, tile.point(place)));
+    leaders[turn] =
+        find_leaders(slots, place, simplex, features.dims, [&](int corner, unsigned other) {
+          return simplex.key(corner).equals(features.key(tile, other), features.dims);
+        });
+  }
 }
 
 }  // namespace jaxops::lattice

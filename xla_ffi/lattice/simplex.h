@@ -119,11 +119,11 @@ class Simplex {
   JAXOPS_HD void rank() {
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims_.corners(); ++j) {
-      rank_[j] = 0;
+      rank_[j] = j;
       JAXOPS_UNROLLED_IF_KNOWN
       for (int i = 0; i < j; ++i) {
-        const bool overtakes = remainder_[j] > remainder_[i];
-        rank_[i] += overtakes, rank_[j] += !overtakes;
+        const float overtakes = remainder_[j] > remainder_[i];
+        rank_[i] += overtakes, rank_[j] -= overtakes;
       }
     }
   }
@@ -132,27 +132,27 @@ class Simplex {
 
   // Only for features within kMaxFeature.
   JAXOPS_HD Key<D> key(int corner) const {
-    const auto number = [&](int j) {
-      return static_cast<int>(whole_[j]) + (corner == dims_.count() || is_raised(j, corner));
-    };
+    const auto number = [&](int j) { return static_cast<int>(whole_[j]) + is_raised(j, corner); };
     Key<D> key;
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims_.count(); ++j) key.at[j] = number(j) - number(dims_.count());
     return key;
   }
 
-  // The least number j of the corners' keys. The greatest is one more.
-  JAXOPS_HD int least(int j) const {
-    return key(dims_.count()).at[j] - (rank_[j] > rank_[dims_.count()]);
-  }
+  // Number j of the last corner's key, and the least of any corner's. The greatest is one more.
+  JAXOPS_HD Real last(int j) const { return whole_[j] - whole_[dims_.count()]; }
+  JAXOPS_HD Real least(int j) const { return last(j) - clamped(rank_[j] - rank_[dims_.count()]); }
+
+  // 1 if it `is_raised`, and else 0.
+  JAXOPS_HD float raised(int j, int corner) const { return clamped(corner + 1 - rank_[j]); }
 
   // The sum of a corner's key times `unit`, in that unsigned type. Corners share most of the work.
   template <typename Unit>
   JAXOPS_HD auto project(int corner, const Unit& unit) const {
-    const Key<D> last = key(dims_.count());
     decltype(unit(0)) sum = 0, all = 0;
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims_.count(); ++j) sum += last.at[j] * unit(j), all += unit(j);
+    for (int j = 0; j < dims_.count(); ++j)
+      sum += static_cast<int>(last(j)) * unit(j), all += unit(j);
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims_.corners() && corner < dims_.count(); ++j) {
       if (is_raised(j, corner)) sum += j < dims_.count() ? unit(j) : -all;
@@ -190,14 +190,16 @@ class Simplex {
 #ifdef __CUDA_ARCH__
   static __device__ Real greater(Real a, Real b) { return fmax(a, b); }
   static __device__ Real lesser(Real a, Real b) { return fmin(a, b); }
+  static __device__ float clamped(float a) { return __saturatef(a); }
 #else
   static JAXOPS_HD Real greater(Real a, Real b) { return a > b ? a : b; }
   static JAXOPS_HD Real lesser(Real a, Real b) { return b > a ? a : b; }
+  static JAXOPS_HD float clamped(float a) { return a < 0 ? 0 : a > 1 ? 1 : a; }
 #endif
 
   D dims_;
   Corners whole_, remainder_;
-  int rank_[D::kMost + 1];
+  float rank_[D::kMost + 1];  // a GPU has twice as many units for floats as for integers
 };
 
 }  // namespace jaxops::lattice

@@ -1,223 +1,138 @@
-// A sweep on CUDA. A block takes one tile after another, with the tile's vertices in shared memory.
-//
-// Shared memory has atomics for integers alone, so a tile is summed in fixed point, with 22 bits
-// for its largest term. Each sum has several copies, since lanes that meet at one would take turns.
-// A tile with too many vertices, and a term that is not finite, go straight to global memory.
-#include "lattice/sweeping.h"
-#include "lattice/tile.cuh"
+// A sweep on CUDA. A block takes one tile after another.
+#include "lattice/stage.cuh"
 
 namespace jaxops::lattice {
 namespace {
 
-constexpr int kTurns = kSweepPoints / kTileThreads;
-constexpr float kLargestTerm = 4e6;  // under 2^22, so that the sum of a tile is an int
-constexpr int kLeastCopiesLog2 = 2, kMostCopiesLog2 = 5;
-
-template <int kRoom, bool kBackward>
-struct Room {
-  SweptRow<kBackward> rows[kRoom];
-  alignas(uint4) unsigned sums[kRoom
-                               << kLeastCopiesLog2];  // by field, segment and copy; 0 between tiles
-  int vertices[kRoom];
-  int largest[2];  // backward, the bits of each field's largest finite term; 0 between tiles
+template <bool kBackward>
+struct Shared {
+  Room<kBackward> rooms[kLattices];
+  ItemScene scene;
+  Splats pending[kBackward ? kSweepPoints : 1];
 };
 
-template <int kCorners, int kRoom, bool kBackward>
-class Stage {
- public:
-  using Row = SweptRow<kBackward>;
-
-  __device__ Stage(const Sweep& p, const ItemLattice& lattice, Room<kRoom, kBackward>& room,
-                   int tile)
-      : p_(p),
-        lattice_(lattice),
-        room_(room),
-        tile_(tile),
-        order_(opaque(lattice.order + unsigned(tile * kCorners * kSweepPoints))),
-        count_(lattice.segments(tile)) {
-    constexpr int kWantedSumsLog2 =
-        10;  // beyond which adding up the copies costs more than it saves
-    const int sums = count_ * p.fields;
-    copies_log2_ = sums > kRoom ? 0
-                                : min(max(kWantedSumsLog2 - 32 + __clz(sums - 1), kLeastCopiesLog2),
-                                      kMostCopiesLog2);
-    JAXOPS_ROLLED
-    for (int i = threadIdx.x; is_staged() && i < count_; i += kTileThreads)
-      room.rows[i] = lattice.row<kBackward>(p, p.step, room.vertices[i] = lattice.vertex(tile, i));
-  }
-
-  // Starts bringing a tile's entries and its first vertices to L2.
-  static __device__ void expect(const ItemLattice& lattice, int tile) {
-    constexpr int kLineBytes = 128,
-                  kLines = kCorners * kSweepPoints * sizeof(uint16_t) / kLineBytes;
-    const unsigned first = tile * kCorners * kSweepPoints;
-    if (threadIdx.x < kLines)
-      prefetch(lattice.order + first + threadIdx.x * (kLineBytes / sizeof(uint16_t)));
-    if (threadIdx.x < kRoom / 64)
-      prefetch(lattice.vertices + first + threadIdx.x * (kLineBytes / sizeof(int)));
-  }
-
-  __device__ void segments(unsigned place, unsigned* segments) const {
-#pragma unroll
-    for (int k = 0; k < kCorners; ++k)
-      segments[k] = min(unsigned{__ldg(order_ + place + k * kSweepPoints)}, count_ - 1);
-  }
-
-  __device__ void read(const unsigned* segments, Row* rows) const {
-    if (__builtin_expect(is_staged(), true)) {
-#pragma unroll
-      for (int k = 0; k < kCorners; ++k) rows[k] = room_.rows[segments[k]];
-    } else {
-#pragma unroll
-      for (int k = 0; k < kCorners; ++k)
-        rows[k] = lattice_.row<kBackward>(p_, p_.step, lattice_.vertex(tile_, segments[k]));
-    }
-  }
-
-  __device__ void add(const unsigned* segments, const float* weights, const Fields& fields) const {
-    add(0, segments, weights, fields.at[0]);
-    if (p_.fields > 1) add(1, segments, weights, fields.at[1]);
-  }
-
-  // Backward, terms have no bound. All report theirs, and after a barrier all take the scales.
-  __device__ void report(const Fields& largest) const {
-#pragma unroll
-    for (int field = 0; field < 2; ++field)
-      atomicMax(room_.largest + field, __float_as_int(largest.at[field]));
-  }
-  __device__ void take_scales() {
-#pragma unroll
-    for (int field = 0; field < 2; ++field)
-      scales_[field] =
-          kLargestTerm * reciprocal(fmaxf(__int_as_float(room_.largest[field]) / 4, 1e-31f)) / 4;
-  }
-
-  // Adds the tile's sums to its vertices.
-  __device__ void flush() const {
-    if (kBackward && threadIdx.x < 2) room_.largest[threadIdx.x] = 0;
-    if (copies_log2_ == 0) return;
-    const int lanes_log2 = copies_log2_ - kLeastCopiesLog2,
-              vectors = count_ * p_.fields << lanes_log2;
-    JAXOPS_ROLLED
-    for (int first = warp_index() * kWarpSize; first < vectors; first += kTileThreads) {
-      const int i = first + threadIdx.x % kWarpSize;
-      uint4& stored = reinterpret_cast<uint4*>(room_.sums)[i];
-      const int sum = team_sum(stored.x + stored.y + stored.z + stored.w, 1 << lanes_log2);
-      stored = {};
-      if (sum == 0 || i % (1 << lanes_log2) != 0) continue;
-      const int field = i >> lanes_log2 >= count_,
-                vertex = room_.vertices[(i >> lanes_log2) - field * count_];
-      if (vertex >= 0) add_globally(field, vertex, sum / (field ? scales_[1] : scales_[0]));
-    }
-  }
-
- private:
-  __device__ bool is_staged() const { return count_ <= kRoom; }
-
-  __device__ void add_globally(int field, int vertex, float term) const {
-    atomic_add_pack(lattice_.target(field, vertex), Pack<float, 1>{term});
-  }
-
-  __device__ void add(int field, const unsigned* segments, const float* weights,
-                      float value) const {
-    if (__builtin_expect(copies_log2_ > 0 && is_finite(value), true)) {
-      constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
-      const unsigned copies = 1 << copies_log2_, bytes = copies * sizeof(unsigned);
-      char* const own =
-          reinterpret_cast<char*>(room_.sums + threadIdx.x % copies) + field * count_ * bytes;
-      value *= scales_[field];
-#pragma unroll
-      for (int k = 0; k < kCorners; ++k) {
-        atomicAdd(reinterpret_cast<unsigned*>(own + segments[k] * bytes),
-                  __float_as_uint(fmaf(weights[k], value, kRounder)) - __float_as_uint(kRounder));
-      }
-    } else {
-#pragma unroll
-      for (int k = 0; k < kCorners; ++k) {
-        const int vertex = lattice_.vertex(tile_, segments[k]);
-        if (vertex >= 0) add_globally(field, vertex, weights[k] * value);
-      }
-    }
-  }
-
-  const Sweep& p_;
-  const ItemLattice& lattice_;
-  Room<kRoom, kBackward>& room_;
-  const int tile_;
-  const uint16_t* const order_;
-  const unsigned count_;
-  int copies_log2_;  // 0 if the sums do not fit
-  float scales_[2] = {kLargestTerm, kLargestTerm};
+struct Counts {
+  int at[kLattices];  // of a tile's segments
 };
 
-constexpr int kBilateralRoom = 512, kGaussianRoom = 256;
+template <int kAxes, int kColours, bool kBackward, bool kIsPlain>
+struct Stages {
+  static constexpr bool kHasFarVoxels = !kIsPlain;
+  Stage<kAxes + kColours + 1, kBackward, kIsPlain> bilateral;
+  Stage<kAxes + 1, kBackward, kIsPlain> gaussian;
+};
+
+template <typename Body>
+__device__ __forceinline__ void for_own_places(const Body& body) {
+  unsigned place = threadIdx.x;
+  JAXOPS_ROLLED
+  for (int turn = 0; turn < kSweepPoints / kTileThreads; ++turn, place += kTileThreads)
+    body(turn, place);
+}
+
+// For a tile whose rooms are filled.
+template <int kAxes, int kColours, bool kBackward, bool kIsPlain, typename Sums>
+__device__ __forceinline__ void sweep_tile(const Sweep& p, const Stretches<float>& stretches,
+                                           int tile, Counts counts, Sums& sums) {
+  auto& shared = *dynamic_shared<Shared<kBackward>>();
+  const Sweeper<kAxes, kColours, kBackward> work(p, stretches, shared.scene, tile);
+  Stages<kAxes, kColours, kBackward, kIsPlain> stages{
+      {p, shared.scene.lattices[0], shared.rooms[0], tile, counts.at[0]},
+      {p, shared.scene.lattices[1], shared.rooms[1], tile, counts.at[1]}};
+  unsigned spoilt = 0;  // a bit for each lattice in each turn
+  if constexpr (kBackward) {
+    Splats largest = {};
+    for_own_places([&](int turn, unsigned place) {
+      const Splats splats = shared.pending[place] = work.backward(stages, place, sums);
+#pragma unroll
+      for (int i = 0; i < 2 * kLattices; ++i) {
+        const float term = splats.at[i / 2].at[i % 2];
+        float& most = largest.at[i / 2].at[i % 2];
+        most = is_finite(term) ? fmaxf(most, fabsf(term)) : most;
+        spoilt |= !is_finite(term) << (kLattices * turn + i / 2);
+      }
+    });
+    if (p.fields == 0) return;
+    stages.bilateral.report(largest.at[0]);
+    stages.gaussian.report(largest.at[1]);
+    __syncthreads();
+    stages.bilateral.take_scales();
+    stages.gaussian.take_scales();
+    for_own_places([&](int, unsigned place) { work.splat(stages, place, shared.pending[place]); });
+  } else {
+    for_own_places([&](int turn, unsigned place) {
+      if (!is_finite(work.forward(stages, place))) spoilt |= 3 << kLattices * turn;
+    });
+    if (p.fields == 0) return;
+  }
+  __syncthreads();
+  stages.bilateral.flush();
+  stages.gaussian.flush();
+  if (spoilt == 0) return;
+  for_own_places([&](int turn, unsigned place) {
+    if (spoilt >> kLattices * turn & 1) stages.bilateral.spoil(place);
+    if (spoilt >> kLattices * turn & 2) stages.gaussian.spoil(place);
+  });
+}
+
+// Out of line, so that it costs plain tiles no registers.
+template <int kAxes, int kColours, bool kBackward>
+__device__ __noinline__ auto sweep_any_tile(const Sweep& p, const Stretches<float>& stretches,
+                                            int tile, Counts counts) {
+  typename Sweeper<kAxes, kColours, kBackward>::Sums sums = {};
+  sweep_tile<kAxes, kColours, kBackward, false>(p, stretches, tile, counts, sums);
+  return sums;
+}
+
+// One warp starts bringing a tile's arrays to L2.
+template <int kAxes, int kColours, bool kBackward>
+__device__ __forceinline__ void expect_tile(const Sweep& p, const Stretches<float>& stretches,
+                                            const ItemScene& scene, int tile) {
+  constexpr int kLineBytes = 128, kLineEntries = kLineBytes / sizeof(uint16_t);
+  const unsigned lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int l = 0; l < kLattices; ++l) {
+    const unsigned entries = (kAxes + (l == 0) * kColours + 1) * kSweepPoints,
+                   first = tile * entries;
+    for (unsigned i = 0; i < entries; i += kWarpSize * kLineEntries)
+      prefetch(scene.lattices[l].order + (first + min(i + lane * kLineEntries, entries - 1)));
+    prefetch(scene.lattices[l].vertices + (first + lane % (l == 0 ? 6 : 2) * kWarpSize));
+  }
+  Sweeper<kAxes, kColours, kBackward>(p, stretches, scene, tile)
+      .expect(lane * (kSweepPoints / kWarpSize));
+}
 
 template <int kAxes, int kColours, bool kBackward>
 __global__ void __launch_bounds__(kTileThreads, kBackward ? 4 : 7)
     sweep_kernel(const __grid_constant__ Sweep p,
                  const __grid_constant__ Stretches<float> stretches) {
   using Work = Sweeper<kAxes, kColours, kBackward>;
-  using Bilateral = Stage<kAxes + kColours + 1, kBilateralRoom, kBackward>;
-  using Gaussian = Stage<kAxes + 1, kGaussianRoom, kBackward>;
-  __shared__ ItemScene scene;
-  __shared__ struct {
-    Room<kBilateralRoom, kBackward> bilateral;
-    Room<kGaussianRoom, kBackward> gaussian;
-  } rooms;
+  auto& shared = *dynamic_shared<Shared<kBackward>>();
+  const ItemScene& scene = shared.scene;
   const int64_t item = grid_item();
-  const Cloud& cloud = p.lattices[0].cloud;
-  if (item >= cloud.items) return;
-  if (threadIdx.x == 0) scene = {p, item};
+  const int tiles = p.lattices[0].cloud.tiling.tiles;
+  if (item >= p.lattices[0].cloud.items) return;
+  if (threadIdx.x == 0) shared.scene = {p, item};
   JAXOPS_ROLLED
-  for (int i = threadIdx.x; i < sizeof(rooms) / sizeof(uint4); i += kTileThreads)
-    reinterpret_cast<uint4*>(&rooms)[i] = {};
+  for (int i = threadIdx.x; i < sizeof(shared.rooms) / sizeof(uint4); i += kTileThreads)
+    reinterpret_cast<uint4*>(shared.rooms)[i] = {};
+  __syncthreads();
 
   typename Work::Sums sums = {};
   JAXOPS_ROLLED
-  for (int tile = blockIdx.x; tile < cloud.tiling.tiles; tile += gridDim.x) {
+  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    // Said through a shuffle, so that the compiler knows that the lanes agree.
+    const int count = scene.lattices[threadIdx.x % kLattices].segments(tile);
+    const Counts counts{__shfl_sync(kWholeWarp, count, 0), __shfl_sync(kWholeWarp, count, 1)};
+    if (threadIdx.x >= kTileThreads - kWarpSize && tile + gridDim.x < tiles)
+      expect_tile<kAxes, kColours, kBackward>(p, stretches, scene, tile + gridDim.x);
     __syncthreads();
-    Bilateral::expect(scene.lattices[0], tile);
-    Gaussian::expect(scene.lattices[1], tile);
-    const Work work(p, stretches, scene, tile);
-    work.expect(threadIdx.x * kTurns);
-    struct {
-      Bilateral bilateral;
-      Gaussian gaussian;
-    } stages{{p, scene.lattices[0], rooms.bilateral, tile},
-             {p, scene.lattices[1], rooms.gaussian, tile}};
-    __syncthreads();
-
-    if constexpr (kBackward) {
-      __shared__ typename Work::Splats pending[kSweepPoints];
-      typename Work::Splats largest = {};
-      JAXOPS_ROLLED
-      for (unsigned place = threadIdx.x; place < kSweepPoints; place += kTileThreads) {
-        const auto splats = pending[place] = work.backward(stages, place, sums);
-#pragma unroll
-        for (int i = 0; i < 2 * kLattices; ++i) {
-          const float term = splats.at[i / 2].at[i % 2];
-          if (is_finite(term))
-            largest.at[i / 2].at[i % 2] = fmaxf(largest.at[i / 2].at[i % 2], fabsf(term));
-        }
-      }
-      if (p.fields == 0) continue;
-      stages.bilateral.report(largest.at[0]);
-      stages.gaussian.report(largest.at[1]);
-      __syncthreads();
-      stages.bilateral.take_scales();
-      stages.gaussian.take_scales();
-      JAXOPS_ROLLED
-      for (unsigned place = threadIdx.x; place < kSweepPoints; place += kTileThreads)
-        work.splat(stages, place, pending[place]);
+    const bool is_far = fill_rooms(p, scene, tile, counts.at, shared.rooms);
+    if (__syncthreads_or(is_far || max(counts.at[0], counts.at[1]) * max(p.fields, 1) > kRoom)) {
+      sums += sweep_any_tile<kAxes, kColours, kBackward>(p, stretches, tile, counts);
     } else {
-      JAXOPS_ROLLED
-      for (unsigned place = threadIdx.x; place < kSweepPoints; place += kTileThreads)
-        work.forward(stages, place);
-      if (p.fields == 0) continue;
+      sweep_tile<kAxes, kColours, kBackward, true>(p, stretches, tile, counts, sums);
     }
-    __syncthreads();
-    stages.bilateral.flush();
-    stages.gaussian.flush();
   }
   if constexpr (kBackward) {
     const float sum = block_sums<kTileThreads>(sums);
@@ -234,10 +149,13 @@ void sweep(const Device& device, const Sweep& p) {
     constexpr int kAxes = decltype(axes)::value, kColours = decltype(colours)::value;
     const auto kernel =
         p.is_backward ? sweep_kernel<kAxes, kColours, true> : sweep_kernel<kAxes, kColours, false>;
-    const int64_t room = std::max<int64_t>(resident_blocks(kernel, kTileThreads) / cloud.items, 1);
+    const size_t bytes = p.is_backward ? sizeof(Shared<true>) : sizeof(Shared<false>);
+    const int64_t room =
+        std::max<int64_t>(resident_blocks(kernel, kTileThreads, bytes) / cloud.items, 1);
     const int64_t blocks =
         std::min<int64_t>({room, cloud.tiling.tiles, p.is_backward ? p.parts : room});
-    launch(device, kernel, item_grid(blocks, cloud.items), kTileThreads, 0, p, Stretches<float>());
+    launch(device, kernel, item_grid(blocks, cloud.items), kTileThreads, bytes, p,
+           Stretches<float>());
   });
 }
 

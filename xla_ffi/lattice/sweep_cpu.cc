@@ -23,7 +23,7 @@ class Stage {
         sums_(segment_sums(p, l, item, tile)) {
     const ItemLattice& lattice = scene.lattices[l];
     for (int i = 0; i < count_; ++i) {
-      rows_[i] = lattice.row<kBackward>(p, p.step, lattice.vertex(tile, i));
+      rows_[i] = lattice.row<kBackward>(p, lattice.vertex(tile, i));
       sums_[i] = {};
     }
   }
@@ -47,15 +47,20 @@ class Stage {
 };
 
 template <int kAxes, int kColours, bool kBackward>
+struct Stages {
+  static constexpr bool kHasFarVoxels = true;
+  Stage<kAxes + kColours + 1, kBackward> bilateral;
+  Stage<kAxes + 1, kBackward> gaussian;
+};
+
+template <int kAxes, int kColours, bool kBackward>
 void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
   using Work = Sweeper<kAxes, kColours, kBackward>;
   const Stretches<float> stretches;
   const ItemScene scene(p, item);
   for (int tile = begin; tile < end; ++tile) {
-    const struct {
-      Stage<kAxes + kColours + 1, kBackward> bilateral;
-      Stage<kAxes + 1, kBackward> gaussian;
-    } stages{{p, 0, scene, item, tile}, {p, 1, scene, item, tile}};
+    const Stages<kAxes, kColours, kBackward> stages{{p, 0, scene, item, tile},
+                                                    {p, 1, scene, item, tile}};
     const Work work(p, stretches, scene, tile);
     const Tile<Dims<1>> points(p.lattices[0].cloud, tile);
     typename Work::Sums sums = {};

@@ -4,6 +4,7 @@
 //   segments(place, segments)         finds those of a voxel's corners;
 //   read(segments, rows)              gets their rows;
 //   add(segments, weights, fields)    splats a voxel.
+// The two come as `bilateral` and `gaussian`, with a constant `kHasFarVoxels`.
 #pragma once
 
 #include "common/quick_math.h"
@@ -21,12 +22,13 @@ template <bool kBackward>
 using SweptRow = Channels<float, kBackward ? 4 : 2>;
 
 using Fields = Channels<float, 2>;  // kValue and kMass, or their cotangents
+using Splats = Terms<Fields, kLattices>;
 
 // One lattice of one item.
 struct ItemLattice {
   const uint16_t *order, *counts;
   const int* vertices;
-  const float *masses, *backs;
+  const float *masses, *values, *backs;
   float* targets;
   int size, capacity, entries;
 
@@ -37,6 +39,7 @@ struct ItemLattice {
         vertices(p.lattices[l].vertices.item<const int>(item)),
         masses(p.tables[l].item<const float>(item) +
                int64_t{p.iterations} * p.lattices[l].capacity),
+        values(masses - int64_t{p.step} * p.lattices[l].capacity),
         backs(p.d_tables[l].own_item<const float>(item)),
         targets(p.targets[l].own_item<float>(item)),
         size(p.lattices[l].size(item)),
@@ -44,7 +47,8 @@ struct ItemLattice {
         entries(p.lattices[l].entries) {}
 
   JAXOPS_HD int segments(int tile) const {
-    return std::min(std::max<int>(read_only(counts + tile), 1), entries);
+    const int count = read_only(counts + tile);
+    return count < 1 ? 1 : count < entries ? count : entries;
   }
 
   // A vertex that exists, or an Absence.
@@ -53,25 +57,33 @@ struct ItemLattice {
     return size < 0 ? kNotFinite : code < size ? code : kMasked;
   }
 
-  // As the sweep of this step needs it.
   template <bool kBackward>
-  JAXOPS_HD SweptRow<kBackward> row(const Sweep& p, int step, int vertex) const {
+  JAXOPS_HD SweptRow<kBackward> row(const Sweep& p, int vertex) const {
     SweptRow<kBackward> row = {};
     row.at[kMass] = vertex < 0 ? vertex : 1;
-    if (vertex < 0) return row;
-    if (step > 0) {
-      row.at[kValue] = read_only(masses + vertex - int64_t{step} * capacity);
-      row.at[kMass] = read_only(masses + vertex);
-    }
+    const auto read = [&](Reading reading, const float* table, bool wanted) {
+#ifdef __CUDA_ARCH__
+      load_if(row.at[reading], table + unsigned(vertex), wanted && vertex >= 0);
+#else
+      if (wanted && vertex >= 0) row.at[reading] = table[vertex];
+#endif
+    };
+    read(kValue, values, p.step > 0);
+    read(kMass, masses, p.step > 0);
     if constexpr (kBackward) {
-      if (step < p.iterations) row.at[kBack] = read_only(backs + vertex);
-      if (step == 0 && p.with_features) row.at[kBackMass] = read_only(backs + capacity + vertex);
+      read(kBack, backs, p.step < p.iterations);
+      read(kBackMass, backs + capacity, p.step == 0 && p.with_features);
     }
     return row;
   }
 
+  // What an earlier step read as kValue.
+  JAXOPS_HD float earlier_value(int step, int vertex) const {
+    return vertex < 0 ? 0 : read_only(masses + vertex - int64_t{step} * capacity);
+  }
+
   JAXOPS_HD float* target(int field, int vertex) const {
-    return targets + int64_t{field} * capacity + vertex;
+    return targets + (unsigned(field * capacity) + vertex);
   }
 };
 
@@ -146,13 +158,11 @@ struct Footing {
   }
 
   // The filter that an earlier step sliced, for a voxel whose probability was `own`.
-  JAXOPS_HD float earlier_filter(const Sweep& p, const ItemLattice& lattice, int tile, int step,
-                                 float own) const {
+  JAXOPS_HD float earlier_filter(const ItemLattice& lattice, int tile, int step, float own) const {
     float value = 0;
     JAXOPS_UNROLLED
     for (int k = 0; k <= kDims; ++k)
-      value +=
-          weights[k] * lattice.row<false>(p, step, lattice.vertex(tile, segments[k])).at[kValue];
+      value += weights[k] * lattice.earlier_value(step, lattice.vertex(tile, segments[k]));
     return is(kTooFar) ? own : filter_of(value);
   }
 
@@ -168,7 +178,6 @@ class Sweeper {
  public:
   static constexpr int kDims = kAxes + kColours, kTerms = kCoefficients + kDims + kAxes;
   using Sums = Terms<float, kTerms>;
-  using Splats = Terms<Fields, kLattices>;
 
   JAXOPS_HD Sweeper(const Sweep& p, const Stretches<float>& stretches, const ItemScene& scene,
                     int tile)
@@ -199,18 +208,21 @@ class Sweeper {
   }
 #endif
 
+  // Returns the probability that it has splatted, or 0.
   template <typename Stages>
-  JAXOPS_HD void forward(const Stages& stages, unsigned place) const {
+  JAXOPS_HD float forward(const Stages& stages, unsigned place) const {
     Voxel v = voxel(stages, place);
     if (p_.step > 0) slice(stages, v);
     if (p_.step < p_.iterations) {
-      const Fields fields{Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value,
-                          1};
-      splat(stages, v, {fields, fields});
-    } else if (v.point.is_real) {
+      const float q = Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value;
+      splat(stages, v, {{{q, 1}, {q, 1}}});
+      return q;
+    }
+    if (v.point.is_real) {
       *plane(scene_.filters, 0, v.point) = v.bilateral.filter;
       *plane(scene_.filters, 1, v.point) = v.gaussian.filter;
     }
+    return 0;
   }
 
   // Adds to the voxel's gradients and to `sums`, and returns what it must splat.
@@ -293,14 +305,13 @@ class Sweeper {
   JAXOPS_HD void slice(const Stages& stages, Voxel& v) const {
     v.bilateral.slice(stages.bilateral);
     v.gaussian.slice(stages.gaussian);
-    if (__builtin_expect(!v.bilateral.is(kTooFar) && !v.gaussian.is(kTooFar), true)) return;
+    if (!Stages::kHasFarVoxels || !(v.bilateral.is(kTooFar) || v.gaussian.is(kTooFar))) return;
     // Its own only neighbour: no table has its last probability, so it goes through all again.
     float q = Logistic(v.unary).value;
     JAXOPS_ROLLED
     for (int step = 1; step < p_.step; ++step) {
-      q = Logistic(lead(v, step,
-                        v.bilateral.earlier_filter(p_, scene_.lattices[0], number_, step, q),
-                        v.gaussian.earlier_filter(p_, scene_.lattices[1], number_, step, q)))
+      q = Logistic(lead(v, step, v.bilateral.earlier_filter(scene_.lattices[0], number_, step, q),
+                        v.gaussian.earlier_filter(scene_.lattices[1], number_, step, q)))
               .value;
     }
     if (v.bilateral.is(kTooFar)) v.bilateral.filter = q;
