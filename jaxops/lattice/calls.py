@@ -116,8 +116,8 @@ class Build(_OnLattice):
         ]
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
-        slots = self.layout.capacity * 3 // 2 + 1
-        return _for_items(batch, 12 * slots + 8 * self.layout.capacity, 3)
+        slots = self.layout.capacity * 3 // 2 + 5
+        return _for_items(batch, 12 * slots + 8 * self.layout.capacity + 48 * self._tiles()[1], 4)
 
 
 def _for_items(batch: Shape, item_bytes: int, parts: int) -> Size:

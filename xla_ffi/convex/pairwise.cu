@@ -8,10 +8,10 @@ namespace jaxops::convex {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPiecesAtOnce = 8;       // of kThreads adjacent results
+constexpr int kRowsAtOnce = 8;         // that a thread sifts
 constexpr int64_t kMaxSlab = 1 << 30;  // results in a launch
 constexpr int kMaxWarps = 16;          // in a block of the backward pass
-constexpr int kSiftedAtOnce = 4;       // by each thread
+constexpr int kSiftedAtOnce = 8;       // by each thread
 constexpr int kPairsPerWarp = 2048;    // to sift, for about one warp's worth of work
 constexpr int64_t kSumsBudget = 24 << 10;
 
@@ -24,61 +24,71 @@ __device__ Bounds<Real> load_bounds(const Bounds<Real>* bounds) {
   return bit_cast<Bounds<Real>>(words);
 }
 
-// A stretch of the flat result.
+// Some whole rows of the result, counted through all items.
 struct Slab {
-  Divisor rows, cols;
+  Divisor rows, cols;            // of an item
   int64_t first_row, first_col;  // in the two tables: its first pair's, and its first item's first
-  int row_0, col_0;              // of its first pair, within that item
-  int size;
+  int row_0;                     // of its first pair, within that item
+  int height;
+  int step;  // a thread keeps its column, and takes rows this far apart
   AnyFloatsOut out;
 
-  // The rows in both tables for result i, from first_row and first_col.
-  __device__ void locate(int i, int& row, int& col) const {
-    row = col_0 + i;
-    col = cols.take(row);
-    col += rows.divide(row_0 + row) * cols.value();
-  }
+  // The first row of the second table that goes with this row, from first_col.
+  __device__ int partners(int row) const { return rows.divide(row_0 + row) * cols.value(); }
 };
 
 template <typename V>
 __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 5 : 1)
     overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Slab slab) {
-  constexpr int kRoundPairs = kPiecesAtOnce * kThreads;
+  constexpr int kRoundPairs = kRowsAtOnce * kThreads;
   __shared__ int queue[2 * kRoundPairs], queued;
   if (threadIdx.x == 0) queued = 0;
   __syncthreads();
 
+  int own_row = blockIdx.x * kThreads + threadIdx.x;
+  const int own_col = slab.cols.take(own_row), height = own_row < slab.step ? slab.height : 0;
   const auto* const row_bounds = opaque(tables.a.bounds + slab.first_row);
-  const auto* const col_bounds = opaque(tables.b.bounds + slab.first_col);
-  const int stride = gridDim.x * kThreads;
+  const auto* const col_bounds = opaque(tables.b.bounds + slab.first_col + own_col);
+  const unsigned stride = slab.step * slab.cols.value();
   JAXOPS_ROLLED
-  for (int first = blockIdx.x * kThreads; first < slab.size;) {
-    const int own = first + threadIdx.x;
+  for (int first = 0; first < slab.height;) {
+    const int top = first + own_row, bottom = top + (kRowsAtOnce - 1) * slab.step;
+    const unsigned own = unsigned(top) * slab.cols.value() + own_col;
     uint32_t wanted = 0;
-#pragma unroll 4
-    for (int piece = 0; piece < kPiecesAtOnce; ++piece) {
-      const int i = own + piece * stride;
-      int row, col;
-      slab.locate(min(i, slab.size - 1), row, col);
-      const auto one = load_bounds(row_bounds + row), other = load_bounds(col_bounds + col);
-      if (i >= slab.size) continue;
-      wanted |= uint32_t{tables.needs_work(one, other)} << piece;
+    const auto sift = [&](int k, const auto& one, const auto& other, const AnyFloatsOut& out) {
+      wanted |= uint32_t{tables.needs_work(one, other)} << k;
       // Even for a pair that needs work, so that whole sectors are written.
-      slab.out.store(i, tables.plain_value(one, other));
+      out.store(own + k * stride, tables.plain_value(one, other));
+    };
+    if (bottom < height && slab.partners(top) == slab.partners(bottom)) {
+      const auto other = load_bounds(col_bounds + slab.partners(top));
+      const auto sift_all = [&](const AnyFloatsOut& out) {
+#pragma unroll
+        for (int k = 0; k < kRowsAtOnce; ++k)
+          sift(k, load_bounds(row_bounds + (top + k * slab.step)), other, out);
+      };
+      slab.out.dtype == DType::kFloat32 ? sift_all({slab.out.data, DType::kFloat32})
+                                        : sift_all(slab.out);
+    } else {
+      JAXOPS_ROLLED
+      for (int k = 0, row = top; k < kRowsAtOnce && row < height; ++k, row += slab.step)
+        sift(k, load_bounds(row_bounds + row), load_bounds(col_bounds + slab.partners(row)),
+             slab.out);
     }
     int end = wanted ? atomicAdd(&queued, __popc(wanted)) : 0;
     for (; wanted; wanted &= wanted - 1) queue[end++] = own + (__ffs(wanted) - 1) * stride;
-    first += kPiecesAtOnce * stride;
-    if (!__syncthreads_or(end > kRoundPairs || first >= slab.size)) continue;
+    first += kRowsAtOnce * slab.step;
+    if (!__syncthreads_or(end > kRoundPairs || first >= slab.height)) continue;
 
     const int count = queued;
     JAXOPS_ROLLED
     for (int next = threadIdx.x; next < count; next += kThreads) {
-      int row, col;
-      slab.locate(queue[next], row, col);
+      int row = queue[next];
+      int col = slab.cols.take(row);
+      col += slab.partners(row);
       slab.out.store(queue[next], tables.overlap(slab.first_row + row, slab.first_col + col));
     }
-    if (first >= slab.size) return;
+    if (first >= slab.height) return;
     __syncthreads();
     if (threadIdx.x == 0) queued = 0;
     __syncthreads();
@@ -110,27 +120,28 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const auto row_of = [](int shape) { return int64_t{shape} * gridDim.x + blockIdx.x; };
   const int own_shapes = shapes - (row_of(shapes - 1) >= side.rows());
 
-  int queued = 0, shape = 0, base = warp * kWarpSize;
+  int queued = 0, shape = partners > 0 ? 0 : own_shapes, base = warp * kWarpSize;
   while (shape < own_shapes || queued > 0) {
     while (shape < own_shapes && queued < kWarpSize) {
       const Bounds<Real> own = load_bounds(side.own().bounds + row_of(shape));
       const Bounds<Real>* const others = side.partners(row_of(shape));
-      bool wanted[kSiftedAtOnce];
+      unsigned wanted = 0;
 #pragma unroll
       for (int k = 0; k < kSiftedAtOnce; ++k) {
         const int partner = base + k * blockDim.x + lane;
-        wanted[k] =
-            partner < partners && side.tables.needs_work(own, load_bounds(others + partner));
+        const bool meets =
+            side.tables.needs_work(own, load_bounds(others + min(partner, partners - 1)));
+        wanted |= unsigned(meets & (partner < partners)) << k;
       }
-#pragma unroll
-      for (int k = 0; k < kSiftedAtOnce; ++k, base += blockDim.x) {
-        const unsigned votes = __ballot_sync(kWholeWarp, wanted[k]);
+      // Each lane with some left queues one.
+      for (unsigned votes; (votes = __ballot_sync(kWholeWarp, wanted)); wanted &= wanted - 1) {
         const int place = queued + __popc(votes & ((1u << lane) - 1));
         queued += __popc(votes);
-        if (!wanted[k]) continue;
-        queue.partner[place] = base + lane;
+        if (!wanted) continue;
+        queue.partner[place] = base + (__ffs(wanted) - 1) * blockDim.x + lane;
         queue.shape[place] = shape;
       }
+      base += kSiftedAtOnce * blockDim.x;
       if (base < partners) continue;
       base = warp * kWarpSize;
       ++shape;
@@ -191,17 +202,17 @@ void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out,
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     Slab slab{Divisor(p.a.count), Divisor(p.b.count)};
-    for (int64_t first = 0; first < p.size(); first += kMaxSlab) {
-      slab.first_row = first / p.b.count;
+    // A pair takes long, so a second wave of blocks would too.
+    const int64_t threads = resident_blocks(overlaps_kernel<V>, kThreads) * kThreads;
+    const int64_t rows = p.items * p.a.count, most = std::max<int64_t>(kMaxSlab / p.b.count, 1);
+    for (slab.first_row = 0; slab.first_row < rows; slab.first_row += most) {
       slab.first_col = slab.first_row / p.a.count * p.b.count;
       slab.row_0 = slab.first_row % p.a.count;
-      slab.col_0 = first % p.b.count;
-      slab.size = std::min(kMaxSlab, p.size() - first);
-      slab.out = {out.data + first * byte_width(out.dtype), out.dtype};
-      // A pair takes long, so a second wave of blocks would too.
-      const int64_t blocks =
-          std::min(resident_blocks(overlaps_kernel<V>, kThreads), ceil_div(slab.size, kThreads));
-      launch(device, overlaps_kernel<V>, blocks, kThreads, 0, tables, slab);
+      slab.height = std::min(most, rows - slab.first_row);
+      slab.step = std::clamp<int64_t>(threads / p.b.count, 1, slab.height);
+      slab.out = {out.data + slab.first_row * p.b.count * byte_width(out.dtype), out.dtype};
+      launch(device, overlaps_kernel<V>, ceil_div(int64_t{slab.step} * p.b.count, kThreads),
+             kThreads, 0, tables, slab);
     }
   });
 }

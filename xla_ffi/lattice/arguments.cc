@@ -49,6 +49,8 @@ Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_so
   const int tile_points = dtype == DType::kFloat32 && cloud.dims <= kMaxKnownDims
                               ? kTilePoints<Dims<1>>
                               : kTilePoints<Dims<0>>;
+  require(is_sorted || tile_points == kTilePoints<Dims<1>>, "only a lattice of up to ",
+          kMaxKnownDims, " float32 features may be unsorted");
   lattice.is_sorted = is_sorted;
   lattice.entries = tile_points * (cloud.dims + 1);
   cloud.tiling = read_tiling(call, ceil_log2(tile_points), lattice.entries);

@@ -22,6 +22,12 @@ struct Box {
   int low[D::kMost], high[D::kMost];
 };
 
+template <typename D>
+__device__ Box<D>* box_of(const Building& p, int64_t item) {
+  return reinterpret_cast<Box<D>*>(p.boxes + (item * p.lattice.cloud.tiling.tiles + blockIdx.x) *
+                                                 kBoxNumbers);
+}
+
 // A box whose sides are powers of two, with its cells in row-major order.
 template <typename D>
 struct Grid {
@@ -73,7 +79,7 @@ struct Shared {
     alignas(uint4) uint16_t cells[kAbsentCells + (1 << kMaxBoxBits)];
     struct {
       uint16_t leader_cells[kMaxLeaderCells];
-      uint64_t slots[kTileSlots];
+      uint64_t slots[kTileSlots<D>];
     } hashed;
   };
   Box<D> box;
@@ -154,7 +160,7 @@ __device__ __forceinline__ void sort(const Lattice& lattice, Shared<D>& shared, 
     order[i] = reinterpret_cast<const uint4*>(sorted)[i];
 }
 
-// Leaves each segment with its slot of the global table.
+// Leaves each segment with its cell, or its Absence.
 template <typename Real, typename D>
 __global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
                                                 : D::kMost <= 4 ? 6
@@ -225,7 +231,7 @@ __global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
   for (int i = threadIdx.x; i < vectors; i += kTileThreads)
     reinterpret_cast<uint4*>(shared.cells)[i] = {};
   uint64_t* const slots = shared.hashed.slots;
-  for (int i = 0; !grid.is_small && i < kTileSlots; i += kTileThreads)
+  for (int i = 0; !grid.is_small && i < kTileSlots<D>; i += kTileThreads)
     slots[i + threadIdx.x] = kEmpty;
   __syncthreads();
 
@@ -272,28 +278,47 @@ __global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
 
   if (p.lattice.is_sorted) {
     sort<D>(p.lattice, shared, own);
-  } else {
-    uint16_t* const order = opaque(p.lattice.order.own_item<uint16_t>(item) + first + threadIdx.x);
+  } else if constexpr (D::kIsKnown) {
+    uint16_t* const order = p.lattice.order.own_item<uint16_t>(item) + first +
+                            unsorted_index(threadIdx.x % kTileThreads);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-#pragma unroll
-      for (int k = 0; k < dims.corners(); ++k)
-        order[k * Work::kPoints + turn * kTileThreads] = own[turn][k];
-    }
+    for (int k = 0; k < dims.corners(); ++k)
+      *reinterpret_cast<uint2*>(order + k * Work::kPoints) = {own[0][k] | own[1][k] << 16,
+                                                              own[2][k] | own[3][k] << 16};
     if (threadIdx.x == 0) p.lattice.starts.own_item<uint16_t>(item)[blockIdx.x] = shared.segments;
   }
 
+  if (D::kIsKnown && threadIdx.x == 0) *box_of<D>(p, item) = shared.box;
   int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
   JAXOPS_ROLLED
   for (int i = threadIdx.x; i < shared.segments; i += kTileThreads) {
-    const int cell = shared.listed()[i] - kAbsentCells;
-    int code = ~(cell + kAbsentCells);
-    if (cell >= 0) {
-      const Grid<D> grid(shared.box);
-      code = numbering.insert(
-          D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(tile, cell), first + cell);
-    }
-    vertices[p.lattice.is_sorted ? shared.tallies(entries)[i] >> 16 : i] = code;
+    const int cell = shared.listed()[i];
+    vertices[p.lattice.is_sorted ? shared.tallies(entries)[i] >> 16 : i] =
+        cell < kAbsentCells ? ~cell : cell - kAbsentCells;
+  }
+}
+
+constexpr int kLeastInsertThreads = 64, kMostInsertThreads = 256;
+
+// Turns the segments' cells into slots of the global table.
+template <typename Real, typename D>
+__global__ void __launch_bounds__(kMostInsertThreads)
+    insert_kernel(const __grid_constant__ Building p,
+                  const __grid_constant__ Stretches<Real> stretches) {
+  const int64_t item = grid_item();
+  if (item >= p.lattice.cloud.items) return;
+  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Numbering<Real, D> numbering(p, features, item);
+  const Grid<D> grid(*box_of<D>(p, item));
+  const unsigned first = blockIdx.x * features.entries();
+  int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
+  const int segments = count_segments(p.lattice, item, blockIdx.x);
+  JAXOPS_ROLLED
+  for (int i = threadIdx.x; i < segments; i += blockDim.x) {
+    const int cell = vertices[i];
+    if (cell < 0) continue;
+    vertices[i] = numbering.insert(
+        D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell), first + cell);
   }
 }
 
@@ -345,6 +370,11 @@ void build(const Device& device, const Building& p) {
     const Stretches<Real> stretches;
     launch(device, segments_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
            kTileThreads, Shared<D>::bytes(p.lattice), p, stretches);
+    // Inserts wait for memory, so few tiles get more threads each.
+    const bool are_few =
+        cloud.items * cloud.tiling.tiles < 16 * device_attribute(cudaDevAttrMultiProcessorCount);
+    launch(device, insert_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
+           are_few ? kMostInsertThreads : kLeastInsertThreads, 0, p, stretches);
     const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
     const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
                                              2 * striding_grid(links, cloud.items).x);

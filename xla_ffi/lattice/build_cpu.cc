@@ -56,7 +56,8 @@ void build_tile(const Building& p, const Features<Real, D>& features, int64_t it
 
   uint16_t* const order = p.lattice.order.own_item<uint16_t>(item) + first;
   if (!p.lattice.is_sorted) {
-    std::copy_n(segment_of, features.entries(), order);
+    for (int entry = 0; entry < features.entries(); ++entry)
+      order[unsorted_index(entry)] = segment_of[entry];
     p.lattice.starts.own_item<uint16_t>(item)[number] = segments;
     return;
   }

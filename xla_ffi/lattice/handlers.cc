@@ -22,10 +22,11 @@ void build_lattice(const Device& device, Call& call) {
   p.mask = call.operand(2, "mask").optional_view(DType::kBool, {points});
   p.not_finite = call.result(5, "not_finite").view(DType::kBool, {points});
   if (items == 0) return;
-  p.slots = std::min<int64_t>(int64_t{p.lattice.capacity} * 3 / 2 + 1, INT32_MAX);
+  p.slots = std::min<int64_t>(int64_t{p.lattice.capacity} * 3 / 2 + kSlotRun, INT32_MAX) | 1;
   p.table = call.scratch<uint64_t>(items * p.slots);
   p.vertex_in_slot = call.scratch<int>(items * p.slots);
   p.name_of_vertex = call.scratch<uint64_t>(items * p.lattice.capacity);
+  p.boxes = call.scratch<int>(items * p.lattice.cloud.tiling.tiles * kBoxNumbers);
   device.zero(p.table, items * p.slots * sizeof(uint64_t));
   device.zero(p.lattice.counts.data, items * kCounts * sizeof(int));
   build(device, p);

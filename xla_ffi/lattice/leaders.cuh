@@ -6,7 +6,10 @@
 
 namespace jaxops::lattice {
 
-constexpr int kTileSlotsLog2 = 10, kTileSlots = 1 << kTileSlotsLog2;
+template <typename D>
+constexpr int kTileSlotsLog2 = D::kIsKnown && D::kMost > 4 ? 11 : 10;
+template <typename D>
+constexpr int kTileSlots = 1 << kTileSlotsLog2<D>;
 constexpr int kTileProbes = 12;  // after which an entry leads itself
 constexpr int kEntryBits = 16, kTagBits = 64 - kEntryBits;
 constexpr uint64_t kEmpty = ~uint64_t{0};
@@ -41,9 +44,9 @@ __device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned pla
     const unsigned entry = leaders.at[k] = k * kTilePoints<D> + place;
     const uint64_t tag = Tags<D>::of(simplex, k, dims);
     unsigned slot = (uint32_t(tag >> 32) * 0x9e3779b1u + uint32_t(tag >> 16) * 0x85ebca6bu) >>
-                    (32 - kTileSlotsLog2);
+                    (32 - kTileSlotsLog2<D>);
     JAXOPS_ROLLED
-    for (int probes = 0; probes < kTileProbes; ++probes, slot = (slot + probes) % kTileSlots) {
+    for (int probes = 0; probes < kTileProbes; ++probes, slot = (slot + probes) % kTileSlots<D>) {
       // Most entries find their vertex there already, and a load is much cheaper than a swap.
       uint64_t found = static_cast<volatile uint64_t*>(slots)[slot];
       if (found == kEmpty)

@@ -77,10 +77,16 @@ class Numbering {
     return D::kIsKnown && name >= kPacked ? key : features_.key(uint32_t(name) - 1);
   }
 
+  // A few keys in a row start in adjacent slots, which a warp reads together, and probe side by
+  // side.
   JAXOPS_HD int first_slot(uint64_t name) const {
-    return (stirred(stirred(name < kPacked ? name >> 32 : name)) >> 32) * slots_ >> 32;
+    const uint64_t bits = name < kPacked ? name >> 32 : name;
+    return wrapped(((stirred(stirred(bits / kSlotRun)) >> 32) * slots_ >> 32) + bits % kSlotRun);
   }
-  JAXOPS_HD int next_slot(int slot) const { return slot + 1 == slots_ ? 0 : slot + 1; }
+  JAXOPS_HD int next_slot(unsigned slot) const { return wrapped(slot + kSlotRun); }
+  JAXOPS_HD int wrapped(unsigned slot) const {
+    return slot < unsigned(slots_) ? slot : slot - slots_;
+  }
   JAXOPS_HD int* pair(int vertex, int axis) const {
     return neighbours_ + 2 * (int64_t{axis} * capacity_ + vertex);
   }

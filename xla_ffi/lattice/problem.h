@@ -16,6 +16,11 @@ namespace jaxops::lattice {
 constexpr int kChunk = 8;                  // entries that are read together
 constexpr unsigned kEndsSegment = 0x8000;  // a flag on a sorted entry
 
+// Where `order` has the segment of an entry, if it is not sorted: a GPU thread's four lie together.
+JAXOPS_HD unsigned unsorted_index(unsigned entry) {
+  return (entry & ~511u) | entry % 128 * 4 | entry / 128 % 4;
+}
+
 enum Count { kVertices, kLeftOut, kCounts };
 
 struct Lattice {
@@ -35,15 +40,18 @@ struct Lattice {
   }
 };
 
+constexpr int kSlotRun = 4, kBoxNumbers = 2 * kMaxKnownDims;
+
 struct Building {
   Lattice lattice;
   Batched mask;        // bool (points), or absent
   Batched not_finite;  // bool (points): the unmasked points with such a feature
   // Scratch, for all items:
-  int slots;  // of an item's hash table: more than its capacity
+  int slots;  // of an item's hash table: odd, and more than its capacity and than kSlotRun
   uint64_t* table;
   int* vertex_in_slot;
   uint64_t* name_of_vertex;
+  int* boxes;  // the bounds of each tile's keys
 };
 
 // Values are planar, (channels, points). A table holds them at the vertices in packs of `width`

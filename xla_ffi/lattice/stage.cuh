@@ -52,6 +52,28 @@ __device__ __forceinline__ bool fill_rooms(const Sweep& p, const ItemScene& scen
   return is_far;
 }
 
+constexpr int kTurns = kSweepPoints / kTileThreads;
+
+__device__ __forceinline__ unsigned own_place(int turn) { return TileWork<Dims<1>>::place(turn); }
+
+template <int kCorners>
+__device__ __forceinline__ const uint16_t* own_order(const ItemLattice& lattice, int tile) {
+  return opaque(lattice.order + (tile * kCorners * kSweepPoints + unsorted_index(own_place(0))));
+}
+
+// The segments of all of a thread's places, asked for before they are needed.
+template <int kCorners>
+struct HeldOrder {
+  uint2 at[kCorners];
+
+  __device__ HeldOrder(const ItemLattice& lattice, int tile) {
+    const uint16_t* const order = own_order<kCorners>(lattice, tile);
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k)
+      at[k] = __ldcs(reinterpret_cast<const uint2*>(order + k * kSweepPoints));
+  }
+};
+
 // A *plain* stage knows that its sums fit.
 template <int kCorners, bool kBackward, bool kIsPlain>
 class Stage {
@@ -65,7 +87,7 @@ class Stage {
         room_(room),
         tile_(tile),
         last_(count - 1),
-        order_(opaque(lattice.order + unsigned(tile * kCorners * kSweepPoints))),
+        order_(own_order<kCorners>(lattice, tile)),
         rows_(shared_address(room.rows)),
         sum_bytes_(sizeof(unsigned) * (count * p.fields * kManyCopies <= kRoom * kFewCopies
                                            ? kManyCopies
@@ -73,10 +95,10 @@ class Stage {
         own_sums_(shared_address(room.sums + (threadIdx.x & (sum_bytes_ / sizeof(unsigned) - 1)))) {
   }
 
+  // Of one of this thread's places.
   __device__ void segments(unsigned place, unsigned* segments) const {
 #pragma unroll
-    for (int k = 0; k < kCorners; ++k)
-      segments[k] = min(unsigned{__ldg(order_ + place + k * kSweepPoints)}, last_);
+    for (int k = 0; k < kCorners; ++k) segments[k] = segment(place, k);
   }
 
   __device__ void read(const unsigned* segments, Row* rows) const {
@@ -101,8 +123,7 @@ class Stage {
   __device__ void spoil(unsigned place) const {
     JAXOPS_ROLLED
     for (int i = 0; i < kCorners * p_.fields; ++i) {
-      const unsigned segment = min(unsigned{order_[place + i % kCorners * kSweepPoints]}, last_);
-      add_globally(i / kCorners, lattice_.vertex(tile_, segment), kNaN<float>);
+      add_globally(i / kCorners, lattice_.vertex(tile_, segment(place, i % kCorners)), kNaN<float>);
     }
   }
 
@@ -140,6 +161,10 @@ class Stage {
   }
 
  private:
+  __device__ unsigned segment(unsigned place, int corner) const {
+    return min(unsigned{__ldg(order_ + place / kTileThreads + corner * kSweepPoints)}, last_);
+  }
+
   __device__ bool sums_fit() const { return kIsPlain || (last_ + 1) * p_.fields <= kRoom; }
 
   __device__ void add_globally(int field, int vertex, float term) const {
@@ -182,6 +207,31 @@ class Stage {
   const unsigned sum_bytes_;  // of all its copies
   const SharedAddress own_sums_;
   float units_[2] = {1 / kLargestTerm, 1 / kLargestTerm};
+};
+
+// A plain forward stage whose places' turns are known while compiling.
+template <int kCorners>
+class HeldStage : public Stage<kCorners, false, true> {
+ public:
+  __device__ HeldStage(const Sweep& p, const ItemLattice& lattice, Room<false>& room, int tile,
+                       int count, const HeldOrder<kCorners>& order)
+      : Stage<kCorners, false, true>(p, lattice, room, tile, count), order_(order) {
+    const unsigned last = (count - 1) * 0x10001;
+#pragma unroll
+    for (uint2& words : order_.at) words = {__vminu2(words.x, last), __vminu2(words.y, last)};
+  }
+
+  __device__ void segments(unsigned place, unsigned* segments) const {
+    const int turn = place / kTileThreads;
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      const unsigned word = turn < 2 ? order_.at[k].x : order_.at[k].y;
+      segments[k] = turn % 2 ? word >> 16 : word & 0xffff;
+    }
+  }
+
+ private:
+  HeldOrder<kCorners> order_;
 };
 
 }  // namespace jaxops::lattice

@@ -15,19 +15,67 @@ struct Counts {
   int at[kLattices];  // of a tile's segments
 };
 
-template <int kAxes, int kColours, bool kBackward, bool kIsPlain>
+template <typename Bilateral, typename Gaussian, bool kIsPlain>
 struct Stages {
   static constexpr bool kHasFarVoxels = !kIsPlain;
-  Stage<kAxes + kColours + 1, kBackward, kIsPlain> bilateral;
-  Stage<kAxes + 1, kBackward, kIsPlain> gaussian;
+  Bilateral bilateral;
+  Gaussian gaussian;
 };
 
-template <typename Body>
-__device__ __forceinline__ void for_own_places(const Body& body) {
-  unsigned place = threadIdx.x;
+// `spoilt` has a bit for each lattice in each turn.
+template <typename Stages>
+__device__ __forceinline__ void finish_splat(const Stages& stages, unsigned spoilt) {
+  __syncthreads();
+  stages.bilateral.flush();
+  stages.gaussian.flush();
   JAXOPS_ROLLED
-  for (int turn = 0; turn < kSweepPoints / kTileThreads; ++turn, place += kTileThreads)
-    body(turn, place);
+  for (int turn = 0; spoilt; ++turn, spoilt >>= kLattices) {
+    if (spoilt & 1) stages.bilateral.spoil(own_place(turn));
+    if (spoilt & 2) stages.gaussian.spoil(own_place(turn));
+  }
+}
+
+template <int kUnrolled, typename Work, typename Stages, typename Give>
+__device__ __forceinline__ void go_forward(const Sweep& p, const Work& work, const Stages& stages,
+                                           const Give& give) {
+  unsigned spoilt = 0;
+#pragma unroll kUnrolled
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (!is_finite(work.forward(stages, give(turn)))) spoilt |= 3 << kLattices * turn;
+  }
+  if (p.fields > 0) finish_splat(stages, spoilt);
+}
+
+template <typename Work, typename Stages>
+__device__ __forceinline__ void go_backward(const Sweep& p, const Work& work, Stages& stages,
+                                            typename Work::Sums& sums) {
+  Splats* const pending = dynamic_shared<Shared<true>>()->pending;
+  unsigned spoilt = 0;
+  Splats largest = {};
+  auto next = work.load(own_place(0));
+  JAXOPS_ROLLED
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const auto given = next;
+    next = work.load(own_place((turn + 1) % kTurns));
+    const Splats splats = pending[given.place] = work.backward(stages, given, sums);
+#pragma unroll
+    for (int i = 0; i < 2 * kLattices; ++i) {
+      const float term = splats.at[i / 2].at[i % 2];
+      float& most = largest.at[i / 2].at[i % 2];
+      most = is_finite(term) ? fmaxf(most, fabsf(term)) : most;
+      spoilt |= !is_finite(term) << (kLattices * turn + i / 2);
+    }
+  }
+  if (p.fields == 0) return;
+  stages.bilateral.report(largest.at[0]);
+  stages.gaussian.report(largest.at[1]);
+  __syncthreads();
+  stages.bilateral.take_scales();
+  stages.gaussian.take_scales();
+  JAXOPS_ROLLED
+  for (int turn = 0; turn < kTurns; ++turn)
+    work.splat(stages, work.load(own_place(turn)), pending[own_place(turn)]);
+  finish_splat(stages, spoilt);
 }
 
 // For a tile whose rooms are filled.
@@ -36,43 +84,15 @@ __device__ __forceinline__ void sweep_tile(const Sweep& p, const Stretches<float
                                            int tile, Counts counts, Sums& sums) {
   auto& shared = *dynamic_shared<Shared<kBackward>>();
   const Sweeper<kAxes, kColours, kBackward> work(p, stretches, shared.scene, tile);
-  Stages<kAxes, kColours, kBackward, kIsPlain> stages{
-      {p, shared.scene.lattices[0], shared.rooms[0], tile, counts.at[0]},
-      {p, shared.scene.lattices[1], shared.rooms[1], tile, counts.at[1]}};
-  unsigned spoilt = 0;  // a bit for each lattice in each turn
+  Stages<Stage<kAxes + kColours + 1, kBackward, kIsPlain>, Stage<kAxes + 1, kBackward, kIsPlain>,
+         kIsPlain>
+      stages{{p, shared.scene.lattices[0], shared.rooms[0], tile, counts.at[0]},
+             {p, shared.scene.lattices[1], shared.rooms[1], tile, counts.at[1]}};
   if constexpr (kBackward) {
-    Splats largest = {};
-    for_own_places([&](int turn, unsigned place) {
-      const Splats splats = shared.pending[place] = work.backward(stages, place, sums);
-#pragma unroll
-      for (int i = 0; i < 2 * kLattices; ++i) {
-        const float term = splats.at[i / 2].at[i % 2];
-        float& most = largest.at[i / 2].at[i % 2];
-        most = is_finite(term) ? fmaxf(most, fabsf(term)) : most;
-        spoilt |= !is_finite(term) << (kLattices * turn + i / 2);
-      }
-    });
-    if (p.fields == 0) return;
-    stages.bilateral.report(largest.at[0]);
-    stages.gaussian.report(largest.at[1]);
-    __syncthreads();
-    stages.bilateral.take_scales();
-    stages.gaussian.take_scales();
-    for_own_places([&](int, unsigned place) { work.splat(stages, place, shared.pending[place]); });
+    go_backward(p, work, stages, sums);
   } else {
-    for_own_places([&](int turn, unsigned place) {
-      if (!is_finite(work.forward(stages, place))) spoilt |= 3 << kLattices * turn;
-    });
-    if (p.fields == 0) return;
+    go_forward<1>(p, work, stages, [&](int turn) { return work.load(own_place(turn)); });
   }
-  __syncthreads();
-  stages.bilateral.flush();
-  stages.gaussian.flush();
-  if (spoilt == 0) return;
-  for_own_places([&](int turn, unsigned place) {
-    if (spoilt >> kLattices * turn & 1) stages.bilateral.spoil(place);
-    if (spoilt >> kLattices * turn & 2) stages.gaussian.spoil(place);
-  });
 }
 
 // Out of line, so that it costs plain tiles no registers.
@@ -84,7 +104,7 @@ __device__ __noinline__ auto sweep_any_tile(const Sweep& p, const Stretches<floa
   return sums;
 }
 
-// One warp starts bringing a tile's arrays to L2.
+// One warp starts bringing a tile's first vertices to L2, and backward its other arrays too.
 template <int kAxes, int kColours, bool kBackward>
 __device__ __forceinline__ void expect_tile(const Sweep& p, const Stretches<float>& stretches,
                                             const ItemScene& scene, int tile) {
@@ -94,16 +114,19 @@ __device__ __forceinline__ void expect_tile(const Sweep& p, const Stretches<floa
   for (int l = 0; l < kLattices; ++l) {
     const unsigned entries = (kAxes + (l == 0) * kColours + 1) * kSweepPoints,
                    first = tile * entries;
-    for (unsigned i = 0; i < entries; i += kWarpSize * kLineEntries)
+    for (unsigned i = 0; kBackward && i < entries; i += kWarpSize * kLineEntries)
       prefetch(scene.lattices[l].order + (first + min(i + lane * kLineEntries, entries - 1)));
-    prefetch(scene.lattices[l].vertices + (first + lane % (l == 0 ? 6 : 2) * kWarpSize));
+    prefetch(scene.lattices[l].vertices + (first + lane % (l == 0 ? 8 : 2) * kWarpSize));
   }
-  Sweeper<kAxes, kColours, kBackward>(p, stretches, scene, tile)
-      .expect(lane * (kSweepPoints / kWarpSize));
+  if (kBackward)
+    Sweeper<kAxes, kColours, kBackward>(p, stretches, scene, tile)
+        .expect(lane * (kSweepPoints / kWarpSize));
 }
 
 template <int kAxes, int kColours, bool kBackward>
-__global__ void __launch_bounds__(kTileThreads, kBackward ? 4 : 7)
+__global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
+                                                : kColours == 1 ? 6
+                                                                : 5)
     sweep_kernel(const __grid_constant__ Sweep p,
                  const __grid_constant__ Stretches<float> stretches) {
   using Work = Sweeper<kAxes, kColours, kBackward>;
@@ -119,20 +142,47 @@ __global__ void __launch_bounds__(kTileThreads, kBackward ? 4 : 7)
   __syncthreads();
 
   typename Work::Sums sums = {};
+  int count = scene.lattices[threadIdx.x % kLattices].segments(blockIdx.x);
   JAXOPS_ROLLED
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     // Said through a shuffle, so that the compiler knows that the lanes agree.
-    const int count = scene.lattices[threadIdx.x % kLattices].segments(tile);
     const Counts counts{__shfl_sync(kWholeWarp, count, 0), __shfl_sync(kWholeWarp, count, 1)};
-    if (threadIdx.x >= kTileThreads - kWarpSize && tile + gridDim.x < tiles)
-      expect_tile<kAxes, kColours, kBackward>(p, stretches, scene, tile + gridDim.x);
-    __syncthreads();
-    const bool is_far = fill_rooms(p, scene, tile, counts.at, shared.rooms);
-    if (__syncthreads_or(is_far || max(counts.at[0], counts.at[1]) * max(p.fields, 1) > kRoom)) {
-      sums += sweep_any_tile<kAxes, kColours, kBackward>(p, stretches, tile, counts);
+    const int next = min(tile + gridDim.x, tiles - 1);
+    if (threadIdx.x >= kTileThreads - kWarpSize)
+      expect_tile<kAxes, kColours, kBackward>(p, stretches, scene, next);
+    const auto fills_plainly = [&] {
+      __syncthreads();
+      const int next_count = scene.lattices[threadIdx.x % kLattices].segments(next);
+      const bool is_far = fill_rooms(p, scene, tile, counts.at, shared.rooms);
+      count = next_count;
+      return !__syncthreads_or(is_far ||
+                               max(counts.at[0], counts.at[1]) * max(p.fields, 1) > kRoom);
+    };
+    if constexpr (kBackward) {
+      if (fills_plainly()) {
+        sweep_tile<kAxes, kColours, true, true>(p, stretches, tile, counts, sums);
+        continue;
+      }
     } else {
-      sweep_tile<kAxes, kColours, kBackward, true>(p, stretches, tile, counts, sums);
+      // The voxels' loads fly while the rooms are filled.
+      const HeldOrder<kAxes + kColours + 1> bilateral(scene.lattices[0], tile);
+      const HeldOrder<kAxes + 1> gaussian(scene.lattices[1], tile);
+      const Work work(p, stretches, scene, tile);
+      typename Work::Given given[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn)
+        given[turn] =
+            work.load(own_place(turn), [](const float* address) { return __ldcg(address); });
+      if (fills_plainly()) {
+        const Stages<HeldStage<kAxes + kColours + 1>, HeldStage<kAxes + 1>, true> stages{
+            {p, scene.lattices[0], shared.rooms[0], tile, counts.at[0], bilateral},
+            {p, scene.lattices[1], shared.rooms[1], tile, counts.at[1], gaussian}};
+        go_forward<kTurns>(p, Work(p, stretches, scene, tile), stages,
+                           [&](int turn) { return given[turn]; });
+        continue;
+      }
     }
+    sums += sweep_any_tile<kAxes, kColours, kBackward>(p, stretches, tile, counts);
   }
   if constexpr (kBackward) {
     const float sum = block_sums<kTileThreads>(sums);

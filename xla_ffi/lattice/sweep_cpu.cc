@@ -30,7 +30,7 @@ class Stage {
 
   void segments(unsigned place, unsigned* segments) const {
     for (int k = 0; k < kCorners; ++k)
-      segments[k] = std::min<int>(order_[k * kSweepPoints + place], count_ - 1);
+      segments[k] = std::min<int>(order_[k * kSweepPoints + unsorted_index(place)], count_ - 1);
   }
   void read(const unsigned* segments, Row* rows) const {
     for (int k = 0; k < kCorners; ++k) rows[k] = rows_[segments[k]];
@@ -66,11 +66,12 @@ void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
     typename Work::Sums sums = {};
     for (int place = 0; place < kSweepPoints; ++place) {
       if (!points.point(place).is_real) continue;
+      const auto given = work.load(place);
       if constexpr (kBackward) {
-        const auto splats = work.backward(stages, place, sums);
-        if (p.fields) work.splat(stages, place, splats);
+        const auto splats = work.backward(stages, given, sums);
+        if (p.fields) work.splat(stages, given, splats);
       } else {
-        work.forward(stages, place);
+        work.forward(stages, given);
       }
     }
     if (kBackward) p.sums.own_item<typename Work::Sums>(item)[part] += sums;

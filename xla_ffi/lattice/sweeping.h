@@ -179,15 +179,19 @@ class Sweeper {
   static constexpr int kDims = kAxes + kColours, kTerms = kCoefficients + kDims + kAxes;
   using Sums = Terms<float, kTerms>;
 
+  // What a voxel reads of its own, which a GPU asks for early.
+  struct Given {
+    unsigned place;
+    float unary, colours[kColours];
+  };
+
   JAXOPS_HD Sweeper(const Sweep& p, const Stretches<float>& stretches, const ItemScene& scene,
                     int tile)
       : p_(p),
         stretches_(stretches),
         scene_(scene),
         number_(tile),
-        tile_(p.lattices[0].cloud, tile),
-        colours_(scene.colours),
-        unary_(scene.unary) {
+        tile_(p.lattices[0].cloud, tile) {
     JAXOPS_UNROLLED
     for (int j = 0; j < kDims; ++j)
       scales_[0][j] = scene.scales[0][j], scales_[1][j] = scene.scales[1][j];
@@ -195,13 +199,25 @@ class Sweeper {
     for (int i = 0; i < kCoefficients; ++i) coefficients_[i] = scene.coefficients[i];
   }
 
+  template <typename Read>
+  JAXOPS_HD Given load(unsigned place, const Read& read) const {
+    const unsigned index = tile_.point(place).index;
+    Given given{place, read(scene_.unary + index), {}};
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kColours; ++j)
+      given.colours[j] = read(scene_.colours + index * kColours + j);
+    return given;
+  }
+  JAXOPS_HD Given load(unsigned place) const {
+    return load(place, [](const float* address) { return read_only(address); });
+  }
+
 #ifdef __CUDACC__
-  // Starts bringing what a voxel and its neighbours in the row read to L2.
+  // Starts bringing what `backward` reads of a voxel and its neighbours in the row to L2.
   __device__ void expect(unsigned place) const {
     const Point point = tile_.point(place);
-    prefetch(unary_ + point.index);
-    prefetch(colours_ + point.index * kColours);
-    if (!kBackward) return;
+    prefetch(scene_.unary + point.index);
+    prefetch(scene_.colours + point.index * kColours);
     float* const planes = p_.step == p_.iterations ? scene_.filters : scene_.carried;
     for (int l = 0; l < kLattices; ++l) prefetch(plane(planes, l, point));
     if (p_.step + 1 < p_.iterations) prefetch(plane(scene_.d_unary, 0, point));
@@ -210,8 +226,8 @@ class Sweeper {
 
   // Returns the probability that it has splatted, or 0.
   template <typename Stages>
-  JAXOPS_HD float forward(const Stages& stages, unsigned place) const {
-    Voxel v = voxel(stages, place);
+  JAXOPS_HD float forward(const Stages& stages, const Given& given) const {
+    Voxel v = voxel(stages, given);
     if (p_.step > 0) slice(stages, v);
     if (p_.step < p_.iterations) {
       const float q = Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value;
@@ -227,8 +243,8 @@ class Sweeper {
 
   // Adds to the voxel's gradients and to `sums`, and returns what it must splat.
   template <typename Stages>
-  JAXOPS_HD Splats backward(const Stages& stages, unsigned place, Sums& sums) const {
-    Voxel v = voxel(stages, place);
+  JAXOPS_HD Splats backward(const Stages& stages, const Given& given, Sums& sums) const {
+    Voxel v = voxel(stages, given);
     if (!v.point.is_real) return {};
     const bool is_first = p_.step == p_.iterations;
     float carried[kLattices] = {}, d_filters[kLattices] = {}, d_unary = 0;
@@ -260,8 +276,8 @@ class Sweeper {
   }
 
   template <typename Stages>
-  JAXOPS_HD void splat(const Stages& stages, unsigned place, const Splats& splats) const {
-    splat(stages, voxel(stages, place), splats);
+  JAXOPS_HD void splat(const Stages& stages, const Given& given, const Splats& splats) const {
+    splat(stages, voxel(stages, given), splats);
   }
 
  private:
@@ -273,14 +289,15 @@ class Sweeper {
   };
 
   template <typename Stages>
-  JAXOPS_HD Voxel voxel(const Stages& stages, unsigned place) const {
+  JAXOPS_HD Voxel voxel(const Stages& stages, const Given& given) const {
     Voxel v;
+    const unsigned place = given.place;
     v.point = tile_.point(place);
-    v.unary = read_only(unary_ + v.point.index);
+    v.unary = given.unary;
     JAXOPS_UNROLLED
     for (int j = 0; j < kDims; ++j) {
-      v.unscaled[j] = j < kAxes ? tile_.along(3 - kAxes + j, place)
-                                : read_only(colours_ + v.point.index * kColours + (j - kAxes));
+      v.unscaled[j] =
+          j < kAxes ? tile_.along(3 - kAxes + j, place) : given.colours[j < kAxes ? 0 : j - kAxes];
     }
     v.bilateral.place(stages.bilateral, place, v.unscaled, scales_[0], stretches_);
     v.gaussian.place(stages.gaussian, place, v.unscaled, scales_[1], stretches_);
@@ -367,7 +384,6 @@ class Sweeper {
   const ItemScene& scene_;
   const int number_;
   const Tile<Dims<kDims>> tile_;
-  const float *const colours_, *const unary_;
   float scales_[kLattices][kDims], coefficients_[kCoefficients];
 };
 
