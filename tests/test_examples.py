@@ -8,6 +8,7 @@ from flax import nnx
 
 from examples.denoise import photos
 from examples.denoise.unet import LAYERS, UNet
+from examples.joint_depth import losses
 from examples.point_cloud import clouds
 from tests.helpers import run_python
 
@@ -67,6 +68,13 @@ def test_the_oriented_box_head_learns(tmp_path):
     before, after = map(float, re.findall(r"training: ([\d.]+)", done.stdout))
     assert after > before + 0.1
     assert cv2.imread(str(picture)).std() > 10
+
+
+@pytest.mark.parametrize("size", [(16, 23), (8, 11), (2, 2), (1, 23)])
+def test_shrinking_is_bilinear(size):
+    image = np.random.default_rng(0).random((2, 16, 23, 3), np.float32)
+    expected = jax.image.resize(image, (2, *size, 3), "bilinear", antialias=False)
+    np.testing.assert_allclose(losses.shrunk(image, *size), expected, atol=1e-5)
 
 
 def test_the_joint_network_learns_depth_and_labels(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 
@@ -27,6 +28,18 @@ class View(NamedTuple):
 def to_depth(disparity: jax.Array) -> jax.Array:
     """From (0, 1) to between 100 and 0.1."""
     return 1 / (0.01 + 9.99 * disparity)
+
+
+def shrunk(image: jax.Array, height: int, width: int) -> jax.Array:
+    """Bilinear, without antialiasing. `jax.image.resize` would multiply by dense matrices."""
+    for axis, size in ((1, height), (2, width)):
+        if size == image.shape[axis]:
+            continue
+        places = (np.arange(size) + 0.5) * image.shape[axis] / size - 0.5
+        before, after = (jnp.take(image, places.astype(int) + i, axis, mode="clip") for i in (0, 1))
+        share = (places % 1).astype(image.dtype).reshape(-1, *[1] * (3 - axis))
+        image = before + share * (after - before)
+    return image
 
 
 def static_pixels(
@@ -70,9 +83,6 @@ def depth_loss(
             ops.photometric_loss(view.seen_from(depth, intrinsics, ops), target) for view in views
         ]
         least = jaxops.min_reprojection(jnp.stack(errors), unwarped)
-        small = jax.image.resize(
-            target, (*disparity.shape, target.shape[3]), "bilinear", antialias=False
-        )
-        roughness = ops.smoothness_loss(disparity, small).mean()
+        roughness = ops.smoothness_loss(disparity, shrunk(target, *disparity.shape[1:])).mean()
         losses.append((least if keep is None else least * keep).mean() + 0.001 / 2**k * roughness)
     return jnp.stack(losses).mean()
