@@ -66,5 +66,5 @@ def infer(
     else:
         lead = unary + coefficients[0] + bilateral * coefficients[1] + gaussian * coefficients[2]
         lead = lead if mask is None else jnp.where(mask, lead, _lead(given))
-        result = jax.nn.sigmoid(lead[..., None] * np.float32([-1, 1]))
+        result = jax.nn.sigmoid(lead[..., None] * np.array([-1, 1], np.float32))
     return filtering.spoil(result, bad[:, 0, :, None]).reshape(logits.shape).astype(logits.dtype)

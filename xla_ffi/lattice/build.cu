@@ -253,10 +253,8 @@ __global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
     mark([&](int turn) { return [&, turn](int k) { return grid.cell(simplices[turn], k); }; });
   } else if (D::kIsKnown && grid.tags_suffice) {
     mark([&](int turn) {
-      Leaders<D> leaders = {};
-      if (!absences[turn])
-        leaders = find_leaders(slots, Work::place(turn), simplices[turn], dims,
-                               [](int, unsigned) { return true; });
+      const auto leaders = find_leaders(slots, Work::place(turn), !absences[turn], simplices[turn],
+                                        dims, [](int, unsigned) { return true; });
       return [leaders](int k) { return leaders.at[k]; };
     });
   } else {
@@ -314,11 +312,13 @@ __global__ void __launch_bounds__(kMostInsertThreads)
   int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
   const int segments = count_segments(p.lattice, item, blockIdx.x);
   JAXOPS_ROLLED
-  for (int i = threadIdx.x; i < segments; i += blockDim.x) {
-    const int cell = vertices[i];
-    if (cell < 0) continue;
-    vertices[i] = numbering.insert(
-        D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell), first + cell);
+  for (int base = 0; base < segments; base += blockDim.x) {
+    const int i = base + threadIdx.x, cell = i < segments ? vertices[i] : kMasked;
+    if (cell >= 0) {
+      vertices[i] = numbering.insert(
+          D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell), first + cell);
+    }
+    __syncwarp();
   }
 }
 

@@ -34,8 +34,9 @@ struct Leaders {
   uint16_t at[D::kMost + 1];
 };
 
+// Called by whole warps.
 template <typename Real, typename D, typename Confirm>
-__device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned place,
+__device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned place, bool is_present,
                                                    const Simplex<Real, D>& simplex, D dims,
                                                    const Confirm& confirm) {
   Leaders<D> leaders;
@@ -46,7 +47,8 @@ __device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned pla
     unsigned slot = (uint32_t(tag >> 32) * 0x9e3779b1u + uint32_t(tag >> 16) * 0x85ebca6bu) >>
                     (32 - kTileSlotsLog2<D>);
     JAXOPS_ROLLED
-    for (int probes = 0; probes < kTileProbes; ++probes, slot = (slot + probes) % kTileSlots<D>) {
+    for (int probes = 0; is_present && probes < kTileProbes;
+         ++probes, slot = (slot + probes) % kTileSlots<D>) {
       // Most entries find their vertex there already, and a load is much cheaper than a swap.
       uint64_t found = static_cast<volatile uint64_t*>(slots)[slot];
       if (found == kEmpty)
@@ -56,6 +58,7 @@ __device__ __forceinline__ Leaders<D> find_leaders(uint64_t* slots, unsigned pla
       leaders.at[k] = uint16_t(found);
       break;
     }
+    __syncwarp();  // lanes need not meet again after a loop with a volatile load
   }
   return leaders;
 }
@@ -70,11 +73,11 @@ __device__ __noinline__ void find_leaders_by_key(uint64_t* slots, const Cloud& c
   const Features<Real, D> features(cloud, stretches, grid_item());
   const Tile<D> tile(cloud, blockIdx.x);
   JAXOPS_ROLLED
-  for (; wanted; wanted &= wanted - 1) {
-    const unsigned turn = __ffs(wanted) - 1, place = TileWork<D>::place(turn);
+  for (int turn = 0; turn < TileWork<D>::kPointsPerThread; ++turn) {
+    const unsigned place = TileWork<D>::place(turn);
     const auto simplex = features.ranked_simplex(features.unscaled(tile, tile.point(place)));
-    leaders[turn] =
-        find_leaders(slots, place, simplex, features.dims, [&](int corner, unsigned other) {
+    leaders[turn] = find_leaders(
+        slots, place, wanted >> turn & 1, simplex, features.dims, [&](int corner, unsigned other) {
           return simplex.key(corner).equals(features.key(tile, other), features.dims);
         });
   }
