@@ -89,7 +89,7 @@ def calls(batch):
             (batch, 6, 1), 1, kind=BuiltCase, normalization="symmetric"
         ),
         "dense_crf": only(scene, "logits", "image", "bilateral_spatial_sigma"),
-        "dense_crf_binary": only(crf((batch, 3, 4, 2)), "logits", "image", "compatibility"),
+        "dense_crf_binary": only(crf((batch, 4, 3, 2)), "logits", "image", "compatibility"),
         "dense_crf_num_vertices": CrfCase(
             "dense_crf_num_vertices", {"image": 5 * scene.arrays["image"]}
         ),

@@ -96,20 +96,14 @@ JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>
 // If the part [t0, t1] of an edge lies in the other outline, moving its ends sweeps that part along
 // the edge's normal n: by n w for the far end, where w = (t1^2 - t0^2) / 2, and by n (t1 - t0 - w)
 // for the near end. Unlike the derivative of the clipping, this is bounded for parallel edges.
-template <int capacity, typename Real>
+template <typename Real>
 JAXOPS_HD void add_intersection_gradient(const Placed<Real>& own, const Placed<Real>& other,
                                          Real factor, Point<Real>* gradient) {
-  struct alignas(16) Line {
-    Point<Real> start, edge;
-  } lines[capacity];
-  for (int j = 0; j < other.count; ++j) lines[j] = {other.at(j), other.edge(j)};
-  Point<Real> far = own.at(0);
   for (int i = 0; i < own.count; ++i) {
-    const Point<Real> near = far;
-    far = own.at(own.after(i));
+    const Point<Real> near = own.at(i), far = own.at(own.after(i));
     Real t0 = 0, t1 = 1;
     for (int j = 0; j < other.count; ++j) {
-      const auto [start, edge] = lines[j];
+      const Point<Real> start = other.at(j), edge = other.edge(j);
       const Real d0 = cross(edge, near - start), d1 = cross(edge, far - start);
       if (d0 >= 0 && d1 >= 0) continue;
       const Real t = d0 < 0 && d1 < 0 ? 1 : d0 / (d0 - d1);
@@ -199,8 +193,8 @@ class Overlap {
     CornerGradient<Real, capacity> local(own.count);
     own.add_area_gradient(over_hull_ - (iof && second ? 0 : ratio_ * over_base_), local.at);
     if (meet_) {
-      add_intersection_gradient<capacity>(
-          own, other, (iof ? 1 : 1 + ratio_) * over_base_ - over_hull_, local.at);
+      add_intersection_gradient(own, other, (iof ? 1 : 1 + ratio_) * over_base_ - over_hull_,
+                                local.at);
     }
     for (int i = 0, before = hull_count_ - 1; hull_count_ > 2 && i < hull_count_; before = i++) {
       const int corner = hull_[i] - (second ? a_.count : 0);

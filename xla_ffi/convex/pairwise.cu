@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 constexpr int kRowsAtOnce = 8;         // that a thread sifts
 constexpr int64_t kMaxSlab = 1 << 30;  // results in a launch
 constexpr int kMaxWarps = 16;          // in a block of the backward pass
-constexpr int kSiftedAtOnce = 4;       // by each thread
+constexpr int kSiftedAtOnce = 8;       // by each thread
 constexpr int kPairsPerWarp = 2048;    // to sift, for about one warp's worth of work
 constexpr int64_t kSumsBudget = 24 << 10;
 
@@ -120,27 +120,28 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const auto row_of = [](int shape) { return int64_t{shape} * gridDim.x + blockIdx.x; };
   const int own_shapes = shapes - (row_of(shapes - 1) >= side.rows());
 
-  int queued = 0, shape = 0, base = warp * kWarpSize;
+  int queued = 0, shape = partners > 0 ? 0 : own_shapes, base = warp * kWarpSize;
   while (shape < own_shapes || queued > 0) {
     while (shape < own_shapes && queued < kWarpSize) {
       const Bounds<Real> own = load_bounds(side.own().bounds + row_of(shape));
       const Bounds<Real>* const others = side.partners(row_of(shape));
-      bool wanted[kSiftedAtOnce];
+      unsigned wanted = 0;
 #pragma unroll
       for (int k = 0; k < kSiftedAtOnce; ++k) {
         const int partner = base + k * blockDim.x + lane;
-        wanted[k] =
-            partner < partners && side.tables.needs_work(own, load_bounds(others + partner));
+        const bool meets =
+            side.tables.needs_work(own, load_bounds(others + min(partner, partners - 1)));
+        wanted |= unsigned(meets & (partner < partners)) << k;
       }
-#pragma unroll
-      for (int k = 0; k < kSiftedAtOnce; ++k, base += blockDim.x) {
-        const unsigned votes = __ballot_sync(kWholeWarp, wanted[k]);
+      // Each lane with some left queues one.
+      for (unsigned votes; (votes = __ballot_sync(kWholeWarp, wanted)); wanted &= wanted - 1) {
         const int place = queued + __popc(votes & ((1u << lane) - 1));
         queued += __popc(votes);
-        if (!wanted[k]) continue;
-        queue.partner[place] = base + lane;
+        if (!wanted) continue;
+        queue.partner[place] = base + (__ffs(wanted) - 1) * blockDim.x + lane;
         queue.shape[place] = shape;
       }
+      base += kSiftedAtOnce * blockDim.x;
       if (base < partners) continue;
       base = warp * kWarpSize;
       ++shape;
