@@ -2,11 +2,13 @@
 
 import argparse
 import fnmatch
-import importlib
+import importlib.metadata
+import importlib.util
 import itertools
 import json
 import os
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,22 @@ from benchmarks.case import Case, Size
 _ROW = "{:<24} {:<9} {:<8} {:>9} {:>9} {:>9}  {}"
 
 
-def all_cases() -> list[Case]:
+def all_families() -> dict[str, list[Case]]:
     """The `CASES` of every module in this package that has them."""
     names = [m.name for m in pkgutil.iter_modules(benchmarks.__path__) if m.name != "__main__"]
-    modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
-    return [case for module in modules for case in getattr(module, "CASES", [])]
+    modules = {name: importlib.import_module(f"benchmarks.{name}") for name in names}
+    return {name: module.CASES for name, module in modules.items() if hasattr(module, "CASES")}
+
+
+def describe_machine() -> dict[str, Any]:
+    device, processors = jax.devices()[0].device_kind, Path("/proc/cpuinfo")
+    if jax.default_backend() == "cpu" and processors.exists():
+        model = re.search(r"model name\s*: (.*)", processors.read_text())
+        device = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'a CPU'}"
+    versions = {"jaxops": jaxops.__version__, "jax": jax.__version__}
+    if importlib.util.find_spec("torchvision"):
+        versions |= {name: importlib.metadata.version(name) for name in ("torch", "torchvision")}
+    return {"platform": jax.default_backend(), "device": device, "versions": versions}
 
 
 def format_row(row: dict[str, Any]) -> str:
@@ -81,7 +94,7 @@ def main() -> None:
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()
 
-    cases = {case.name: case for case in all_cases()}
+    cases = {case.name: (family, case) for family, own in all_families().items() for case in own}
     matches = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
     for pattern in (pattern for pattern, names in matches.items() if not names):
         parser.error(f"no case matches {pattern!r}. The cases are: {', '.join(cases)}")
@@ -89,19 +102,16 @@ def main() -> None:
     if options.scans and not options.scans.is_file():
         parser.error(f"--scans: {options.scans} is not a file")
 
-    report: dict[str, Any] = {
-        "device": jax.devices()[0].device_kind,
-        "versions": {"jaxops": jaxops.__version__, "jax": jax.__version__},
-        "rows": [],
-    }
+    report: dict[str, Any] = describe_machine() | {"rows": []}
     print(f"{report['device']}, jax {jax.__version__}; times in ms")
     print(_ROW.format("case", "dtype", "pass", "wall", "device", "temp MiB", "peers (wall)"))
     for name in dict.fromkeys(itertools.chain(*matches.values())):
-        if cases[name].needs_scans and not options.scans:
+        family, case = cases[name]
+        if case.needs_scans and not options.scans:
             print(f"{name:<24} not run: it needs --scans (see docs/performance.md)")
             continue
-        for dtype in cases[name].dtypes:
-            report["rows"] += run_case(cases[name], dtype, options)
+        for dtype in case.dtypes:
+            report["rows"] += [{"family": family} | row for row in run_case(case, dtype, options)]
             if options.json:
                 options.json.write_text(json.dumps(report, indent=1) + "\n")
 

@@ -23,6 +23,10 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     assert {"jaxops", "reference", "conv"} <= rows[0]["figures"].keys()
     assert f"{rows[0]['figures']['jaxops']['wall_ms']:.3f}" in done.stdout
 
+    done = run_python("-m", "benchmarks.report", file, "--docs", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "| `wide_dw` | float32 | fwd+bwd |" in (tmp_path / "figures.md").read_text()
+
 
 @pytest.mark.parametrize("factor", [1.1, jnp.nan])
 def test_a_wrong_result_is_not_timed(factor):
