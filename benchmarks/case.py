@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
 Arrays = dict[str, Any]
 
@@ -21,12 +23,24 @@ class JaxContender:
     constants: tuple[str, ...] = ()
     squared: bool = False  # take the gradient of sum(y²), not that for a random cotangent
     compiler_options: dict[str, Any] | None = None
+    x64: bool = False
     # A network's own step, (loss, gradients, state), if it trains otherwise than it infers.
     with_backward: Callable[[Arrays], Any] | None = None
 
     @classmethod
     def of(cls, op: Callable[..., Any], arrays: Arrays, options: dict[str, Any]) -> "JaxContender":
         return cls(lambda arrays: op(**arrays, **options), arrays)
+
+    def in_float64(self) -> "JaxContender":
+        """Its arguments and results stay float32."""
+
+        def cast(tree: Any, old: str, new: str) -> Any:
+            return jax.tree.map(lambda a: a.astype(new) if a.dtype == old else a, tree)
+
+        def function(arrays: Arrays) -> Any:
+            return cast(self.function(cast(arrays, "float32", "float64")), "float64", "float32")
+
+        return dataclasses.replace(self, function=function, x64=True)
 
 
 @dataclasses.dataclass(frozen=True)

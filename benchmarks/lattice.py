@@ -33,6 +33,7 @@ def _photograph(size: Size) -> jax.Array:
 def _problem(
     function: Callable[[Any, Arrays], Any],
     arrays: Arrays,
+    size: Size,
     constants: tuple[str, ...] = (),
     has_ties: bool = True,
 ) -> Problem:
@@ -40,20 +41,25 @@ def _problem(
         JaxContender(functools.partial(function, module), arrays, constants, squared=True)
         for module in (jaxops, jaxops.reference)
     )
+    if size.crowded:  # in float32, its sums over millions of points are up to a quarter off
+        reference = reference.in_float64()
     return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_ties)
 
 
 def _crf(size: Size, logits: jax.Array, image: jax.Array, *given: float) -> Problem:
     params = jaxops.CRFParams(*given)
-    if size.crowded:  # a flat image in one simplex of each lattice
-        image = jnp.full_like(image, 0.1)
+    if size.crowded:
+        # The gradients would be mere rounding with any other flat image, or if no class led
+        # in some part of it.
+        image = jnp.zeros_like(image)
+        logits = logits.at[:, : logits.shape[1] // 2, ..., 0].add(1)
         params = params._replace(bilateral_spatial_sigma=_WIDE, gaussian_spatial_sigma=_WIDE)
     arrays = {
         "logits": logits,
         "image": image,
         "params": jax.tree.map(jnp.float32, params),
     }
-    return _problem(lambda ops, a: ops.dense_crf(**a), arrays, ("image",))
+    return _problem(lambda ops, a: ops.dense_crf(**a), arrays, size, ("image",))
 
 
 def _crf_scan(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
@@ -72,7 +78,7 @@ def _filter(size: Size, values: jax.Array, colours: jax.Array, spatial_sigma: fl
         colours, spatial_sigma = jnp.full_like(colours, 0.1), _WIDE
     places = jnp.stack(jnp.indices(values.shape[1:-1], jnp.float32), -1)[None] / spatial_sigma
     arrays = {"values": values, "features": jnp.concatenate([places, colours], -1)}
-    return _problem(lambda ops, a: ops.permutohedral_filter(**a), arrays)
+    return _problem(lambda ops, a: ops.permutohedral_filter(**a), arrays, size)
 
 
 def _filter_scan(dtype: str, size: Size) -> Problem:
@@ -89,7 +95,7 @@ def _exact(dtype: str, size: Size) -> Problem:
     x = _uniform(0, _sides(_SMALL, (24, 32, 48), size), 1)
     arrays = {"x": x, "spatial_sigma": jnp.float32(2), "color_sigma": jnp.float32(0.2)}
     return _problem(
-        lambda ops, a: ops.bilateral_filter(**a, kernel_size=11), arrays, has_ties=False
+        lambda ops, a: ops.bilateral_filter(**a, kernel_size=11), arrays, size, has_ties=False
     )
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks import chart
 from benchmarks.results import Result, Run, mean_speed_up, merged, results
 
-_PLATFORMS = ("gpu", "cpu")
 _FIELDS = {"platform", "device", "versions", "rows"}
 _HEAD = """\
 # Figures
@@ -75,14 +74,16 @@ def page(runs: list[Run]) -> str:
     return "\n".join(parts)
 
 
-def _read(parser: argparse.ArgumentParser, file: Path) -> Run:
+def _read(parser: argparse.ArgumentParser, file: Path) -> list[Run]:
+    """One run, or a list of them."""
     try:
-        run = json.loads(file.read_text())
+        content = json.loads(file.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {file}: {error}")
-    if not isinstance(run, dict) or run.keys() != _FIELDS or run["platform"] not in _PLATFORMS:
+    runs = content if isinstance(content, list) else [content]
+    if not all(isinstance(run, dict) and run.keys() == _FIELDS for run in runs):
         parser.error(f"{file} was not written by python -m benchmarks --json")
-    return run
+    return runs
 
 
 def main() -> None:
@@ -93,11 +94,11 @@ def main() -> None:
     options = parser.parse_args()
 
     store = options.docs / "figures.json"
-    kept = {r["platform"]: r for r in json.loads(store.read_text())} if store.exists() else {}
-    new = [_read(parser, file) for file in options.runs]
+    kept = {run["platform"]: run for run in _read(parser, store)} if store.exists() else {}
+    new = [(file, run) for file in options.runs for run in _read(parser, file)]
     if options.replace:
-        kept = {p: run for p, run in kept.items() if all(p != other["platform"] for other in new)}
-    for file, run in zip(options.runs, new, strict=True):
+        kept = {p: run for p, run in kept.items() if all(p != r["platform"] for _, r in new)}
+    for file, run in new:
         old = kept.get(run["platform"])
         if old and (old["device"], old["versions"]) != (run["device"], run["versions"]):
             parser.error(
@@ -105,9 +106,9 @@ def main() -> None:
                 f"{old['device']} with {_versions(old)}. Pass --replace to drop them."
             )
         kept[run["platform"]] = merged(old, run)
-    runs = [kept[platform] for platform in _PLATFORMS if platform in kept]
-    if not runs:
-        parser.error(f"there is no {store} yet; name a run")
+    runs = sorted(kept.values(), key=lambda run: run["platform"] == "cpu")
+    if not runs or not results(runs[0]):
+        parser.error(f"there are no rows in {store} yet; name a run")
 
     text = page(runs)
     options.docs.mkdir(parents=True, exist_ok=True)

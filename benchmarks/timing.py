@@ -56,13 +56,13 @@ class Compiled:
         function: Callable[..., Any] = contender.function
         if pass_ == "fwd+bwd":
             function = contender.with_backward or with_gradients
-        if function is with_gradients and not contender.squared:
-            y, _ = jax.eval_shape(first_and_rest, contender.arrays)
-            self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
         self.is_training_step = function is contender.with_backward
-        self.executable = (
-            jax.jit(function).lower(*self.arguments).compile(contender.compiler_options)
-        )
+        with jax.enable_x64(contender.x64):
+            if function is with_gradients and not contender.squared:
+                y, _ = jax.eval_shape(first_and_rest, contender.arrays)
+                self.arguments += (jax.random.normal(jax.random.key(1), y.shape, y.dtype),)
+            lowered = jax.jit(function).lower(*self.arguments)
+        self.executable = lowered.compile(contender.compiler_options)
 
     def __call__(self) -> Any:
         return self.executable(*self.arguments)
@@ -95,7 +95,8 @@ def _relative_error(order: float, got: jax.Array, expected: jax.Array) -> jax.Ar
     if not jnp.issubdtype(got.dtype, jnp.floating):
         return (got != expected).any()
     got, expected = got.astype(jnp.float32).ravel(), expected.astype(jnp.float32).ravel()
-    return jnp.linalg.norm(got - expected, order) / jnp.linalg.norm(expected, order)
+    error = jnp.linalg.norm(got - expected, order)
+    return jnp.where(error == 0, 0, error / jnp.linalg.norm(expected, order))
 
 
 def _followed_by(function: Callable[[Any], Any], contender: JaxContender) -> JaxContender:

@@ -28,6 +28,15 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     assert "| `wide_dw` | float32 | fwd+bwd |" in (tmp_path / "figures.md").read_text()
 
 
+def test_a_reference_may_work_in_float64():
+    narrow = JaxContender(
+        lambda a: a["x"] + 1e9 - a["y"], {"x": jnp.ones(1), "y": jnp.full(1, 1e9)}
+    )
+    assert timing.Compiled(narrow, "fwd")() == 0
+    y, (gradients,), _ = timing.Compiled(narrow.in_float64(), "fwd+bwd")()
+    assert y == 1 and y.dtype == gradients["x"].dtype == "float32"
+
+
 @pytest.mark.parametrize("factor", [1.1, jnp.nan])
 def test_a_wrong_result_is_not_timed(factor):
     arrays = {"x": jnp.ones(4)}
