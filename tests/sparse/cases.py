@@ -133,7 +133,7 @@ def calls(batch):
         "sparse_to_dense": (lambda m, x: m.sparse_to_dense(x, batch_size=2), {}),
     }
     return {op: on_stack(op, call, **more) for op, (call, more) in on_stacks.items()} | {
-        "mapped_pool": on_stack("sparse_pool3d", mapped_pool),
+        "sparse_kernel_map": on_stack("sparse_pool3d", mapped_pool),
         "normalised_pool": on_stack("sparse_pool3d", normalised_pool, scale=normal(2)),
         "sparse_tensor": stacked(
             "sparse_tensor",
