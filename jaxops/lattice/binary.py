@@ -40,14 +40,8 @@ def _lead(logits: jax.Array) -> jax.Array:
 
 
 def infer(
-    op: calls.Binary,
-    logits: jax.Array,
-    scene: Scene,
-    lattices: Lattices,
-    bad: jax.Array,
-    return_logits: bool,
+    op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices, return_logits: bool
 ) -> jax.Array:
-    """`bad` is `(B, 1, N)`."""
     given = jax.lax.collapse(logits.astype(np.float32), 1, -1)
     mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)
     # A masked NaN must not reach the parameters' gradients.
@@ -67,4 +61,5 @@ def infer(
         lead = unary + coefficients[0] + bilateral * coefficients[1] + gaussian * coefficients[2]
         lead = lead if mask is None else jnp.where(mask, lead, _lead(given))
         result = jax.nn.sigmoid(lead[..., None] * np.array([-1, 1], np.float32))
-    return filtering.spoil(result, bad[:, 0, :, None]).reshape(logits.shape).astype(logits.dtype)
+    bad = filtering.bad_points(*lattices).swapaxes(1, 2)
+    return filtering.spoil(result, bad).reshape(logits.shape).astype(logits.dtype)

@@ -26,6 +26,7 @@ from jaxops.lattice.records import Layout
 from jaxops.lattice.shapes import MAX_ENTRIES
 
 STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
+_UNARY_SLOT = 2 * (2 + len(STRUCTURE))  # of `Binary`, after both lattices
 _MAX_KNOWN_DIMS, _CHUNK, _GROUP = 6, 8, 4  # as in cloud.h, problem.h and window.h there
 _CPU_PARTS, _UPDATE_PARTS, _SWEEP_PARTS = 256, 8192, 1024  # of the sums for the parameters
 
@@ -217,7 +218,8 @@ class _BinaryBackward(Binary):
 
     def results(self, *operands: Any) -> Items:
         sums = (min(self._tiles()[1], _SWEEP_PARTS), 3 + self.layout.dims + self.gaussian.dims)
-        return [operands[14], Item(sums, np.float32), operands[0] if self.with_colours else None]
+        d_colours = operands[0] if self.with_colours else None
+        return [operands[_UNARY_SLOT], Item(sums, np.float32), d_colours]
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
         carried = 8 * math.prod(self.layout.shape)
@@ -227,7 +229,9 @@ class _BinaryBackward(Binary):
 
 
 def _binary_backward(op: Binary, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
-    backward = _BinaryBackward(**vars(op), with_colours=wanted[0], with_features=any(wanted[:14]))
+    backward = _BinaryBackward(
+        **vars(op), with_colours=wanted[0], with_features=any(wanted[:_UNARY_SLOT])
+    )
     d_unary, sums, d_colours = call(backward, *operands, dy)
     d_coefficients, d_bilateral, d_gaussian = jnp.split(sums.sum(1), [3, 3 + op.layout.dims], 1)
     structure = [None] * len(STRUCTURE)

@@ -76,10 +76,6 @@ def _saves_too_much(planes: jax.Array, lattices: Lattices, iterations: int) -> b
     )
 
 
-def _bad_points(lattices: Lattices) -> jax.Array:
-    return filtering.bad_points(lattices[0]) | filtering.bad_points(lattices[1])
-
-
 def _infer_any(
     logits: jax.Array,
     scene: Scene,
@@ -112,7 +108,7 @@ def _infer_any(
     if mask is not None:
         state = jnp.where(mask, state, given)
         state = state if return_logits else _softmax(state)
-    return filtering.from_planes(filtering.spoil(state, _bad_points(lattices)), logits)
+    return filtering.from_planes(filtering.spoil(state, filtering.bad_points(*lattices)), logits)
 
 
 def infer(
@@ -121,7 +117,7 @@ def infer(
     """The result, and the overflow flags."""
     if normalization == "row" and (op := binary.plan(_OP, logits, scene, iterations)):
         lattices = build_lattices(_OP, scene._replace(bilateral=op.layout, gaussian=op.gaussian))
-        result = binary.infer(op, logits, scene, lattices, _bad_points(lattices), return_logits)
+        result = binary.infer(op, logits, scene, lattices, return_logits)
     else:
         lattices = build_lattices(_OP, scene)
         result = _infer_any(logits, scene, lattices, iterations, normalization, return_logits)

@@ -4,6 +4,7 @@ The kernels give finite results even for a bad point or an overflowed item. `spo
 there last, so that no arithmetic in between can turn a cotangent of 0 into NaN.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -68,9 +69,10 @@ def dtype_of(lattice: PermutohedralLattice) -> np.dtype:
     return lattice._arrays["scales"].dtype
 
 
-def bad_points(lattice: PermutohedralLattice) -> jax.Array:
+def bad_points(*lattices: PermutohedralLattice) -> jax.Array:
     """bool `(B, 1, N)`: where the result must be NaN."""
-    return (lattice._arrays["not_finite"] | lattice.overflow[:, None])[:, None]
+    flags = (lattice._arrays["not_finite"] | lattice.overflow[:, None] for lattice in lattices)
+    return functools.reduce(jnp.logical_or, flags)[:, None]
 
 
 def operands(lattice: PermutohedralLattice) -> list[Any]:
