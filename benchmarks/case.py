@@ -11,6 +11,11 @@ Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
 Arrays = dict[str, Any]
 
 
+def cast(tree: Any, old: str, new: str) -> Any:
+    """Converts the arrays of one dtype, and leaves the others."""
+    return jax.tree.map(lambda a: a.astype(new) if a.dtype == old else a, tree)
+
+
 @dataclasses.dataclass(frozen=True)
 class JaxContender:
     """A function of a dict of arrays. With backward, all but the constants get gradients.
@@ -33,9 +38,6 @@ class JaxContender:
 
     def in_float64(self) -> "JaxContender":
         """Its arguments and results stay float32."""
-
-        def cast(tree: Any, old: str, new: str) -> Any:
-            return jax.tree.map(lambda a: a.astype(new) if a.dtype == old else a, tree)
 
         def function(arrays: Arrays) -> Any:
             return cast(self.function(cast(arrays, "float32", "float64")), "float64", "float32")

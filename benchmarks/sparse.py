@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks import scenes
-from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+from benchmarks.case import Arrays, Case, JaxContender, Problem, Size, cast
 from jaxops.sparse import backbones
 
 _SCENES = {"lidar": ("lidar", 100), "fine": ("lidar", 10), "room": ("room", 20)}
@@ -104,8 +104,7 @@ def _backbone(
         return backbone.run(run, a["x"], capacities), {}
 
     def exact(a: Arrays, frozen: bool) -> Any:
-        wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == dtype else x, a)
-        return reference(wide, frozen)
+        return reference(cast(a, dtype, "float32"), frozen)
 
     def contender(network: Callable[[Arrays, bool], Any], **options: Any) -> JaxContender:
         def loss(params: Any, a: Arrays) -> Any:
