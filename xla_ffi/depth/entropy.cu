@@ -65,8 +65,7 @@ __global__ void __launch_bounds__(kSumThreads, 4)
                          : kStaged            ? plan.lanes_log2
                                               : ceil_log2(kWarpSize);
   // The shuffle tells the compiler that a warp's lanes agree.
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0),
-            lane = threadIdx.x % kWarpSize;
+  const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
   const int lanes = 1 << lanes_log2, member = lane & (lanes - 1);
   const int rows_per_run = kWarpSize >> lanes_log2, team = lane >> lanes_log2;
 

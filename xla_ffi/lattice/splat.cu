@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(kTileThreads)
   if (work.size <= 0) return;
 
   Row* const table = opaque(p.own_pack<Row>(tables, item, work.group));
-  const unsigned lane = threadIdx.x % kWarpSize,
-                 warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  const unsigned lane = threadIdx.x % kWarpSize, warp = warp_index();
   JAXOPS_ROLLED
   for (int round = 0, left = work.entries() / kChunk - warp * kWarpSize; left > 0;
        ++round, left -= kTileThreads) {
