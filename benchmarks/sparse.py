@@ -94,11 +94,13 @@ def _backbone(
         return outputs, updates
 
     def reference(a: Arrays, frozen: bool) -> Any:
-        def apply(unit: backbones.Unit, x: Any, kmap: Any) -> Any:
+        def apply(unit: backbones.Unit, x: Any, kmap: Any, **after: Any) -> Any:
             norm = f"norms_{unit.number}"
             x = jaxops.reference.sparse_conv3d(x, **a["params"][f"convs_{unit.number}"], kmap=kmap)
             statistics = a["batch_stats"][norm] if frozen else {}
-            return jaxops.sparse_batch_norm(x, **a["params"][norm], **statistics)[0]
+            return jaxops.reference.sparse_batch_norm(
+                x, **a["params"][norm], **statistics, **after
+            )[0]
 
         run = backbones.Pass(apply, multiplier, jaxops.reference.sparse_kernel_map)
         return backbone.run(run, a["x"], capacities), {}

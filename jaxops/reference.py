@@ -31,6 +31,7 @@ from jaxops.lattice.reference import (
 from jaxops.sparse.reference import (
     devoxelize,
     sparse_add,
+    sparse_batch_norm,
     sparse_conv3d,
     sparse_conv3d_transpose,
     sparse_from_dense,
@@ -69,6 +70,7 @@ __all__ = [
     "rotated_boxes_to_polygons",
     "smoothness_loss",
     "sparse_add",
+    "sparse_batch_norm",
     "sparse_conv3d",
     "sparse_conv3d_transpose",
     "sparse_from_dense",

@@ -15,7 +15,7 @@ MOMENTUM = 0.9
 
 
 class Unit(NamedTuple):
-    """A convolution without bias, then batch norm. Units are numbered in order of use."""
+    """A convolution without bias, then batch norm. Numbered in order, a block's shortcut third."""
 
     number: int
     in_features: int
@@ -28,26 +28,26 @@ class Unit(NamedTuple):
 class Pass:
     """One run of a backbone."""
 
-    apply: Callable[[Unit, SparseTensor, KernelMap], SparseTensor]
+    apply: Callable[..., SparseTensor]  # (unit, x, kmap, **keywords of batch norm)
     multiplier: float
     build_map: Callable[..., KernelMap] = ops.sparse_kernel_map
     units: int = 0
 
-    def unit(self, x: SparseTensor, width: int, kmap: KernelMap) -> SparseTensor:
-        unit = Unit(self.units, x.features.shape[1], width, kmap.kernel_size, kmap._upwards)
+    def _next_unit(self, x: SparseTensor, width: int, kmap: KernelMap) -> Unit:
         self.units += 1
-        return self.apply(unit, x, kmap)
+        return Unit(self.units - 1, x.features.shape[1], width, kmap.kernel_size, kmap._upwards)
 
     def active_unit(self, x: SparseTensor, width: int, kmap: KernelMap) -> SparseTensor:
-        y = self.unit(x, width, kmap)
-        return y.replace(features=jax.nn.relu(y.features))
+        return self.apply(self._next_unit(x, width, kmap), x, kmap, relu=True)
 
     def two_blocks(self, x: SparseTensor, width: int, kmap: KernelMap) -> SparseTensor:
         for _ in range(2):
-            y = self.unit(self.active_unit(x, width, kmap), width, kmap)
+            y = self.active_unit(x, width, kmap)
+            second = self._next_unit(y, width, kmap)  # before the shortcut, whose result it takes
             if x.features.shape[1] != width:
-                x = self.unit(x, width, self.build_map(x, kernel_size=1))
-            x = y.replace(features=jax.nn.relu(y.features + x.features))
+                pointwise = self.build_map(x, kernel_size=1)
+                x = self.apply(self._next_unit(x, width, pointwise), x, pointwise)
+            x = self.apply(second, y, kmap, residual=x.features, relu=True)
         return x
 
     def widths(self, *widths: int) -> list[int]:
@@ -108,7 +108,7 @@ class Backbone:
         """Lists the units, by tracing the backbone on an empty tensor."""
         found = []
 
-        def record(unit: Unit, x: SparseTensor, kmap: KernelMap) -> SparseTensor:
+        def record(unit: Unit, x: SparseTensor, kmap: KernelMap, **after: Any) -> SparseTensor:
             found.append(unit)
             return kmap._output.replace(features=jnp.zeros((0, unit.features)))
 
@@ -118,7 +118,7 @@ class Backbone:
 
         checks.positive_int(self.name, "in_features", in_features)
         jax.eval_shape(trace)
-        return found
+        return sorted(found)
 
     def required_capacities(self, x: SparseTensor) -> tuple[int, ...]:
         x, capacities = shapes.sites(self.name, "x", x), []

@@ -261,3 +261,56 @@ class KernelGradient(_Contraction):
         spare = jax.core.min_dim(self._spare_slots(), items * (pairs.shape[0] // 128))
         sums = (items * self.shape[0] + spare) * self._slot_size() * accumulator(x.dtype).itemsize
         return sums + items * sum(self._copy_bytes(platform, a, 8) for a in (x, dy)) + _SLACK
+
+
+def _columns_bytes(batch: Shape, x: Item) -> Size:
+    """For a reduction of xla_ffi/sparse/columns.h, with up to three numbers in a part."""
+    parts = jax.core.min_dim(x.shape[0] // 8 + 1, 256)
+    return math.prod(batch) * parts * x.shape[1] * 3 * accumulator(x.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments(NativeOp):
+    """(x, count) -> the mean and the biased variance of the live rows."""
+
+    target = "jaxops_sparse_moments_v1"
+
+    def results(self, *operands: Any) -> Items:
+        return [Item(operands[0].shape[1:], operands[0].dtype).widened()] * 2
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size:
+        return _columns_bytes(batch, operands[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalise(NativeOp):
+    """(x, count, mean, var, scale, bias, residual) -> y, as in xla_ffi/sparse/norm.h."""
+
+    target = "jaxops_sparse_norm_fwd_v1"
+    epsilon: float
+    relu: bool
+    has_own_moments: bool
+
+    def attributes(self) -> dict[str, int]:
+        return {"epsilon": primitive.real_attribute(self.epsilon), "relu": self.relu}
+
+    def results(self, *operands: Any) -> Items:
+        return operands[:1]
+
+
+@dataclasses.dataclass(frozen=True)
+class NormaliseBackward(Normalise):
+    """The same and dy -> the gradients of all but count. Those of the moments are always there."""
+
+    target = "jaxops_sparse_norm_bwd_v1"
+    wanted: tuple[bool, ...]
+
+    def attributes(self) -> dict[str, int]:
+        return super().attributes() | {"has_own_moments": self.has_own_moments}
+
+    def results(self, *operands: Any) -> Items:
+        x, _, _, _, *rest = primitive.if_wanted(operands[:-1], self.wanted)
+        return [x, *operands[2:4], *rest]
+
+    def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size:
+        return _columns_bytes(batch, operands[0])

@@ -51,16 +51,15 @@ def convolve(
 
 
 def normalise(
-    layer: Any, x: SparseTensor, scale: Any, bias: Any, running: Any, frozen: bool, axis_name: Any
+    layer: Any, x: SparseTensor, scale: Any, bias: Any, running: Any, frozen: bool, **options: Any
 ) -> tuple[SparseTensor, list[jax.Array]]:
     """Returns the result, and the new running mean and variance."""
     momentum = checks.real_number(type(layer).__name__, "momentum", layer.momentum, 0, 1)
+    options["epsilon"] = layer.epsilon
     if frozen:
-        return norm.sparse_batch_norm(x, scale, bias, *running, epsilon=layer.epsilon)[0], running
-    y, *statistics = norm.sparse_batch_norm(
-        x, scale, bias, epsilon=layer.epsilon, axis_name=axis_name
-    )
-    has_rows = norm.live_rows(x, axis_name) > 0
+        return norm.sparse_batch_norm(x, scale, bias, *running, **options)[0], running
+    y, *statistics = norm.sparse_batch_norm(x, scale, bias, **options)
+    has_rows = norm.live_rows(x, options["axis_name"]) > 0
     return y, [
         jnp.where(has_rows, momentum * old + (1 - momentum) * new, old).astype(old.dtype)
         for old, new in zip(running, jax.lax.stop_gradient(statistics), strict=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
@@ -71,7 +72,15 @@ class SparseBatchNorm(nn.Module, kw_only=True):
     param_dtype: Any = jnp.float32
 
     @nn.compact
-    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: jax.Array | None = None,
+        relu: bool = False,
+    ) -> SparseTensor:
+        """`residual` and `relu` are those of `jaxops.sparse_batch_norm`."""
         shape = (layers.input_features(self, x),)
         scale = self.param("scale", nn.initializers.ones, shape, self.param_dtype)
         bias = self.param("bias", nn.initializers.zeros, shape, self.param_dtype)
@@ -80,7 +89,9 @@ class SparseBatchNorm(nn.Module, kw_only=True):
         frozen = self.use_running_average if use_running_average is None else use_running_average
         axis_name = None if self.is_initializing() else self.axis_name  # it may not be bound yet
         running = (mean.value, var.value)
-        y, updated = layers.normalise(self, x, scale, bias, running, frozen, axis_name)
+        y, updated = layers.normalise(
+            self, x, scale, bias, running, frozen, axis_name=axis_name, residual=residual, relu=relu
+        )
         if not frozen and not self.is_initializing():
             mean.value, var.value = updated
         return y
@@ -99,7 +110,9 @@ class _Backbone(nn.Module, kw_only=True):
     def __call__(
         self, x: SparseTensor, use_running_average: bool | None = None, *, capacities: Any = None
     ) -> list[SparseTensor]:
-        def apply(unit: backbones.Unit, x: SparseTensor, kmap: KernelMap) -> SparseTensor:
+        def apply(
+            unit: backbones.Unit, x: SparseTensor, kmap: KernelMap, **after: Any
+        ) -> SparseTensor:
             x = (SparseConvTranspose3d if unit.transposed else SparseConv3d)(
                 unit.features,
                 unit.kernel_size,
@@ -114,7 +127,7 @@ class _Backbone(nn.Module, kw_only=True):
                 axis_name=self.axis_name,
                 param_dtype=self.param_dtype,
                 name=f"norms_{unit.number}",
-            )(x, use_running_average)
+            )(x, use_running_average, **after)
 
         capacities = self.capacities if capacities is None else capacities
         return self._backbone.run(backbones.Pass(apply, self.width_multiplier), x, capacities)

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, TypedDict, Unpack
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -133,12 +134,28 @@ class SparseBatchNorm(nnx.Module):
         self.mean = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(num_features, jnp.float32))
 
-    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: jax.Array | None = None,
+        relu: bool = False,
+    ) -> SparseTensor:
+        """`residual` and `relu` are those of `jaxops.sparse_batch_norm`."""
         layers.input_features(self, x, self.num_features)
         frozen = self.use_running_average if use_running_average is None else use_running_average
         running = (self.mean[...], self.var[...])
         y, updated = layers.normalise(
-            self, x, self.scale[...], self.bias[...], running, frozen, self.axis_name
+            self,
+            x,
+            self.scale[...],
+            self.bias[...],
+            running,
+            frozen,
+            axis_name=self.axis_name,
+            residual=residual,
+            relu=relu,
         )
         if not frozen:
             self.mean[...], self.var[...] = updated
@@ -198,9 +215,11 @@ class _Backbone(nnx.Module):
     def __call__(
         self, x: SparseTensor, use_running_average: bool | None = None, *, capacities: Any = None
     ) -> list[SparseTensor]:
-        def apply(unit: backbones.Unit, x: SparseTensor, kmap: KernelMap) -> SparseTensor:
+        def apply(
+            unit: backbones.Unit, x: SparseTensor, kmap: KernelMap, **after: Any
+        ) -> SparseTensor:
             return self.norms[unit.number](
-                self.convs[unit.number](x, kmap=kmap), use_running_average
+                self.convs[unit.number](x, kmap=kmap), use_running_average, **after
             )
 
         layers.input_features(self, x, self.in_features)

@@ -1,31 +1,57 @@
-"""Batch norm over the live rows, in plain JAX: XLA fuses it with the activations around it."""
+"""Batch norm over the live rows. Sums over named axes happen between its two native calls."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
-from jaxops.sparse import shapes
+from jaxops._core.autodiff import differentiable
+from jaxops._core.primitive import Arrays
+from jaxops.sparse import calls, shapes
 from jaxops.sparse.records import SparseTensor
 
 
-def _total(value: jax.Array, axis_name: Any) -> jax.Array:
-    return value if axis_name is None else jax.lax.psum(value, axis_name)
+def live_rows(x: SparseTensor, axis_name: Any = None, dtype: Any = jnp.float32) -> jax.Array:
+    rows = jnp.clip(x.count, 0, x.capacity).astype(dtype)
+    return rows if axis_name is None else jax.lax.psum(rows, axis_name)
 
 
-def live_rows(x: SparseTensor, axis_name: Any) -> jax.Array:
-    return _total(jnp.clip(x.count, 0, x.capacity).astype(jnp.float32), axis_name)
+def _moments_forward(op: str, x: jax.Array, count: jax.Array) -> Any:
+    """Both are stacked for their cotangent, and apart for the calls that follow."""
+    moments = calls.call(calls.Moments(op), x, count)
+    return jnp.stack(moments), *moments
 
 
-def _statistics(x: SparseTensor, values: jax.Array, axis_name: Any) -> tuple[jax.Array, jax.Array]:
-    rows = jnp.maximum(_total(jnp.clip(x.count, 0, x.capacity).astype(values.dtype), axis_name), 1)
-    mean = _total(values.sum(0), axis_name) / rows
-    # Squares about a fixed centre, less that of the mean's distance from it: the variance with all
-    # its derivatives, but with one pass fewer in the gradient.
-    centre = jax.lax.stop_gradient(mean)
-    squares = jnp.square(jnp.where(x.mask[:, None], values - centre, 0)).sum(0)
-    return mean, _total(squares, axis_name) / rows - jnp.square(mean - centre)
+def _moments_backward(op: str, wanted: Any, cotangent: jax.Array, *saved: Any) -> Arrays:
+    x, count, mean, _ = saved
+    d_mean, d_var = cotangent / jnp.clip(count, 1, x.shape[0])
+    is_live = jnp.arange(x.shape[0], dtype=jnp.int32)[:, None] < count
+    return jnp.where(is_live, d_mean + 2 * d_var * (x - mean), 0), None
+
+
+def _backward(op: calls.Normalise, wanted: Any, dy: jax.Array, *operands: Any) -> Arrays:
+    backward = calls.NormaliseBackward(**dataclasses.asdict(op), wanted=wanted)
+    d_x, *rest = calls.call(backward, *operands, dy)
+    return d_x, None, *rest
+
+
+_moments = differentiable(_moments_forward, _moments_backward, saves=True)
+_normalise = differentiable(lambda op, *operands: calls.call(op, *operands)[0], _backward)
+
+
+def _pooled(x: SparseTensor, mean: jax.Array, var: jax.Array, axis_name: Any) -> list[jax.Array]:
+    share = live_rows(x, None, mean.dtype) / jnp.maximum(live_rows(x, axis_name, mean.dtype), 1)
+    centre = jax.lax.psum(share * mean, axis_name)
+    apart = jnp.where(share > 0, mean - centre, 0)
+    return [centre, jax.lax.psum(share * (var + jnp.square(apart)), axis_name)]
+
+
+def _parameter(value: Any, dtype: Any) -> Any:
+    """The kernels take it in the features' dtype or in their accumulator's."""
+    is_ready = value is None or value.dtype == dtype
+    return value if is_ready else value.astype(checks.accumulator(dtype))
 
 
 def sparse_batch_norm(
@@ -37,6 +63,8 @@ def sparse_batch_norm(
     *,
     epsilon: float = 1e-5,
     axis_name: Any = None,
+    residual: jax.Array | None = None,
+    relu: bool = False,
 ) -> tuple[SparseTensor, jax.Array, jax.Array]:
     """Normalises each channel over the live rows.
 
@@ -48,26 +76,31 @@ def sparse_batch_norm(
         var: The same. Give both or neither.
         epsilon: Added to the variance.
         axis_name: Axes of `vmap` or `shard_map` whose rows count too.
+        residual: Features like those of `x`, to add to the live rows of the result.
+        relu: Whether a ReLU comes last. Both steps are faster here than after the call.
 
     Returns:
         The tensor, with the dtype of `x`, and the mean and the biased variance that were used, in
         float32 at least. With no live row both are 0.
     """
     op = "sparse_batch_norm"
-    x = shapes.tensor(op, x)
-    epsilon = checks.real_number(op, "epsilon", epsilon, 0, 1e30)
-    if (mean is None) != (var is None):
-        raise ValueError(f"{op}: give both mean and var, or neither.")
-    dtype, given = checks.accumulator(x.features.dtype), []
-    for name, value in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items():
-        value = shapes.per_channel(op, name, value, x.features.shape[1])
-        given.append(None if value is None else value.astype(dtype))
-    factor, shift, centre, spread = given
-
-    is_live = x.mask[:, None]
-    values = jnp.where(is_live, x.features, 0).astype(dtype)
-    if centre is None or spread is None:
-        centre, spread = _statistics(x, values, axis_name)
-    gain = jax.lax.rsqrt(spread + epsilon) * (1 if factor is None else factor)
-    y = (values - centre) * gain + (0 if shift is None else shift)
-    return x.replace(features=jnp.where(is_live, y, 0).astype(x.features.dtype)), centre, spread
+    n = shapes.normalisation(op, x, scale, bias, mean, var, epsilon, residual, relu)
+    x, dtype = n.x, n.x.features.dtype
+    # Then the backward kernels follow the moments back to x themselves, which saves a pass.
+    has_own_moments = n.moments is None and axis_name is None
+    if n.moments is not None:
+        used = moments = list(n.moments)
+    else:
+        stacked, *own = _moments(op, x.features, x.count)
+        moments = list(stacked) if has_own_moments else _pooled(x, *stacked, axis_name)
+        used = jax.lax.stop_gradient(own) if has_own_moments else moments
+    y = _normalise(
+        calls.Normalise(op, n.epsilon, n.relu, has_own_moments),
+        x.features,
+        x.count,
+        *used,
+        _parameter(n.scale, dtype),
+        _parameter(n.bias, dtype),
+        n.residual,
+    )
+    return x.replace(features=y), moments[0], moments[1]

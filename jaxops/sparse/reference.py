@@ -326,6 +326,43 @@ def _kept(keep: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Arr
     return rows.astype(jnp.int32), jnp.minimum(required, capacity), required
 
 
+def sparse_batch_norm(
+    x: SparseTensor,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    mean: jax.Array | None = None,
+    var: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-5,
+    axis_name: Any = None,
+    residual: jax.Array | None = None,
+    relu: bool = False,
+) -> tuple[SparseTensor, jax.Array, jax.Array]:
+    """As `jaxops.sparse_batch_norm`."""
+    n = shapes.normalisation(
+        "sparse_batch_norm", x, scale, bias, mean, var, epsilon, residual, relu
+    )
+    is_live, dtype = n.x.mask[:, None], checks.accumulator(n.x.features.dtype)
+
+    def total(terms: jax.Array) -> jax.Array:
+        own = jnp.where(is_live, terms, 0).sum(0, dtype)
+        return own if axis_name is None else jax.lax.psum(own, axis_name)
+
+    values = jnp.where(is_live, n.x.features, 0).astype(dtype)
+    if n.moments is None:
+        rows = jnp.maximum(total(is_live), 1)
+        centre = total(values) / rows
+        spread = total(jnp.square(jnp.where(is_live, values - centre, 0))) / rows
+    else:
+        centre, spread = n.moments
+    gain = jax.lax.rsqrt(spread + n.epsilon) * (1 if n.scale is None else n.scale.astype(dtype))
+    y = (values - centre) * gain + sum(
+        a.astype(dtype) for a in (n.bias, n.residual) if a is not None
+    )
+    y = jnp.where(is_live, jax.nn.relu(y) if n.relu else y, 0)
+    return n.x.replace(features=y.astype(n.x.features.dtype)), centre, spread
+
+
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
     """See `jaxops.sparse_prune`."""
     op = "sparse_prune"

@@ -138,10 +138,56 @@ def tensor(op: str, x: Any, name: str = "x") -> SparseTensor:
     return checked.replace(features=_features(op, f"{name}.features", x.features, checked.capacity))
 
 
-def per_channel(op: str, name: str, value: Any, channels: Any) -> Any:
-    if value is None:
-        return None
-    return _shaped(op, name, _floats(op, name, value), (channels,))
+def _per_channel(op: str, name: str, value: Any, channels: Any) -> Any:
+    return None if value is None else _shaped(op, name, _floats(op, name, value), (channels,))
+
+
+def _one_dtype(op: str, names: str, a: jax.Array, b: jax.Array) -> None:
+    if a.dtype != b.dtype:
+        raise TypeError(f"{op}: {names} must have one dtype, got {a.dtype} and {b.dtype}.")
+
+
+class Normalisation(NamedTuple):
+    x: SparseTensor
+    scale: jax.Array | None
+    bias: jax.Array | None
+    moments: tuple[jax.Array, jax.Array] | None  # as given, in the accumulator's dtype
+    epsilon: float
+    residual: jax.Array | None
+    relu: bool
+
+
+def normalisation(
+    op: str,
+    x: Any,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    epsilon: Any,
+    residual: Any,
+    relu: Any,
+) -> Normalisation:
+    x = tensor(op, x)
+    if (mean is None) != (var is None):
+        raise ValueError(f"{op}: give both mean and var, or neither.")
+    scale, bias, mean, var = (
+        _per_channel(op, name, value, x.features.shape[1])
+        for name, value in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items()
+    )
+    if residual is not None:
+        residual = _shaped(op, "residual", _floats(op, "residual", residual), x.features.shape)
+        _one_dtype(op, "x and residual", x.features, residual)
+    dtype = checks.accumulator(x.features.dtype)
+    return Normalisation(
+        x,
+        scale,
+        bias,
+        None if mean is None else (mean.astype(dtype), var.astype(dtype)),
+        checks.real_number(op, "epsilon", epsilon, 0, 1e30),
+        residual,
+        bool(checks.choice(op, "relu", relu, (True, False))),
+    )
 
 
 class Weights(NamedTuple):
@@ -164,7 +210,7 @@ def weights(op: str, x: SparseTensor, kernel: Any, bias: Any, groups: Any) -> We
         checks.refuse_shape(op, "kernel", wanted, kernel.shape, remedy)
     *sides, ins, outs = kernel.shape
     checks.groups(op, "feature_group_count", groups, outs, "output channels of kernel")
-    bias = per_channel(op, "bias", bias, outs)
+    bias = _per_channel(op, "bias", bias, outs)
     for name, array in (("kernel", kernel), ("bias", bias)):
         if array is not None and array.dtype != x.features.dtype:
             raise TypeError(
@@ -261,10 +307,7 @@ def interpolation(op: str, points: Any, method: Any, normalize: Any) -> tuple[bo
 def summands(op: str, a: Any, b: Any, capacity: Any) -> tuple[Merge, jax.Array]:
     """The rows of both tensors, and whether either has overflowed."""
     a, b = tensor(op, a, "a"), tensor(op, b, "b")
-    if a.features.dtype != b.features.dtype:
-        raise TypeError(
-            f"{op}: a and b must have one dtype, got {a.features.dtype} and {b.features.dtype}."
-        )
+    _one_dtype(op, "a and b", a.features, b.features)
     for what, ours, theirs in (
         ("stride", a.stride, b.stride),
         ("spatial_shape", a.spatial_shape, b.spatial_shape),

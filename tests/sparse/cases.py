@@ -113,11 +113,8 @@ def calls(batch):
         kmap = module.sparse_kernel_map(x, kernel_size=2, sites="window", capacity=50)
         return module.sparse_pool3d(x, kmap, reduce="mean")
 
-    def normalised_pool(module, x, scale):
-        y, _, _ = jaxops.sparse_batch_norm(
-            module.sparse_pool3d(x, window_shape=2), scale, epsilon=1
-        )
-        return y
+    def batch_norm(module, x, scale):
+        return module.sparse_batch_norm(x, scale, epsilon=1, residual=x.features**2, relu=True)
 
     on_stacks = {
         "devoxelize": (lambda m, x, points: m.devoxelize(x, points, voxel_size=1), cloud),
@@ -134,7 +131,7 @@ def calls(batch):
     }
     return {op: on_stack(op, call, **more) for op, (call, more) in on_stacks.items()} | {
         "sparse_kernel_map": on_stack("sparse_pool3d", mapped_pool),
-        "normalised_pool": on_stack("sparse_pool3d", normalised_pool, scale=normal(2)),
+        "sparse_batch_norm": on_stack("sparse_batch_norm", batch_norm, scale=normal(2)),
         "sparse_tensor": stacked(
             "sparse_tensor",
             lambda m, a: m.sparse_tensor(**a, reduce="max"),

@@ -227,6 +227,8 @@ WINDOW = {
     for axis in "xyz"
 }
 FLAG, PRODUCT = np.zeros(1, bool), {"groups": 1, "tensor_cores": 1}
+MOMENT = np.ones((1, 8), np.float32)
+NORM = [reals(90, 8), ints(), MOMENT, MOMENT, reals(8), reals(8), reals(90, 8)]
 NEW_SITES = [ints(20, 4), ints(), ints()]
 # Operands, results and attributes. All integers are random.
 TARGETS = {
@@ -241,6 +243,13 @@ TARGETS = {
     "pairs": ([ints(90, 8)], [ints(720, 2), ints(9)], {}),
     "schedule": ([ints(90, 8)], [ints(90)], WINDOW),
     "reduce": ([reals(90, 5), ints(700), ints(700)], [reals(60, 5), ints(60, 5)], {"reducer": 2}),
+    "moments": (NORM[:2], [MOMENT] * 2, {}),
+    "norm_fwd": (NORM, NORM[:1], {"relu": 1, "epsilon": 0}),
+    "norm_bwd": (
+        [*NORM, reals(90, 8)],
+        [NORM[0], *NORM[2:]],
+        {"has_own_moments": 1, "relu": 1, "epsilon": 0},
+    ),
     "conv": (
         [reals(90, 8), reals(8, 8, 16), reals(16), ints(70, 8), ints(), ints(70)],
         [reals(70, 16)],

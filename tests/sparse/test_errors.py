@@ -117,6 +117,9 @@ WRONG = [
     ("sparse_pool3d", {"reduce": "first"}, ValueError, "reduce must be one of"),
     ("sparse_global_pool", {"batch_size": None}, ValueError, "batch_size must be"),
     ("sparse_batch_norm", {"mean": np.ones(1, np.float32)}, ValueError, "both mean and var"),
+    ("sparse_batch_norm", {"residual": X.features[1:]}, ValueError, "residual must be of shape"),
+    ("sparse_batch_norm", {"residual": np.float16(X.features)}, TypeError, "one dtype"),
+    ("sparse_batch_norm", {"relu": 1}, ValueError, "relu must be one of"),
     ("sparse_batch_norm", {"scale": np.ones(2, np.float32)}, ValueError, "scale must be of shape"),
     ("sparse_prune", {"keep": np.ones(3, bool)}, ValueError, "keep must be of shape"),
     ("sparse_add", {"b": BOUNDED}, ValueError, "the same spatial_shape"),
@@ -132,7 +135,7 @@ WRONG = [
 @pytest.mark.parametrize(("op", "changes", "error", "message"), WRONG)
 def test_refused_while_tracing(op, changes, error, message):
     changes = {name: value() if callable(value) else value for name, value in changes.items()}
-    for module in (jaxops, jaxops.reference) if op != "sparse_batch_norm" else (jaxops,):
+    for module in (jaxops, jaxops.reference):
         with pytest.raises(error, match=f"{op}: .*{message}"):
             jax.eval_shape(lambda module=module: getattr(module, op)(**GOOD[op] | changes))
 

@@ -1,4 +1,4 @@
-"""Merging, pooling, interpolation, batch norm, pruning, sums and the dense conversions."""
+"""Merging, pooling, interpolation, pruning, sums and the dense conversions."""
 
 from fractions import Fraction
 
@@ -191,40 +191,6 @@ def test_add_and_the_dense_conversions_agree():
     assert_close(total, again, 0)
     assert_canonical(total)
     assert 90 < total.count < 180
-
-
-def test_batch_norm_does_not_cancel_and_ignores_the_padding():
-    values = 1e4 + normal(150, 3) / 16
-    y, mean, var = jaxops.sparse_batch_norm(tensor(SITES, values, 200, np.nan), epsilon=0)
-    np.testing.assert_allclose(mean, values.mean(0, np.float64), rtol=1e-6)
-    np.testing.assert_allclose(var, values.var(0, np.float64), rtol=2e-2)
-    assert_canonical(y)
-
-
-def test_batch_norm_over_a_named_axis_weights_by_count():
-    values, counts = normal(3, 150, 2) + 3, np.int32([150, 7, 0])
-    stack = jax.vmap(lambda f, n: tensor(SITES, f).replace(count=n))(values, counts)
-    y, mean, var = jax.vmap(lambda x: jaxops.sparse_batch_norm(x, axis_name="i"), axis_name="i")(
-        stack
-    )
-    rows = values[np.asarray(stack.mask)]
-    assert_close((mean[2], var[2]), (rows.mean(0), rows.var(0)))
-    assert_close(y.features[1, :7], (values[1, :7] - rows.mean(0)) / np.sqrt(rows.var(0) + 1e-5))
-
-
-def test_batch_norm_with_given_statistics_and_second_derivatives():
-    x = tensor(SITES, normal(150, 2), 160, np.nan)
-    given = (jnp.float32([1, 2]), jnp.float32([4, 9]))
-
-    def total(mean, var):
-        return jaxops.sparse_batch_norm(x, None, None, mean, var, epsilon=0)[0].features.sum()
-
-    def plainly(mean, var):
-        return ((x.features[:150] - mean) / jnp.sqrt(var)).sum()
-
-    assert_close(*(jax.value_and_grad(f, (0, 1))(*given) for f in (total, plainly)))
-    variance = jax.hessian(lambda f: jaxops.sparse_batch_norm(tensor(SITES[:4], f))[2].sum())
-    assert_close(variance(normal(4, 1)), jax.hessian(jnp.var)(normal(4, 1)))
 
 
 def test_pytrees_survive_an_export():

@@ -4,6 +4,7 @@
 
 #include "common/handler.h"
 #include "sparse/convolution.h"
+#include "sparse/norm.h"
 #include "sparse/reduce.h"
 
 namespace jaxops::sparse {
@@ -238,6 +239,68 @@ void convolution_kernel_gradient(const Device& device, Call& call) {
   if (p.d_kernel) kernel_gradient(device, call, p);
 }
 
+// The calls of batch norm begin with these operands: x, count.
+Norm read_rows(const Call& call) {
+  const Buffer x = call.operand(0, "x");
+  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
+  Norm p{};
+  p.dtype = x.dtype();
+  p.rows = checked("rows", x.item_shape(2)[0]);
+  p.channels = checked("channels", x.item_shape(2)[1]);
+  p.x = x.view(p.dtype, {p.rows, p.channels});
+  p.count = call.operand(1, "count").view(DType::kInt32, {});
+  return p;
+}
+
+Batched statistic(const Norm& p, const Buffer& buffer) {
+  return buffer.view(accumulator(p.dtype), {p.channels});
+}
+
+Batched parameter(const Norm& p, const Buffer& buffer) {
+  const bool is_narrow = buffer && buffer.dtype() == p.dtype;
+  return buffer.optional_view(is_narrow ? p.dtype : accumulator(p.dtype), {p.channels});
+}
+
+// Further operands: mean, var, scale?, bias?, residual?
+Norm read_norm(const Call& call) {
+  Norm p = read_rows(call);
+  p.mean = statistic(p, call.operand(2, "mean")), p.var = statistic(p, call.operand(3, "var"));
+  p.scale = parameter(p, call.operand(4, "scale")), p.bias = parameter(p, call.operand(5, "bias"));
+  p.residual = call.operand(6, "residual").optional_view(p.dtype, {p.rows, p.channels});
+  p.epsilon = call.real_attribute("epsilon"), p.relu = call.attribute("relu", 0, 1);
+  require(p.epsilon >= 0 && p.epsilon <= 1e30, "epsilon must lie in [0, 1e30], got ", p.epsilon);
+  return p;
+}
+
+void moments(const Device& device, Call& call) {
+  call.expect_slots(2, 2);
+  Norm p = read_rows(call);
+  p.mean = statistic(p, call.result(0, "mean")), p.var = statistic(p, call.result(1, "var"));
+  if (p.mean) find_moments(device, call, p);
+}
+
+void norm_fwd(const Device& device, Call& call) {
+  call.expect_slots(7, 1);
+  Norm p = read_norm(call);
+  p.y = call.result(0, "y").view(p.dtype, {p.rows, p.channels});
+  if (p.y) normalise(device, call, p);
+}
+
+void norm_bwd(const Device& device, Call& call) {
+  call.expect_slots(8, 6);
+  Norm p = read_norm(call);
+  const Shape matrix{p.rows, p.channels};
+  p.has_own_moments = call.attribute("has_own_moments", 0, 1);
+  p.y = call.operand(7, "dy").view(p.dtype, matrix);
+  p.d_x = call.result(0, "d_x").optional_view(p.dtype, matrix);
+  p.d_mean = statistic(p, call.result(1, "d_mean"));
+  p.d_var = statistic(p, call.result(2, "d_var"));
+  p.d_scale = parameter(p, call.result(3, "d_scale"));
+  p.d_bias = parameter(p, call.result(4, "d_bias"));
+  p.d_residual = call.result(5, "d_residual").optional_view(p.dtype, matrix);
+  if (p.d_mean) normalise_backward(device, call, p);
+}
+
 JAXOPS_TARGET("jaxops_sparse_table_v1", table);
 JAXOPS_TARGET("jaxops_sparse_sites_v1", sites);
 JAXOPS_TARGET("jaxops_sparse_merge_v1", merge);
@@ -247,6 +310,9 @@ JAXOPS_TARGET("jaxops_sparse_schedule_v1", schedule);
 JAXOPS_TARGET("jaxops_sparse_reduce_v1", reduce);
 JAXOPS_TARGET("jaxops_sparse_conv_v1", convolution);
 JAXOPS_TARGET("jaxops_sparse_conv_kernel_gradient_v1", convolution_kernel_gradient);
+JAXOPS_TARGET("jaxops_sparse_moments_v1", moments);
+JAXOPS_TARGET("jaxops_sparse_norm_fwd_v1", norm_fwd);
+JAXOPS_TARGET("jaxops_sparse_norm_bwd_v1", norm_bwd);
 
 }  // namespace
 }  // namespace jaxops::sparse

@@ -1,0 +1,1 @@
+#include "sparse/norm.inl"
