@@ -1,6 +1,7 @@
 // The overlap of two convex outlines, and its gradient.
 #pragma once
 
+#include "common/quick_math.h"
 #include "convex/shape.h"
 
 namespace jaxops::convex {
@@ -99,25 +100,38 @@ JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>
 template <typename Real>
 JAXOPS_HD void add_intersection_gradient(const Placed<Real>& own, const Placed<Real>& other,
                                          Real factor, Point<Real>* gradient) {
-  for (int i = 0; i < own.count; ++i) {
-    const Point<Real> near = own.at(i), far = own.at(own.after(i));
-    Real t0 = 0, t1 = 1;
+  // Edges that meet each half-plane together, so that a GPU has work while it waits.
+  constexpr int kEdges = 4;
+  JAXOPS_ROLLED
+  for (int first = 0; first < own.count; first += kEdges) {
+    Point<Real> ends[kEdges + 1];
+    Real t0[kEdges], t1[kEdges];
+    JAXOPS_UNROLLED
+    for (int k = 0; k <= kEdges; ++k) ends[k] = own.at(first + k < own.count ? first + k : 0);
+    JAXOPS_UNROLLED
+    for (int k = 0; k < kEdges; ++k) t0[k] = 0, t1[k] = 1;
+    JAXOPS_ROLLED
     for (int j = 0; j < other.count; ++j) {
       const Point<Real> start = other.at(j), edge = other.edge(j);
-      const Real d0 = cross(edge, near - start), d1 = cross(edge, far - start);
-      if (d0 >= 0 && d1 >= 0) continue;
-      const Real t = d0 < 0 && d1 < 0 ? 1 : d0 / (d0 - d1);
-      if (d0 < 0) {
-        t0 = std::max(t0, t);
-      } else {
-        t1 = std::min(t1, t);
+      Real d0 = cross(edge, ends[0] - start);
+      JAXOPS_UNROLLED
+      for (int k = 0; k < kEdges; ++k) {
+        const Real d1 = cross(edge, ends[k + 1] - start), t = d0 * reciprocal(d0 - d1);
+        const Real entry = d1 <= 0 ? 1 : t, exit = d0 <= 0 ? 0 : t;
+        t0[k] = d0 < 0 && entry > t0[k] ? entry : t0[k];
+        t1[k] = d1 < 0 && exit < t1[k] ? exit : t1[k];
+        d0 = d1;
       }
     }
-    if (t1 <= t0) continue;
-    const Point<Real> normal = own.edge(i).left() * -factor;
-    const Real w = (t1 - t0) * (t1 + t0) / 2;
-    gradient[i] += normal * (t1 - t0 - w);
-    gradient[own.after(i)] += normal * w;
+    JAXOPS_UNROLLED
+    for (int k = 0; k < kEdges; ++k) {
+      const int i = first + k;
+      if (i >= own.count || t1[k] <= t0[k]) continue;
+      const Point<Real> normal = own.edge(i).left() * -factor;
+      const Real w = (t1[k] - t0[k]) * (t1[k] + t0[k]) / 2;
+      gradient[i] += normal * (t1[k] - t0[k] - w);
+      gradient[own.after(i)] += normal * w;
+    }
   }
 }
 

@@ -8,13 +8,12 @@ void pairwise_overlaps(const Device& device, const Pairs& p, const Batched& out,
     const PairTables<decltype(variant)> tables(device, p, call);
     const AnyFloatsOut values = out.own_floats(0);
     for_each(device, p.items * p.a.count, [&](int64_t row) {
-      const auto own = tables.a.bounds[row];
+      const auto own = tables.reach(tables.a.bounds[row]);
       const int64_t first = row / p.a.count * p.b.count;
       for (int j = 0; j < p.b.count; ++j) {
         const auto other = tables.b.bounds[first + j];
-        values.store(row * p.b.count + j, tables.needs_work(own, other)
-                                              ? tables.overlap(row, first + j)
-                                              : tables.plain_value(own, other));
+        values.store(row * p.b.count + j, own.meets(other) ? tables.overlap(row, first + j)
+                                                           : tables.plain_value(own, other));
       }
     });
   });
@@ -30,10 +29,11 @@ void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batc
       const Side<V> side{tables, out, d_out, second ? d_b : d_a, second};
       for_each(device, side.rows(), [&](int64_t row) {
         typename Side<V>::Gradient sum(side.corners(row));
-        const auto own = side.own().bounds[row];
-        const auto* const partners = side.partners(row);
+        const auto own = tables.reach(side.own().bounds[row]);
+        const int64_t item = row / side.own().count, index = row % side.own().count;
+        const auto* const partners = side.partners(item);
         for (int partner = 0; partner < side.other().count; ++partner) {
-          if (tables.needs_work(own, partners[partner])) side.add(row, partner, sum);
+          if (own.meets(partners[partner])) side.add(item, index, partner, sum);
         }
         side.write(row, sum);
       });

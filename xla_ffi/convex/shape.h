@@ -88,6 +88,9 @@ template <typename Real>
 struct alignas(16) Bounds {
   Point<Real> low, high;
 
+  JAXOPS_HD static Bounds everywhere(Real far = std::numeric_limits<Real>::infinity()) {
+    return {{-far, -far}, {far, far}};
+  }
   JAXOPS_HD bool masked() const { return low.x != low.x; }
   JAXOPS_HD bool meets(const Bounds& other) const {
     return (low.x <= other.high.x) & (other.low.x <= high.x) & (low.y <= other.high.y) &
@@ -143,11 +146,8 @@ JAXOPS_HD Summary<Real> trace_outline(const Shapes& shapes, int64_t item, int in
 
 template <typename Real>
 JAXOPS_HD Bounds<Real> bounds_of(const Outline<Real>& outline) {
-  using Limits = std::numeric_limits<Real>;
-  if (outline.count < 0) {
-    const Real far = outline.count == outline.kMasked ? kNaN<Real> : Limits::infinity();
-    return {{-far, -far}, {far, far}};
-  }
+  if (outline.count == outline.kMasked) return Bounds<Real>::everywhere(kNaN<Real>);
+  if (outline.count < 0) return Bounds<Real>::everywhere();
   Point<Real> low = outline.corners[0], high = low;
   for (int i = 1; i < outline.count; ++i) {
     const Point<Real> corner = outline.corners[i];

@@ -6,6 +6,17 @@
 
 namespace jaxops::convex {
 
+#ifdef __CUDACC__
+// Through the read-only cache, so that the load need not wait for earlier stores.
+template <typename Real>
+__device__ Bounds<Real> load_bounds(const Bounds<Real>* bounds) {
+  uint4 words[sizeof(Bounds<Real>) / sizeof(uint4)];
+  for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i)
+    words[i] = __ldg(reinterpret_cast<const uint4*>(bounds) + i);
+  return bit_cast<Bounds<Real>>(words);
+}
+#endif
+
 // Row `item * count + index` holds that shape. Its size is also worked out in calls.py.
 template <typename V>
 struct Table {
@@ -59,9 +70,10 @@ struct PairTables {
     table.trace(row, second ? p.b : p.a, row / table.count, row % table.count);
   }
 
-  // Whether a pair must be worked out. Any other has the value `plain_value`, and no gradient.
-  JAXOPS_HD bool needs_work(const Bounds<Real>& one, const Bounds<Real>& other) const {
-    return is_generalised(p.measure) ? !one.masked() && !other.masked() : one.meets(other);
+  // A pair must be worked out if this, of one shape, meets the other's bounds. Any other has the
+  // value `plain_value`, and no gradient.
+  JAXOPS_HD Bounds<Real> reach(const Bounds<Real>& bounds) const {
+    return is_generalised(p.measure) && !bounds.masked() ? Bounds<Real>::everywhere() : bounds;
   }
   JAXOPS_HD Real plain_value(const Bounds<Real>& one, const Bounds<Real>& other) const {
     return one.masked() || other.masked() ? Real(p.masked_value) : 0;
@@ -86,13 +98,12 @@ struct Side {
   JAXOPS_HD int64_t rows() const { return result ? tables.p.items * own().count : 0; }
   JAXOPS_HD int corners(int64_t row) const { return own().summaries[row].count; }
 
-  // The bounds of the shapes that this row is paired with.
-  JAXOPS_HD const Bounds<Real>* partners(int64_t row) const {
-    return other().bounds + row / own().count * other().count;
+  // The bounds of the shapes that those of this item are paired with.
+  JAXOPS_HD const Bounds<Real>* partners(int64_t item) const {
+    return other().bounds + item * other().count;
   }
 
-  JAXOPS_HD void add(int64_t row, int partner, Gradient& sum) const {
-    const int64_t item = row / own().count, index = row - item * own().count;
+  JAXOPS_HD void add(int64_t item, int index, int partner, Gradient& sum) const {
     const int64_t i = second ? partner : index, j = second ? index : partner;
     const int64_t pair = i * tables.b.count + j;
     const Real cotangent = d_out.floats(item).template load<Real>(pair);
