@@ -4,74 +4,16 @@
 // Each entry marks a *cell* that stands for its vertex, and the marked cells are then numbered. If
 // the tile's keys lie in a small box, the cell is the key's place in it, and else its leader.
 #include "common/warp.cuh"
-#include "lattice/leaders.cuh"
+#include "lattice/key_box.cuh"
 #include "lattice/numbering.h"
 #include "lattice/tile.cuh"
 
 namespace jaxops::lattice {
 namespace {
 
-constexpr int kMaxBoxBits = 13;
 constexpr int kCellsPerVector = sizeof(uint4) / sizeof(uint16_t);
 constexpr int kAbsentCells = kCellsPerVector;  // come first: cell ~absence
 constexpr int kMaxLeaderCells = kAbsentCells + (kMaxDims + 1) * kTilePoints<Dims<0>>;
-
-// The bounds of a tile's keys.
-template <typename D>
-struct Box {
-  int low[D::kMost], high[D::kMost];
-};
-
-template <typename D>
-__device__ Box<D>* box_of(const Building& p, int64_t item) {
-  return reinterpret_cast<Box<D>*>(p.boxes + (item * p.lattice.cloud.tiling.tiles + blockIdx.x) *
-                                                 kBoxNumbers);
-}
-
-// A box whose sides are powers of two, with its cells in row-major order.
-template <typename D>
-struct Grid {
-  int low[D::kMost], shift[D::kMost + 1];
-  bool is_small = D::kIsKnown, tags_suffice = D::kIsKnown;
-
-  __device__ explicit Grid(const Box<D>& box) {
-    shift[0] = 0;
-#pragma unroll
-    for (int j = 0; D::kIsKnown && j < D::kMost; ++j) {
-      const int span = box.high[j] - unsigned(low[j] = box.low[j]);  // 1 if there is no point
-      shift[j + 1] = shift[j] + 32 - __clz(span);
-      is_small &= Key<D>::packs(low[j]) && Key<D>::packs(box.high[j]);
-      tags_suffice &= span < Tags<D>::kReach;
-    }
-    is_small = is_small && shift[D::kMost] <= kMaxBoxBits;
-  }
-
-  __device__ unsigned size() const { return 1 << shift[D::kMost]; }
-
-  // In floats, which hold these small whole numbers exactly.
-  template <typename Real>
-  __device__ unsigned cell(const Simplex<Real, D>& simplex, int corner) const {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
-    float sum = kRounder, all = 0;
-#pragma unroll
-    for (int j = 0; j < D::kMost; ++j) {
-      const float unit = 1 << shift[j];
-      sum += unit * (simplex.last(j) - low[j]), all += unit;
-    }
-#pragma unroll
-    for (int j = 0; j <= D::kMost && corner < D::kMost; ++j)
-      sum += simplex.raised(j, corner) * (j < D::kMost ? float(1 << shift[j]) : -all);
-    return __float_as_uint(sum) - __float_as_uint(kRounder);
-  }
-
-  __device__ Key<D> key(unsigned cell) const {
-    Key<D> key;
-#pragma unroll
-    for (int j = 0; j < D::kMost; ++j)
-      key.at[j] = low[j] + ((cell & ((1 << shift[j + 1]) - 1)) >> shift[j]);
-    return key;
-  }
-};
 
 template <typename D>
 struct Shared {
@@ -296,70 +238,6 @@ __global__ void __launch_bounds__(kTileThreads, !D::kIsKnown    ? 1
   }
 }
 
-constexpr int kLeastInsertThreads = 64, kMostInsertThreads = 256;
-
-// Turns the segments' cells into slots of the global table.
-template <typename Real, typename D>
-__global__ void __launch_bounds__(kMostInsertThreads)
-    insert_kernel(const __grid_constant__ Building p,
-                  const __grid_constant__ Stretches<Real> stretches) {
-  const int64_t item = grid_item();
-  if (item >= p.lattice.cloud.items) return;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
-  const Numbering<Real, D> numbering(p, features, item);
-  const Grid<D> grid(*box_of<D>(p, item));
-  const unsigned first = blockIdx.x * features.entries();
-  int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
-  const int segments = count_segments(p.lattice, item, blockIdx.x);
-  JAXOPS_ROLLED
-  for (int base = 0; base < segments; base += blockDim.x) {
-    const int i = base + threadIdx.x, cell = i < segments ? vertices[i] : kMasked;
-    if (cell >= 0) {
-      vertices[i] = numbering.insert(
-          D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell), first + cell);
-    }
-    __syncwarp();
-  }
-}
-
-// Turns the segments' slots into vertices, and finds the vertices' neighbours.
-template <typename Real, typename D>
-__global__ void __launch_bounds__(kTileThreads)
-    link_kernel(const __grid_constant__ Building p,
-                const __grid_constant__ Stretches<Real> stretches) {
-  const int64_t item = grid_item();
-  if (item >= p.lattice.cloud.items) return;
-  const int size = p.lattice.size(item);
-  if (size < 0) return;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
-  const Numbering<Real, D> numbering(p, features, item);
-  const int64_t thread = blockIdx.x * kTileThreads + threadIdx.x,
-                threads = gridDim.x * kTileThreads;
-  if (const int64_t tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
-    constexpr int kAtOnce = 4;
-    int* const vertices = p.lattice.vertices.own_item<int>(item) + tile * features.entries();
-    const int segments = count_segments(p.lattice, item, tile);
-    JAXOPS_ROLLED
-    for (int i = threadIdx.x % kWarpSize; i < segments; i += kAtOnce * kWarpSize) {
-      int codes[kAtOnce];
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j)
-        codes[j] = i + j * kWarpSize < segments ? vertices[i + j * kWarpSize] : kMasked;
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j)
-        codes[j] = codes[j] < 0 ? codes[j] : numbering.vertex_in(codes[j]);
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        if (codes[j] >= 0) vertices[i + j * kWarpSize] = codes[j];
-      }
-    }
-  }
-  const int axes = features.dims.corners();
-  JAXOPS_ROLLED
-  for (int64_t task = thread; task < int64_t{size} * axes; task += threads)
-    numbering.link(task / axes, task % axes);
-}
-
 }  // namespace
 
 void build(const Device& device, const Building& p) {
@@ -370,17 +248,8 @@ void build(const Device& device, const Building& p) {
     const Stretches<Real> stretches;
     launch(device, segments_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
            kTileThreads, Shared<D>::bytes(p.lattice), p, stretches);
-    // Inserts wait for memory, so few tiles get more threads each.
-    const bool are_few =
-        cloud.items * cloud.tiling.tiles < 16 * device_attribute(cudaDevAttrMultiProcessorCount);
-    launch(device, insert_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
-           are_few ? kMostInsertThreads : kLeastInsertThreads, 0, p, stretches);
-    const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
-    const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
-                                             2 * striding_grid(links, cloud.items).x);
-    launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kTileThreads, 0, p,
-           stretches);
   });
+  number_vertices(device, p);
 }
 
 }  // namespace jaxops::lattice

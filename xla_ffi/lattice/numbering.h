@@ -22,17 +22,52 @@ class Numbering {
         neighbours_(p.lattice.neighbours.own_item<int>(item)),
         counts_(p.lattice.counts.own_item<int>(item)) {}
 
-  // The slot of this key, or anything if the lattice has overflowed. One that packs needs no entry.
-  JAXOPS_HD int insert(const Key<D>& key, unsigned entry) const {
+  // The search for one key's slot. A key that packs needs no entry.
+  struct Search {
+    uint64_t name;
+    int slot;
+  };
+  enum Outcome { kFound, kClaimed, kUnfinished };
+
+  JAXOPS_HD Search search(const Key<D>& key, unsigned entry) const {
     const uint64_t name = name_of(key, entry);
-    int slot = first_slot(name);
-    for (int probes = 0; probes < slots_; ++probes, slot = next_slot(slot)) {
-      if (probes % kPatience == kPatience - 1 && load(counts_ + kVertices) > capacity_) break;
-      const uint64_t found = claim(table_ + slot, name);
-      if (found == 0) add_vertex(slot, name);
-      if (found == 0 || holds(found, name, key)) break;
+    return {name, first_slot(name)};
+  }
+
+  // Tries a few slots. One that it claims must get a vertex before the next round.
+  JAXOPS_HD Outcome probe(Search& search) const {
+    JAXOPS_ROLLED
+    for (int i = 0; i < kPatience; ++i, search.slot = next_slot(search.slot)) {
+      const uint64_t found = claim(table_ + search.slot, search.name);
+      if (found == 0) return kClaimed;
+      if (holds(found, search.name)) return kFound;
     }
-    return slot;
+    return kUnfinished;
+  }
+
+  // Whether searches go on after so many rounds. Once the lattice overflows, any slot will do.
+  JAXOPS_HD bool goes_on(int rounds) const {
+    return rounds <= slots_ / kPatience && load(counts_ + kVertices) <= capacity_;
+  }
+
+  // The first of so many new numbers.
+  JAXOPS_HD int take_numbers(int count) const { return add(counts_ + kVertices, count); }
+
+  JAXOPS_HD void add_vertex(const Search& search, int vertex) const {
+    vertex_in_slot_[search.slot] = vertex;
+    if (vertex >= capacity_) return;
+    name_of_vertex_[vertex] = search.name;
+    for (int axis = 0; axis < features_.dims.corners(); ++axis)
+      pair(vertex, axis)[0] = pair(vertex, axis)[1] = -1;
+  }
+
+  // All that for one key. Returns its slot.
+  int insert(const Key<D>& key, unsigned entry) const {
+    Search own = search(key, entry);
+    Outcome outcome = probe(own);
+    for (int rounds = 1; outcome == kUnfinished && goes_on(rounds); ++rounds) outcome = probe(own);
+    if (outcome == kClaimed) add_vertex(own, take_numbers(1));
+    return own.slot;
   }
 
   JAXOPS_HD void count_left_out(int points) const { add(counts_ + kLeftOut, points); }
@@ -54,7 +89,7 @@ class Numbering {
   }
 
  private:
-  static constexpr int kPatience = 8;  // probes between looks at the count
+  static constexpr int kPatience = 8;  // probes in a round
 
   static constexpr uint64_t kPacked = uint64_t{1} << 63;
 
@@ -97,12 +132,9 @@ class Numbering {
            key.equals(features_.key(uint32_t(found) - 1), features_.dims);
   }
 
-  JAXOPS_HD void add_vertex(int slot, uint64_t name) const {
-    const int vertex = vertex_in_slot_[slot] = add(counts_ + kVertices, 1);
-    if (vertex >= capacity_) return;
-    name_of_vertex_[vertex] = name;
-    for (int axis = 0; axis < features_.dims.corners(); ++axis)
-      pair(vertex, axis)[0] = pair(vertex, axis)[1] = -1;
+  JAXOPS_HD bool holds(uint64_t found, uint64_t name) const {
+    if (name >= kPacked || found >> 32 != name >> 32) return found == name;
+    return holds(found, name, key_of(name));
   }
 
   // Relaxed atomics. `claim` stores into an empty slot, and returns what was there.

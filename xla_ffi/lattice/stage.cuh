@@ -174,9 +174,7 @@ class Stage {
   __device__ unsigned in_units(int field, float weight, float value) const {
     // Probabilities are not negative, and the bits of a subnormal number count its units.
     if (!kBackward) return __float_as_uint(fabsf(weight) * (value * (kLargestTerm * 0x1p-149f)));
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
-    return __float_as_uint(fmaf(weight, value * reciprocal(units_[field]), kRounder)) -
-           __float_as_uint(kRounder);
+    return rounded_bits(fmaf(weight, value * reciprocal(units_[field]), kRounder));
   }
 
   __device__ void add(int field, const unsigned* segments, const float* weights,
