@@ -42,7 +42,7 @@ struct Batched {
     return runs > 0 ? run[0].inner_items : bytes_per_item > 0 ? 1 : items;
   }
 
-  // As `item`, but faster, for a buffer that shares no axis, as a result that is not a sum.
+  // As `item`, but faster, for a buffer that shares all axes or none, as most results do.
   template <typename T>
   JAXOPS_HD T* own_item(int64_t index) const {
     return reinterpret_cast<T*>(data + index * bytes_per_item);

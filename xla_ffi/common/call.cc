@@ -142,6 +142,16 @@ Call::Call(std::vector<RawBuffer> operands, std::vector<RawBuffer> results, Attr
   items_ = product(batch_);
 }
 
+bool Call::shares_in_part() const {
+  for (const RawBuffer& buffer : operands_) {
+    bool shares = false, owns = false;
+    for (size_t axis = 0; axis < batch_.size(); ++axis)
+      shares |= buffer.shape[axis] != batch_[axis], owns |= buffer.shape[axis] != 1;
+    if (shares && owns) return true;
+  }
+  return false;
+}
+
 Buffer Call::operand(int slot, const char* name) const {
   return {name, find_slot(operands_, operand_slots_, slot), batch_, false};
 }

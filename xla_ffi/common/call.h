@@ -67,6 +67,8 @@ class Call {
 
   int64_t items() const { return items_; }
   int64_t own_items() const { return batch_.back(); }
+  // Whether an operand shares some axes of the batch and not others.
+  bool shares_in_part() const;
   Buffer operand(int slot, const char* name) const;
   Buffer result(int slot, const char* name) const;
 

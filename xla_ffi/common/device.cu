@@ -1,10 +1,24 @@
 #include "common/device.h"
-#include "common/launch.cuh"
+#include "common/for_each.h"
 
 namespace jaxops {
 
+namespace {
+
+struct Filling {
+  uint8_t* data;
+  uint8_t value;
+  __device__ void operator()(int64_t index) const { data[index] = value; }
+};
+
+}  // namespace
+
 void Device::fill(void* data, int64_t bytes, uint8_t value) const {
-  if (bytes > 0) check_cuda(cudaMemsetAsync(data, value, bytes, stream));
+  // In a CUDA graph, a memset of a few bytes stalls the stream for longer than a kernel takes.
+  constexpr int64_t kFewBytes = 4096;
+  if (bytes <= kFewBytes)
+    return for_each(*this, bytes, Filling{static_cast<uint8_t*>(data), value});
+  check_cuda(cudaMemsetAsync(data, value, bytes, stream));
 }
 
 void Device::copy(void* to, const void* from, int64_t bytes) const {

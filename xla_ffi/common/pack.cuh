@@ -38,13 +38,23 @@ __device__ __forceinline__ void load_if(Bits& bits, const void* address, unsigne
   }
 }
 
-// The same for a load that must be under way before a barrier, past which nvcc would sink a
-// read-only one.
-__device__ __forceinline__ void load_early_if(uint4& bits, const void* address, unsigned wanted) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-               : "l"(address), "r"(wanted)
-               : "memory");
+// The same for a load that must be under way before a barrier or a store, past which nvcc would
+// sink a read-only one.
+template <typename Bits>
+__device__ __forceinline__ void load_early_if(Bits& bits, const void* address, unsigned wanted) {
+  if constexpr (sizeof(Bits) == 16) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(address), "r"(wanted)
+                 : "memory");
+  } else if constexpr (std::is_same_v<Bits, uint2>) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"
+                 : "+r"(bits.x), "+r"(bits.y)
+                 : "l"(address), "r"(wanted)
+                 : "memory");
+  } else if (wanted) {
+    bits = *static_cast<const Bits*>(address);
+  }
 }
 
 template <typename T, int N>

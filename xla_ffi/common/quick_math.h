@@ -17,6 +17,12 @@ __device__ __forceinline__ float power_of_two(float x) {
 }
 #endif
 
+// Adding this to a number under 2^22 rounds it, and `rounded_bits` then reads it as an integer.
+constexpr float kRounder = 0x1.8p23f;
+JAXOPS_HD uint32_t rounded_bits(float sum) {
+  return bit_cast<uint32_t>(sum) - bit_cast<uint32_t>(float{kRounder});
+}
+
 // e^x for x <= 0 or NaN. A result under the least normal number may become 0.
 JAXOPS_HD double decay(double x) { return std::exp(x); }
 JAXOPS_HD float decay(float x) {
@@ -25,9 +31,9 @@ JAXOPS_HD float decay(float x) {
   return power_of_two(x * kLog2E);
 #else
   // Adding this rounds to a whole number n, and leaves n + 127 in the lowest bits.
-  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr float kBiased = kRounder + 127;
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
-  const float marked = x * kLog2E + kRounder, n = marked - kRounder;
+  const float marked = x * kLog2E + kBiased, n = marked - kBiased;
   const float r = x - n * kLn2High - n * kLn2Low;
   const float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
   const float series = 1 + r * (1 + r * (0.5f + r * tail));
@@ -44,6 +50,15 @@ JAXOPS_HD float reciprocal(float x) {
   return result;
 #else
   return 1 / x;
+#endif
+}
+
+template <typename Real>
+JAXOPS_HD Real reciprocal_root(Real x) {
+#ifdef __CUDA_ARCH__
+  return rsqrt(x);
+#else
+  return 1 / std::sqrt(x);
 #endif
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kSummingTileHeight = 64;  // tall, so that few blocks add to d_kernel
+constexpr int kRowsAhead = 7;
+constexpr int kMostCleared = 1024;  // vectors for a thread: beyond, too few blocks would share them
 
 template <typename V>
 struct Slot {
@@ -42,10 +44,24 @@ __device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Pl
   }
 }
 
+// Zeroes a buffer a little at a time, while the memory has nothing else to do.
+struct Clearing {
+  uint4* data;
+  unsigned per_block;  // in runs of kThreads vectors
+  int64_t vectors;
+
+  __device__ void run(unsigned index) const {
+    const int64_t place =
+        ((grid_item() * gridDim.x + blockIdx.x) * per_block + index) * kThreads + threadIdx.x;
+    if (index < per_block && place < vectors) __stcs(data + place, uint4{});
+  }
+};
+
 template <typename V>
 __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
     gather_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                  const Tiling tiling, const PerTapResult d_offsets, const PerTapResult d_mask) {
+                  const Tiling tiling, const PerTapResult d_offsets, const PerTapResult d_mask,
+                  const Clearing clearing) {
   using T = typename V::T;
   using Real = typename V::Real;
   const int64_t item = grid_item();
@@ -61,6 +77,7 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
   const int first_tap = V::kFixed ? place.pass * kTapsPerRound : 0;
   const int end_tap = V::kFixed ? min(first_tap + kTapsPerRound, p.taps) : p.taps;
   Channels<V> kernel_sums[kTapsPerRound] = {};
+  unsigned cleared = 0;
 
   walk_tile(p, tiling, place, [&](int row, int col) {
     // This thread locates, and later finishes, every `lanes`-th slot: all of one pixel.
@@ -75,6 +92,10 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
         cotangents[b] = load_pack<V::kWidth>(d_out.at(place.pixel(p, row + b, col)), active[b]);
       }
     }
+
+    expect_pixels(p, x, row + own + kRowsAhead, col);
+#pragma unroll
+    for (int b = 0; b < kTeamPixels; ++b) clearing.run(cleared++);
 
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
@@ -133,10 +154,20 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
         }
       };
       if constexpr (V::kFixed) {
-        // Only an unrolled loop keeps the sums in registers.
+        // Only fixed indices keep the sums in registers, and a loop unrolled in full would not fit
+        // the instruction cache. So the sums move round.
+        constexpr int kUnrolled = 3;
+        static_assert(kTapsPerRound == 3 * kUnrolled);
+#pragma unroll 1
+        for (int k = 0; k < kTapsPerRound; k += kUnrolled) {
 #pragma unroll
-        for (int k = 0; k < kTapsPerRound; ++k) {
-          if (k < count) gather_tap(k, kernel_sums[k]);
+          for (int i = 0; i < kUnrolled; ++i) {
+            Channels<V> sum = kernel_sums[i];
+            if (k + i < count) gather_tap(k + i, sum);
+            kernel_sums[i] = kernel_sums[i + kUnrolled];
+            kernel_sums[i + kUnrolled] = kernel_sums[i + 2 * kUnrolled];
+            kernel_sums[i + 2 * kUnrolled] = sum;
+          }
         }
       } else {
 #pragma unroll 1
@@ -157,6 +188,8 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
     }
   });
 
+  JAXOPS_ROLLED
+  while (cleared < clearing.per_block) clearing.run(cleared++);
   if (V::kFixed && g.d_kernel) {
     add_kernel_sums(p, tiling, place, kernel_sums, end_tap - first_tap,
                     g.d_kernel.item<Real>(item) + int64_t{first_tap} * p.channels);
@@ -168,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
 void other_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
   if (p.weighting == Weighting::kScope) {
     if (g.d_kernel || g.d_kernel_offsets) scope_gradients(device, p, g, call);
-    if (!g.d_offsets && !g.d_mask) return;
+    if (!g.d_offsets && !g.d_mask) return device.zero(g.d_x.data, g.stale_bytes);
   }
   const auto packed = {p.x, p.kernel, g.d_out, g.d_offsets, g.d_kernel, g.clean_columns};
   dispatch_variant<4>(p, packed, [&](auto variant) {
@@ -177,9 +210,20 @@ void other_gradients(const Device& device, const Problem& p, const Gradients& g,
     tiling.passes = Divisor(V::kFixed ? ceil_div(p.taps, kTapsPerRound) : 1);
     tiling.set_walk(p, kThreads, V::kFixed ? kSummingTileHeight : kTileHeight);
     const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamRecords * sizeof(Slot<V>);
+    if (V::kFixed)
+      tiling.fit_waves(p, kThreads, resident_blocks(gather_kernel<V>, kThreads, shared));
+    const int64_t vectors = g.stale_bytes / sizeof(uint4);
+    const int64_t per_block = ceil_div(vectors, tiling.blocks() * p.items * kThreads);
+    Clearing clearing{};
+    if (g.d_x.aligned(sizeof(uint4)) && g.stale_bytes % sizeof(uint4) == 0 &&
+        per_block <= kMostCleared) {
+      clearing = {g.d_x.own_item<uint4>(0), unsigned(per_block), vectors};
+    } else {
+      device.zero(g.d_x.data, g.stale_bytes);
+    }
     launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads, shared, p, g,
            tiling, PerTapResult(device, p, tiling, g.d_offsets, p.offset_groups),
-           PerTapResult(device, p, tiling, g.d_mask, p.offset_groups));
+           PerTapResult(device, p, tiling, g.d_mask, p.offset_groups), clearing);
   });
 }
 

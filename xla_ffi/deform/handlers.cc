@@ -161,9 +161,13 @@ void run_forward(const Device& device, const Call& call, const Problem& p, const
 }
 
 void run_backward(const Device& device, Call& call, const Problem& p, const Gradients& g) {
-  if (p.items == 0 || p.pixels == 0) return;
-  if (g.d_x) input_gradient(device, p, g);
-  if (g.has_others()) other_gradients(device, p, g, call);
+  const bool has_work = p.items > 0 && p.pixels > 0;
+  if (has_work && g.has_others()) {
+    other_gradients(device, p, g, call);
+  } else {
+    device.zero(g.d_x.data, g.stale_bytes);
+  }
+  if (has_work && g.d_x) input_gradient(device, p, g);
 }
 
 // (x, offsets?, mask?, kernel_offsets?, kernel?) -> y
@@ -183,7 +187,7 @@ void depthwise_bwd(const Device& device, Call& call) {
   const Buffer d_kernel = gradient_of(call, 4, "d_kernel");
   g.d_kernel = d_kernel.optional_sum(wide, {p.rows.scope, p.cols.scope, p.channels});
   g.kernel_items = g.d_kernel ? d_kernel.bytes() / byte_width(wide) / p.kernel_size() : 0;
-  device.zero(g.d_x.data, call.result(0, "d_x").bytes());
+  g.stale_bytes = call.result(0, "d_x").bytes();
   device.zero(g.d_kernel.data, d_kernel.bytes());
   run_backward(device, call, p, g);
 }

@@ -75,6 +75,22 @@ struct Tiling {
     }
   }
 
+  // For such a kernel whose blocks are slow to start and end: the height at which the waves of
+  // `resident` blocks are over soonest.
+  void fit_waves(const Problem& p, int threads, int64_t resident) {
+    constexpr int kRowsLostToEnds = 6, kTallest = 256;
+    const int step = kTeamPixels * (threads >> (lanes_log2 + chunks_log2 + width_log2));
+    const auto time = [&](int tried) {
+      set_tile(p, width_log2, tried);
+      return ceil_div(blocks() * p.items, resident) *
+             (std::min(tried, rows_covered(p)) + kRowsLostToEnds);
+    };
+    int best = step;
+    for (int tried = 2 * step; tried <= kTallest; tried += step)
+      best = time(tried) < time(best) ? tried : best;
+    set_tile(p, width_log2, best);
+  }
+
   int64_t blocks() const {
     return int64_t{chunk_blocks.value()} * passes.value() * tiles_across.value() * tiles_down;
   }

@@ -43,7 +43,7 @@ struct Convolution : Contraction {
   }
 
   JAXOPS_HD int live_rows(int64_t item) const {
-    return std::min(std::max(read_only(count.item<const int>(item)), 0), rows);
+    return std::min(std::max(read_only(count.item<const int>(item)), 0), int{rows});
   }
 };
 

@@ -249,6 +249,7 @@ Norm read_rows(const Call& call) {
   p.channels = checked("channels", x.item_shape(2)[1]);
   p.x = x.view(p.dtype, {p.rows, p.channels});
   p.count = call.operand(1, "count").view(DType::kInt32, {});
+  p.has_runs = call.shares_in_part();
   return p;
 }
 

@@ -10,6 +10,7 @@ namespace jaxops::sparse {
 struct Norm {
   DType dtype;
   int rows, channels;
+  bool has_runs;  // whether a buffer shares some of the batch's axes, but not all
   Batched x, count;
   Batched mean, var;              // results of `find_moments`, and else operands
   Batched scale, bias, residual;  // each may be absent
@@ -20,10 +21,6 @@ struct Norm {
   bool has_own_moments;  // so that d_x includes what reaches x through them
   Batched d_mean, d_var;
   Batched d_x, d_scale, d_bias, d_residual;  // each may be absent
-
-  JAXOPS_HD int live_rows(int64_t item) const {
-    return std::min(std::max(read_only(count.item<const int>(item)), 0), rows);
-  }
 };
 
 // These need some items and channels.

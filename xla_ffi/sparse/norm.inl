@@ -11,29 +11,62 @@
 
 namespace jaxops::sparse {
 
+// Where one item lies in the buffers. Small calls spend most of their time getting started, so the
+// usual batches take one branch past all the code for the others.
+struct Item {
+  char *x, *mean, *var, *scale, *bias, *residual, *y, *d_x, *d_residual;
+  int live;  // rows
+
+  JAXOPS_HD Item(const Norm& p, int64_t item)
+      : d_x(p.d_x.own_item<char>(item)), d_residual(p.d_residual.own_item<char>(item)) {
+    const char* count;
+    const auto find = [&](const auto& in) {
+      count = in(p.count), x = in(p.x), mean = in(p.mean), var = in(p.var), scale = in(p.scale);
+      bias = in(p.bias), residual = in(p.residual), y = in(p.y);
+    };
+    if (p.has_runs) {
+      find([&](const Batched& buffer) { return buffer.item<char>(item); });
+    } else {
+      find([&](const Batched& buffer) { return buffer.own_item<char>(item); });
+    }
+    live = std::min(std::max(read_only(reinterpret_cast<const int*>(count)), 0), int{p.rows});
+  }
+};
+
 // A thread's channels in one of the call's matrices, which may be absent.
 template <typename T, int N>
 class Strip {
  public:
   using Values = Terms<Accumulator<T>, N>;
 
-  JAXOPS_HD Strip(const Norm& p, const Batched& matrix, const Walk& walk)
-      : first_(matrix ? matrix.item<T>(walk.item) + walk.channel : nullptr), pitch_(p.channels) {}
+  JAXOPS_HD Strip(const Norm& p, char* matrix, int channel)
+      : first_(matrix ? reinterpret_cast<T*>(matrix) + channel : nullptr), pitch_(p.channels) {}
+
+  // A load that may still be under way. Calling it waits, and gives the values.
+  struct Pending {
+#ifdef __CUDA_ARCH__
+    PackBits<T, N> bits;
+    __device__ Values operator()() const { return bit_cast<Values>(widen_bits<T, N>(bits)); }
+#else
+    Values values;
+    JAXOPS_HD Values operator()() const { return values; }
+#endif
+  };
 
   // Zeros, unless `wanted`.
-  JAXOPS_HD Values load(int64_t row, bool wanted) const {
+  JAXOPS_HD Pending load(int64_t row, bool wanted) const {
+    Pending pending = {};
 #ifdef __CUDA_ARCH__
-    return bit_cast<Values>(load_pack<N>(first_ + row * pitch_, wanted && first_));
+    load_early_if(pending.bits, first_ + row * pitch_, wanted && first_);
 #else
-    Values values = {};
-    if (!wanted || !first_) return values;
-    for (int c = 0; c < N; ++c) values.at[c] = widen(first_[row * pitch_ + c]);
-    return values;
+    if (!wanted || !first_) return pending;
+    for (int c = 0; c < N; ++c) pending.values.at[c] = widen(first_[row * pitch_ + c]);
 #endif
+    return pending;
   }
 
-  JAXOPS_HD void store(int64_t row, const Values& values, bool wanted) const {
-    if (!wanted || !first_) return;
+  JAXOPS_HD void store(int64_t row, const Values& values) const {
+    if (!first_) return;
 #ifdef __CUDA_ARCH__
     store_pack(first_ + row * pitch_, bit_cast<Pack<Accumulator<T>, N>>(values));
 #else
@@ -46,10 +79,11 @@ class Strip {
   const int pitch_;
 };
 
-// Calls use(row, load(row)) on a walk's rows before `end`, and on a few more. A GPU starts
-// several loads before it uses one.
+// Calls use(row, load(row)()) on a walk's rows. A GPU starts several loads before it uses one, and
+// some of those lie past the end.
 template <typename T, typename Load, typename Use>
-JAXOPS_HD void walk_rows(const Walk& walk, int end, const Load& load, const Use& use) {
+JAXOPS_HD void walk_rows(const Walk& walk, const Load& load, const Use& use) {
+  const int end = walk.end;
 #ifdef __CUDA_ARCH__
   constexpr int kCount = 16 / sizeof(T);
 #else
@@ -61,7 +95,9 @@ JAXOPS_HD void walk_rows(const Walk& walk, int end, const Load& load, const Use&
     JAXOPS_UNROLLED
     for (int k = 0; k < kCount; ++k) loaded[k] = load(first + k * walk.step);
     JAXOPS_UNROLLED
-    for (int k = 0; k < kCount; ++k) use(first + k * walk.step, loaded[k]);
+    for (int k = kCount - 1; k >= 0; --k) {  // the last first, or nvcc would delay its load
+      if (first + k * walk.step < end) use(first + k * walk.step, loaded[k]());
+    }
   }
 }
 
@@ -87,10 +123,11 @@ struct FindingMoments {
   Norm p;
 
   JAXOPS_HD void operator()(const Walk& walk, Part* parts) const {
-    const Strip<T, N> x(p, p.x, walk);
-    const int live = p.live_rows(walk.item), end = std::min(walk.end, live);
+    const Item item(p, walk.item);
+    const Strip<T, N> x(p, item.x, walk.channel);
+    const int live = item.live, end = std::min(walk.end, live);
     const auto load = [&](int i) { return x.load(live - 1 - i, i < end); };
-    const auto origin = load(walk.first);
+    const auto origin = load(walk.first)();
     Part own[N] = {};
     JAXOPS_ROLLED
     for (int first = walk.first; first < end; first += kAtOnce * walk.step) {
@@ -98,7 +135,8 @@ struct FindingMoments {
       Real rows = 0;
       const auto exists = [&](int k) { return first + k * walk.step < end; };
       JAXOPS_UNROLLED
-      for (int k = 0; k < kAtOnce; ++k) values[k] = load(first + k * walk.step), rows += exists(k);
+      for (int k = 0; k < kAtOnce; ++k)
+        values[k] = load(first + k * walk.step)(), rows += exists(k);
       const Real share = reciprocal(rows);
       JAXOPS_UNROLLED
       for (int c = 0; c < N; ++c) {
@@ -131,25 +169,23 @@ struct Affine {
   using Real = Accumulator<T>;
   Real mean[N], inverse[N], gain[N], bias[N];
 
-  JAXOPS_HD Affine(const Norm& p, int64_t item, int channel) {
-    const auto load = [&](const Batched& vector, Real(&values)[N], Real absent) {
-      const void* const data = vector.item<const char>(item);
-      const bool is_narrow = sizeof(T) < sizeof(Real) && vector.dtype == p.dtype;
-      JAXOPS_UNROLLED
-      for (int c = 0; c < N; ++c) values[c] = absent;
-      if (vector && is_narrow) {
-        JAXOPS_UNROLLED
-        for (int c = 0; c < N; ++c) values[c] = widen(static_cast<const T*>(data)[channel + c]);
-      } else if (vector) {
-        JAXOPS_UNROLLED
-        for (int c = 0; c < N; ++c) values[c] = static_cast<const Real*>(data)[channel + c];
-      }
+  JAXOPS_HD Affine(const Norm& p, const Item& item, int channel) {
+    // With no branch on the dtypes, so that all loads fly together.
+    const auto load = [&](char* vector, DType dtype) {
+      const bool is_narrow = sizeof(T) < sizeof(Real) && dtype == p.dtype;
+      auto values = Strip<Real, N>(p, vector, channel).load(0, !is_narrow)();
+      if constexpr (sizeof(T) < sizeof(Real))
+        values += Strip<T, N>(p, vector, channel).load(0, is_narrow)();
+      return values;
     };
-    load(p.mean, mean, 0), load(p.var, inverse, 0), load(p.scale, gain, 1), load(p.bias, bias, 0);
+    const auto means = Strip<Real, N>(p, item.mean, channel).load(0, true)();
+    const auto vars = Strip<Real, N>(p, item.var, channel).load(0, true)();
+    const auto scales = load(item.scale, p.scale.dtype), biases = load(item.bias, p.bias.dtype);
     JAXOPS_UNROLLED
     for (int c = 0; c < N; ++c) {
-      inverse[c] = 1 / std::sqrt(inverse[c] + Real(p.epsilon));
-      gain[c] *= inverse[c];
+      mean[c] = means.at[c], bias[c] = biases.at[c];
+      inverse[c] = reciprocal_root(vars.at[c] + Real(p.epsilon));
+      gain[c] = p.scale ? scales.at[c] * inverse[c] : inverse[c];
     }
   }
 
@@ -172,21 +208,26 @@ class Reader {
   struct Row {
     Terms<Real, N> x, residual, dy;
   };
+  struct Pending {
+    typename Strip<T, N>::Pending x, residual, dy;
+    JAXOPS_HD Row operator()() const { return {x(), residual(), dy()}; }
+  };
 
   JAXOPS_HD Reader(const Norm& p, const Walk& walk)
-      : live(p.live_rows(walk.item)),
-        affine(p, walk.item, walk.channel),
-        x_(p, p.x, walk),
-        residual_(p, p.residual, walk),
-        dy_(p, p.y, walk) {}
+      : item(p, walk.item),
+        affine(p, item, walk.channel),
+        x_(p, item.x, walk.channel),
+        residual_(p, item.residual, walk.channel),
+        dy_(p, item.y, walk.channel) {}
 
-  JAXOPS_HD Row operator()(int row) const {
-    const bool is_live = in_range(row, live);
-    return {x_.load(row, is_live), residual_.load(row, is_live),
-            kBackward ? dy_.load(row, is_live) : Terms<Real, N>{}};
+  JAXOPS_HD Pending operator()(int row) const {
+    const bool is_live = in_range(row, item.live);
+    Pending pending{x_.load(row, is_live), residual_.load(row, is_live), {}};
+    if (kBackward) pending.dy = dy_.load(row, is_live);
+    return pending;
   }
 
-  const int live;
+  const Item item;
   const Affine<T, N> affine;
 
  private:
@@ -199,15 +240,15 @@ struct Normalising {
 
   JAXOPS_HD void operator()(const Walk& walk) const {
     const Reader<T, N, false> read(p, walk);
-    const Strip<T, N> y(p, p.y, walk);
-    walk_rows<T>(walk, walk.end, read, [&](int row, const auto& given) {
+    const Strip<T, N> y(p, read.item.y, walk.channel);
+    walk_rows<T>(walk, read, [&](int row, const auto& given) {
       Terms<Accumulator<T>, N> values;
       JAXOPS_UNROLLED
       for (int c = 0; c < N; ++c) {
         const auto value = read.affine(c, given.x.at[c], given.residual.at[c]);
-        values.at[c] = row >= read.live || (p.relu && value < 0) ? 0 : value;
+        values.at[c] = row >= read.item.live || (p.relu && value < 0) ? 0 : value;
       }
-      y.store(row, values, row < walk.end);
+      y.store(row, values);
     });
   }
 };
@@ -226,12 +267,13 @@ struct SummingCotangents {
 
   JAXOPS_HD void operator()(const Walk& walk, Part* parts) const {
     const Reader<T, N, true> read(p, walk);
-    const Strip<T, N> d_x(p, p.d_x, walk), d_residual(p, p.d_residual, walk);
+    const Strip<T, N> d_x(p, read.item.d_x, walk.channel),
+        d_residual(p, read.item.d_residual, walk.channel);
     Real plain[N] = {}, centred[N] = {};
     const auto load = [&](int i) { return read(p.rows - 1 - i); };
-    walk_rows<T>(walk, walk.end, load, [&](int i, const auto& given) {
+    walk_rows<T>(walk, load, [&](int i, const auto& given) {
       const int row = p.rows - 1 - i;
-      const bool is_live = in_range(row, read.live);
+      const bool is_live = in_range(row, read.item.live);
       Terms<Real, N> passed, scaled;
       JAXOPS_UNROLLED
       for (int c = 0; c < N; ++c) {
@@ -240,17 +282,18 @@ struct SummingCotangents {
         plain[c] += passed.at[c];
         centred[c] += is_live ? passed.at[c] * (given.x.at[c] - read.affine.mean[c]) : 0;
       }
-      d_residual.store(row, passed, row >= 0);
-      d_x.store(row, scaled, row >= 0 && !p.has_own_moments);
+      d_residual.store(row, passed);
+      if (!p.has_own_moments) d_x.store(row, scaled);
     });
     JAXOPS_UNROLLED
     for (int c = 0; c < N; ++c) parts[c] = {plain[c], centred[c]};
   }
 
   JAXOPS_HD void finish(int64_t item, int channel, const Part& all) const {
-    const Affine<T, 1> affine(p, item, channel);
+    const Item own(p, item);
+    const Affine<T, 1> affine(p, own, channel);
     const Real gain = affine.gain[0], inverse = affine.inverse[0];
-    const bool has_rows = p.live_rows(item) > 0;
+    const bool has_rows = own.live > 0;
     const Real d_scale = has_rows ? all.centred * inverse : 0;
     p.d_mean.own_item<Real>(item)[channel] = has_rows ? -gain * all.plain : 0;
     p.d_var.own_item<Real>(item)[channel] = has_rows ? -gain * d_scale * inverse / 2 : 0;
@@ -267,23 +310,23 @@ struct PullingBack {
 
   JAXOPS_HD void operator()(const Walk& walk) const {
     const Reader<T, N, true> read(p, walk);
-    const Strip<T, N> d_x(p, p.d_x, walk);
-    const Real share = Real{1} / std::max(read.live, 1);
+    const Strip<T, N> d_x(p, read.item.d_x, walk.channel);
+    const Real share = Real{1} / std::max(read.item.live, 1);
     Real offset[N], slope[N];
     JAXOPS_UNROLLED
     for (int c = 0; c < N; ++c) {
       offset[c] = p.d_mean.own_item<const Real>(walk.item)[walk.channel + c] * share;
       slope[c] = p.d_var.own_item<const Real>(walk.item)[walk.channel + c] * (2 * share);
     }
-    walk_rows<T>(walk, walk.end, read, [&](int row, const auto& given) {
+    walk_rows<T>(walk, read, [&](int row, const auto& given) {
       Terms<Real, N> values;
       JAXOPS_UNROLLED
       for (int c = 0; c < N; ++c) {
         const Real value = read.affine.passed(p, c, given) * read.affine.gain[c] +
                            (offset[c] + slope[c] * (given.x.at[c] - read.affine.mean[c]));
-        values.at[c] = row < read.live ? value : 0;
+        values.at[c] = row < read.item.live ? value : 0;
       }
-      d_x.store(row, values, row < walk.end);
+      d_x.store(row, values);
     });
   }
 };
@@ -297,8 +340,9 @@ void dispatch_columns(const Call& call, const Norm& p, const Body& body) {
     };
     if constexpr (sizeof(element) <= sizeof(float)) {
       bool packs = p.channels % Columns::kWidth == 0;
-      for (const Batched& matrix : {p.x, p.residual, p.y, p.d_x, p.d_residual})
-        packs &= matrix.aligned(16);
+      for (const Batched& buffer :
+           {p.x, p.mean, p.var, p.scale, p.bias, p.residual, p.y, p.d_x, p.d_residual})
+        packs &= buffer.aligned(16);
       if (packs) return run(std::integral_constant<int, Columns::kWidth>{});
     }
     run(std::integral_constant<int, 1>{});
