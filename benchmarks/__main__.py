@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
     parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
     parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
-    parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
+    parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()
 
