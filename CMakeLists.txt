@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES CXX)
 
 option(JAXOPS_CUDA "Build the CUDA module" OFF)
+option(JAXOPS_PROBES "Add xla_ffi/probes, for the fuzzer and the sanitizers" OFF)
 set(JAXOPS_SANITIZE "" CACHE STRING "Value of -fsanitize= for the CPU module")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -19,6 +20,15 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS xla_ffi/*/*.cu)
 file(GLOB cpu_sources CONFIGURE_DEPENDS xla_ffi/*/*cpu.cc)
 file(GLOB shared_sources CONFIGURE_DEPENDS xla_ffi/*/*.cc)
 list(REMOVE_ITEM shared_sources ${cpu_sources})
+if(JAXOPS_PROBES)
+  set_source_files_properties(
+    xla_ffi/module_cpu.cc xla_ffi/module_cuda.cc xla_ffi/common/call.cc xla_ffi/common/handler.cc
+    xla_ffi/common/device.cu PROPERTIES COMPILE_DEFINITIONS JAXOPS_PROBES)
+else()
+  foreach(sources cuda_sources cpu_sources shared_sources)
+    list(FILTER ${sources} EXCLUDE REGEX "/xla_ffi/probes/[^/]*$")
+  endforeach()
+endif()
 
 function(add_backend name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
@@ -49,5 +59,8 @@ if(JAXOPS_CUDA)
                          $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --extended-lambda>)
   # Keep the static CUDA runtime's symbols apart from those of the runtime that JAX loads.
   target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
+  if(JAXOPS_PROBES)
+    target_link_options(cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
+  endif()
   set_target_properties(cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 endif()

@@ -1,20 +1,14 @@
 import os
 from pathlib import Path
 
-# Several test processes share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The suite compiles thousands of small programs and runs each once.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 "
-    f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
-)
-
 import hypothesis
 import jax
 import pytest
 
+from tests import settings
+
+settings.apply()
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "jaxops", derandomize=True, deadline=None, database=None, max_examples=25

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "common/handler.h"
+#include "probes/probes.h"
 
 namespace jaxops {
 
@@ -16,6 +17,13 @@ inline void define_module(nanobind::module_& module) {
     }
     return capsules;
   });
+#ifdef JAXOPS_PROBES
+  module.def("kernels", [] {
+    nanobind::dict launched;
+    for (const auto& [name, was] : probes::kernels()) launched[name.c_str()] = was;
+    return launched;
+  });
+#endif
 }
 
 }  // namespace jaxops

@@ -167,7 +167,14 @@ def _batch_shape(arrays: Sequence[Any], rank: int) -> Shape:
 # `split` counts the leading axes that XLA may cut across devices. It is 0 until lowering.
 _call_p = Primitive("jaxops")
 _call_p.multiple_results = True
-_call_p.def_impl(functools.partial(xla.apply_primitive, _call_p))
+
+
+@_call_p.def_impl
+def _run_eagerly(*arrays: jax.Array, op: Op, **params: Any) -> Any:
+    try:
+        return xla.apply_primitive(_call_p, *arrays, op=op, **params)
+    except FloatingPointError as error:  # from jax_debug_nans, which knows only the primitive
+        raise FloatingPointError(f"{error}.{op.name}") from None
 
 
 @_call_p.def_abstract_eval

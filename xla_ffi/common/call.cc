@@ -4,6 +4,8 @@
 #include <bitset>
 #include <string>
 
+#include "probes/isolation.h"
+
 namespace jaxops {
 namespace {
 
@@ -177,7 +179,11 @@ void* Call::take_scratch(int64_t count, int64_t width) {
   require(count <= (scratch_bytes_ - start) / width, "scratch has ", scratch_bytes_,
           " bytes, too few for ", count, " elements of ", width, " bytes at offset ", start);
   scratch_used_ = start + count * width;
+#ifdef JAXOPS_PROBES
+  return probes::Isolation::scratch(count * width);
+#else
   return scratch_ + start;
+#endif
 }
 
 }  // namespace jaxops

@@ -1,5 +1,6 @@
 #include "common/device.h"
 #include "common/for_each.h"
+#include "probes/probes.h"
 
 namespace jaxops {
 
@@ -12,6 +13,13 @@ struct Filling {
 };
 
 }  // namespace
+
+void check_launch([[maybe_unused]] const void* kernel) {
+  check_cuda(cudaGetLastError());
+#ifdef JAXOPS_PROBES
+  probes::note_launch(kernel);
+#endif
+}
 
 void Device::fill(void* data, int64_t bytes, uint8_t value) const {
   // In a CUDA graph, a memset of a few bytes stalls the stream for longer than a kernel takes.

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <thread>
+#include <vector>
 
 #include "common/device.h"
 #include "common/portable.h"
@@ -50,6 +52,18 @@ constexpr int64_t kFilledPerTask = 1 << 20;
 int64_t Device::threads() const { return std::max<int64_t>(pool->num_threads(), 1); }
 
 void Device::parallel_for(int64_t count, const std::function<void(int64_t)>& task) const {
+#ifdef __SANITIZE_THREAD__
+  // The sanitizer cannot see into XLA's pool, and finds a race only between different threads.
+  constexpr int64_t kThreads = 5;
+  std::vector<std::thread> own;
+  for (int64_t first = 0; first < std::min(count, kThreads); ++first) {
+    own.emplace_back([&, first] {
+      for (int64_t index = first; index < count; index += kThreads) task(index);
+    });
+  }
+  for (std::thread& thread : own) thread.join();
+  return;
+#endif
   const auto queue = std::make_shared<TaskQueue>(count, task);
   for (int64_t helpers = std::min(count, threads()) - 1; helpers > 0; --helpers) {
     pool->Schedule([queue] { queue->work(); });

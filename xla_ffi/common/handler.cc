@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "probes/isolation.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
@@ -79,12 +80,20 @@ const ffi::Ffi* bind(const char* name, Handler* handler) {
   auto run = [name, handler](ffi::CtxDecoding<Context>::Type context, ffi::RemainingArgs operands,
                              ffi::RemainingRets results, ffi::Dictionary attributes) {
     try {
-      Call call(decode_all(operands), decode_all(results), [&](std::string_view key) {
+      const Device device = make_device(context);
+      auto inputs = decode_all(operands), outputs = decode_all(results);
+#ifdef JAXOPS_PROBES
+      const probes::Isolation isolation(device, inputs, outputs);
+#endif
+      Call call(std::move(inputs), std::move(outputs), [&](std::string_view key) {
         const auto value = attributes.get<int64_t>(key);
         require(value.has_value(), "attribute ", key, " is missing or not an int64");
         return *value;
       });
-      handler(make_device(context), call);
+      handler(device, call);
+#ifdef JAXOPS_PROBES
+      isolation.copy_results_back();
+#endif
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());

@@ -81,6 +81,8 @@ __device__ inline int64_t grid_item() { return int64_t{blockIdx.z} * gridDim.y +
 // The shuffle shows the compiler that the lanes agree, so that it can use uniform registers.
 __device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
 
+void check_launch(const void* kernel);
+
 // Launches on XLA's stream; an empty grid launches nothing.
 template <typename... Parameters, typename... Arguments>
 void launch(const Device& device, void (*kernel)(Parameters...), dim3 grid, int threads,
@@ -88,7 +90,7 @@ void launch(const Device& device, void (*kernel)(Parameters...), dim3 grid, int 
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   allow_shared_bytes(kernel, shared_bytes);
   kernel<<<grid, threads, shared_bytes, device.stream>>>(arguments...);
-  check_cuda(cudaGetLastError());
+  check_launch(reinterpret_cast<const void*>(kernel));
 }
 
 template <typename T>

@@ -1,0 +1,53 @@
+import functools
+
+import numpy as np
+
+from tests.deform.cases import make
+from tests.fuzz.draw import FAR, NOT_FINITE, Draw, normal, precision
+
+_PLACES = (*NOT_FINITE, *FAR, -1, 0, 1, 0.5)
+
+
+def _deformable(op, dice):
+    dtype, run = dice.dtype(), dice.pick(1, 3, 4, 8, 8, 8, 16, 32, 40, 64)
+    channels = run * dice.pick(1, 1, 2, 3, 4)
+
+    def groups():
+        return dice.divisor(channels // run if dice.chance(0.8) else channels)
+
+    feature_groups = channels if dice.chance(0.45) else dice.pick(1, groups())
+    is_depthwise = feature_groups == channels and dice.chance(0.9)
+    widths = (1, 3) if feature_groups > 4 else (1, 5, 8, 24, 64, 96, 136, 264)
+    has_offsets = op != "kernel" or dice.chance()
+    case = make(
+        op,
+        (dice.count(3), *dice.sides(2, dice.pick(40, 40, 20_000 // channels)), channels),
+        window=dice.pick((3, 3), dice.several(2, 1, 5)),
+        scope=dice.pick((4, 4), (4, 4), dice.several(2, 1, 12)),
+        groups=feature_groups,
+        features=feature_groups * (1 if is_depthwise else dice.pick(*widths)),
+        offset_groups=groups(),
+        scope_groups=groups(),
+        offsets=has_offsets,
+        mask=op == "aggregate" or dice.chance(),
+        local=dice.chance(0.7),
+        strides=dice.pick(1, 1, dice.several(2, 1, 3)),
+        kernel_dilation=dice.pick(1, dice.several(2, 1, 3)),
+        padding=dice.pick("SAME", "SAME", "VALID", (dice.several(2, 0, 4), dice.several(2, 0, 4))),
+    )
+    rounding, reach = dtype, dice.pick(0.3, 2, 2, 10)
+    if op != "aggregate":
+        case.options["precision"], rounding = precision(dice, dtype)
+    fills = {
+        "x": (dtype,),
+        "kernel": (dtype, 0.3),
+        "mask": (dice.beside(dtype), 1, (np.nan, 0)),
+        "offsets": (dice.beside(dtype), reach, _PLACES),
+        "kernel_offsets": (dice.beside(dtype), 0.8, _PLACES),
+    }
+    arrays = {name: normal(array.shape, *fills[name]) for name, array in case.arrays.items()}
+    atomic = [f"d_{name}" for name in arrays]
+    return Draw(arrays, case.options, atomic=atomic, rounding=rounding)
+
+
+OPS = {f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")}

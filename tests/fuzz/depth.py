@@ -1,0 +1,105 @@
+import numpy as np
+
+from tests.depth.cases import MODES, PADDINGS, camera
+from tests.fuzz.draw import FAR, INTEGERS, NOT_FINITE, Array, Draw, integers, normal, uniform
+
+
+def _plane(dice, axes=2, least=1):
+    return dice.sides(axes, dice.pick(30, 30, 5000), least)
+
+
+def _channels(dice):
+    return dice.pick(1, 2, 3, 3, 4, 5, 8, 8, 16, 24, dice.size(200))
+
+
+def _entropy(dice):
+    dtype = dice.dtype()
+    classes = dice.pick(dice.size(40), dice.size(64, 8), dice.size(5000), 8 * dice.size(600))
+    lead = dice.pick((), *[(dice.count(3), dice.count(max(30_000 // classes, 1)))] * 5)
+    wrong = (-1, -100, 255, classes, 2**31 - 1, -(2**31), 2**32, 2**63)
+    arrays = {
+        "logits": normal((*lead, classes), dtype, 3, (*NOT_FINITE, -np.inf, -np.inf, 1e4)),
+        "labels": integers(lead, dice.pick(*INTEGERS), min(classes, 127), wrong),
+        "class_weights": dice.chance() and uniform((classes,), dice.beside(dtype), 0.5, 1.5, (0,)),
+    }
+    options = {
+        "ignore_index": dice.pick(None, 0, -100, 255),
+        "label_smoothing": dice.pick(0.0, 0.0, 0.1, 1.0),
+        "reduction": dice.pick("none", "none", "sum", "mean"),
+        "invalid_labels": dice.pick("nan", "ignore"),
+    }
+    return Draw(arrays, options, constant=("class_weights",))
+
+
+def _image(dice, batch, axes, mode):
+    # Over four rows, or a small image might look channels-first.
+    first, *others = _plane(dice, axes)
+    shape = (batch, first + 4 * dice.chance(0.9), *others, _channels(dice))
+    if mode == "nearest" and dice.chance():
+        return integers(shape, dice.pick("bool", *INTEGERS), 100)
+    return uniform(shape, dice.dtype(), defined=(0,))
+
+
+def _points(dice, image, axes):
+    sides = _plane(dice, axes)
+    return (*sides[:-1], sides[-1] + 1) if sides == image.shape[2:] else sides
+
+
+def _grid_sample(dice):
+    axes, batch, normalized = dice.pick(2, 2, 3), dice.count(3), dice.chance()
+    mode = dice.pick(*(MODES if axes == 2 else MODES[:2]), "bilinear")
+    x, padding = _image(dice, batch, axes, mode), dice.pick(*PADDINGS)
+    # Where a far point folds to is a matter of rounding.
+    places = (*NOT_FINITE, *FAR * (padding != "reflection"), *(0, 1, -1, 0.5) * (not normalized))
+    reach = dice.pick(0.5, 1.6) * (1 if normalized else max(x.shape[1:-1]))
+    shape = (batch, *_points(dice, x, dice.between(1, axes)), axes)
+    grid = uniform(shape, dice.pick("float32", dice.dtype()), -reach, reach, places)
+    options = {"mode": mode, "padding_mode": padding, "normalized": normalized}
+    return Draw({"x": x, "grid": grid}, {**options, "align_corners": dice.chance()}, atomic=["d_x"])
+
+
+def _warp(dice):
+    batch, mode, dtype = dice.count(3), dice.pick(*MODES), dice.pick("float32", dice.dtype())
+    source, has_own_camera = _image(dice, batch, 2, mode), dice.chance()
+    plane = _points(dice, source, 2) if has_own_camera else source.shape[1:3]
+
+    def pose(rng, shape):
+        return np.eye(4)[: shape[-2]] + rng.uniform(-0.1, 0.1, shape)
+
+    def intrinsics(plane):
+        matrix = camera(1, *plane)[0]
+        return Array((batch, 3, 3), dtype, lambda rng, shape: matrix + rng.uniform(0, 1e-3, shape))
+
+    arrays = {
+        "source": source,
+        "depth": uniform((batch, *plane), dice.beside(dtype), 1, 4, (*NOT_FINITE, 0, -1, 1e-8)),
+        "pose": Array((batch, dice.pick(3, 4), 4), dtype, pose),
+        "intrinsics": intrinsics(plane),
+        "source_intrinsics": has_own_camera and intrinsics(source.shape[1:3]),
+    }
+    return Draw(arrays, {"mode": mode, "padding_mode": dice.pick(*PADDINGS)}, atomic=["d_source"])
+
+
+def _photometric(dice):
+    dtype, shape = dice.dtype(), (dice.count(3), *_plane(dice, least=2), dice.pick(1, 2, 3, 4, 5, 9))
+    x, y = (uniform(shape, own, defined=(np.nan, 0, 1)) for own in (dtype, dice.beside(dtype)))
+    options = {"ssim_weight": dice.pick(0.85, 0.85, 0.0, 1.0), "data_range": dice.pick(1.0, 2.0)}
+    return Draw({"x": x, "y": y}, options)
+
+
+def _smoothness(dice):
+    dtype, shape = dice.dtype(), (dice.count(3), *_plane(dice))
+    arrays = {
+        "disparity": uniform(shape, dice.beside(dtype), 0.1, 1, (np.nan, 0.5)),
+        "image": uniform((*shape, dice.pick(1, 3, 3, 4, 9)), dtype, defined=(np.nan, 0, 1)),
+    }
+    return Draw(arrays, {"normalize": dice.chance()})
+
+
+OPS = {
+    "cross_entropy": _entropy,
+    "grid_sample": _grid_sample,
+    "warp_by_depth": _warp,
+    "photometric_loss": _photometric,
+    "smoothness_loss": _smoothness,
+}

@@ -1,0 +1,96 @@
+"""How each sanitizer is started, and what it must say of each planted fault."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.helpers import ROOT
+
+
+@dataclasses.dataclass
+class Tool:
+    build: str  # the folder, under the builds' own, with its modules
+    platform: str
+    catches: dict  # for each planted fault, a pattern of the report
+    variables: dict
+    prefix: tuple = ()
+    preloads: tuple = ()
+
+    def run(self, builds, *arguments):
+        """Runs Python under the tool, with all output in `stdout`."""
+        path = [str(builds / self.build), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {"PYTHONPATH": os.pathsep.join(path), "JAX_PLATFORMS": self.platform}
+        command = [sys.executable, *map(str, arguments)]
+        if self.preloads:
+            command = ["env", f"LD_PRELOAD={' '.join(map(_library, self.preloads))}", *command]
+        return subprocess.run(
+            [*self.prefix, *command],
+            cwd=ROOT,
+            env=os.environ | variables | self.variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    def missing(self):
+        return self.prefix and not shutil.which(self.prefix[0]) and self.prefix[0]
+
+
+def _library(name):
+    command = [os.environ.get("CXX", "g++"), f"-print-file-name={name}"]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def _on_gpu(tool, catches, *options, **variables):
+    common = "--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"
+    prefix = "compute-sanitizer", "--tool", tool, *common, *options
+    # initcheck must see XLA's kernels write the operands.
+    only_ours = ("--kernel-name", "kns=jaxops", "--kernel-name", "kns=cub") * (tool != "initcheck")
+    variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+    return Tool("probes", "cuda,cpu", catches, variables, (*prefix, *only_ours))
+
+
+# Exceptions only work if the C++ library is loaded with the sanitizer.
+ON_THE_CPU = {
+    "address": Tool(
+        "address",
+        "cpu",
+        {
+            **dict.fromkeys(("past_end", "before_start", "past_scratch"), "heap-buffer-overflow"),
+            "cast": "outside the range of representable values",
+        },
+        {"ASAN_OPTIONS": "detect_leaks=0"},
+        preloads=("libasan.so", "libstdc++.so"),
+    ),
+    "thread": Tool(
+        "thread",
+        "cpu",
+        {"race": r"data race(?s:.*)planted\.inl"},
+        {"TSAN_OPTIONS": f"halt_on_error=1 suppressions={ROOT}/tests/sanitize/thread.supp"},
+        ("setarch", "--addr-no-randomize"),  # its shadow memory needs fixed addresses
+        ("libtsan.so", "libstdc++.so"),
+    ),
+}
+ON_A_GPU = {
+    "memcheck": _on_gpu(
+        "memcheck",
+        {
+            "past_end": "Invalid __global__ write",
+            "before_start": "Invalid __global__ read",
+            "past_scratch": "Invalid __global__ write",
+        },
+        *("--padding", "256"),
+    ),
+    # Some results have unwritten ends, which the probes copy.
+    "initcheck": _on_gpu(
+        "initcheck",
+        {"unwritten": "Uninitialized __global__ memory read"},
+        *("--check-api-memory-access", "no"),
+        JAXOPS_PROBES="fresh",
+    ),
+    "racecheck": _on_gpu("racecheck", {"race": "Race reported"}),
+    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}),
+}

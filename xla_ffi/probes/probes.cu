@@ -1,0 +1,66 @@
+#include <cxxabi.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <mutex>
+
+#include "common/launch.cuh"
+#include "probes/probes.h"
+
+namespace jaxops::probes {
+namespace {
+
+struct Kernel {
+  const char* symbol;
+  bool was_launched;
+};
+
+std::mutex census_lock;
+
+std::map<const void*, Kernel>& census() {
+  static std::map<const void*, Kernel> by_address;
+  return by_address;
+}
+
+}  // namespace
+
+void* acquire(const Device& device, int64_t bytes) {
+  void* allocation;
+  check_cuda(cudaMallocAsync(&allocation, bytes, device.stream));
+  return allocation;
+}
+
+void release(const Device& device, void* allocation) { cudaFreeAsync(allocation, device.stream); }
+
+std::map<std::string, bool> kernels() {
+  const std::lock_guard lock(census_lock);
+  std::map<std::string, bool> by_name;
+  for (const auto& [address, kernel] : census()) {
+    const std::unique_ptr<char, decltype(&std::free)> name(
+        abi::__cxa_demangle(kernel.symbol, nullptr, nullptr, nullptr), &std::free);
+    const bool is_cubs = std::strncmp(kernel.symbol, "_ZN3cub", 7) == 0;
+    if (!is_cubs) by_name[name ? name.get() : kernel.symbol] |= kernel.was_launched;
+  }
+  return by_name;
+}
+
+void note_launch(const void* kernel) {
+  const std::lock_guard lock(census_lock);
+  census().at(kernel).was_launched = true;
+}
+
+// nvcc's start-up code tells the runtime of each kernel. The linker's --wrap sends it here first.
+using Registration = void(void**, const char*, char*, const char*, int, uint3*, uint3*, dim3*,
+                          dim3*, int*);
+extern "C" Registration __real___cudaRegisterFunction;
+
+extern "C" void __wrap___cudaRegisterFunction(void** module, const char* address, char* function,
+                                              const char* symbol, int limit, uint3* thread,
+                                              uint3* block, dim3* threads, dim3* grid, int* warp) {
+  census()[address] = {symbol, false};
+  __real___cudaRegisterFunction(module, address, function, symbol, limit, thread, block, threads,
+                                grid, warp);
+}
+
+}  // namespace jaxops::probes
