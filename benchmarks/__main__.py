@@ -62,15 +62,15 @@ def format_row(row: dict[str, Any]) -> str:
 def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     rows = []
     per_element: dict[str, float] = {}
-    variants: list[str | None] = [None]
-    variants += ["neighbour"] * options.neighbours + ["crowded"] * (
-        options.crowds and case.can_crowd
-    )
-    for variant in variants:
-        small = jax.default_backend() == "cpu"
-        problem = case.build(
-            dtype, Size(small, variant == "neighbour", options.scans, variant == "crowded")
-        )
+    wanted = {
+        None: True,
+        "neighbour": options.neighbours,
+        "crowded": options.crowds and case.can_crowd,
+        "tenfold": options.growth and case.can_grow and dtype == case.dtypes[0],
+    }
+    for variant in filter(wanted.__getitem__, wanted):
+        size = Size.of(variant, jax.default_backend() == "cpu", options.scans)
+        problem = case.problem(dtype, size)
         for pass_ in case.passes:
             peers = options.peers and not variant
             figures = timing.measure(problem, dtype, pass_, options.seconds, peers)
@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
     parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
     parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
+    parser.add_argument("--growth", action=switch, default=True, help="time ten times the size")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()

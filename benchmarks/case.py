@@ -77,6 +77,12 @@ class Size:
     neighbour: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
     scans: Path | None = None
     crowded: bool = False  # everything meets in one place
+    growth: int = 1  # times the pixels, pairs or voxels of one item
+
+    @classmethod
+    def of(cls, variant: str | None, small: bool, scans: Path | None) -> "Size":
+        growth = 10 if variant == "tenfold" else 1
+        return cls(small, variant == "neighbour", scans, variant == "crowded", growth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,3 +93,9 @@ class Case:
     passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")
     needs_scans: bool = False
     can_crowd: bool = False
+    can_grow: bool = False
+
+    def problem(self, dtype: str, size: Size) -> Problem:
+        problem = self.build(dtype, size)
+        # At ten times the size, the reference may not fit in memory.
+        return dataclasses.replace(problem, reference=None) if size.growth > 1 else problem

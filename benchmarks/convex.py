@@ -16,7 +16,7 @@ Build = Callable[[np.random.Generator, Size], tuple[str, Arrays, dict[str, Any]]
 
 
 def _count(usual: int, size: Size) -> int:
-    count = usual // 8 if size.small else usual
+    count = (usual // 8 if size.small else usual) * size.growth
     return count * 3 // 4 | 1 if size.neighbour else count
 
 
@@ -137,6 +137,7 @@ CASES = [
         functools.partial(_problem, build),
         ("fwd",) if name in _FORWARD else ("fwd", "fwd+bwd"),
         can_crowd=name not in ("giou", "rect"),
+        can_grow=name in ("assign512", "giou"),
     )
     for name, build in (_WITH_GRADIENTS | _FORWARD).items()
 ]

@@ -29,6 +29,7 @@ class Layer:
         if size.neighbour:
             batch, height, width = max(batch * 3 // 4 | 1, 1), height + 1 | 1, width - 3 | 1
             channels = channels * 3 // 4
+        height *= size.growth
         pixels, per_group = (batch, height, width), 1 if self.depthwise else channels
         side = 4 if "kernel_offsets" in self.inputs else 3
         taps = self.offset_groups * _TAPS
@@ -142,6 +143,12 @@ _LAYERS = {
 }
 
 CASES = [
-    Case(name, ("float32", half) if half else ("float32",), layer.problem, can_crowd=True)
+    Case(
+        name,
+        ("float32", half) if half else ("float32",),
+        layer.problem,
+        can_crowd=True,
+        can_grow=name in ("unet_dw", "dcn2_c3"),
+    )
     for name, (layer, half) in _LAYERS.items()
 ]

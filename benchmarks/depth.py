@@ -23,6 +23,7 @@ _OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 def _sized(usual: Shape, small: Shape, size: Size) -> Shape:
     """RGB images keep their channels."""
     batch, *sides, channels = small if size.small else usual
+    sides[0] *= size.growth
     if not size.neighbour:
         return batch, *sides, channels
     return (
@@ -162,8 +163,14 @@ CASES = [
         "warp_photo_full",
         _FLOAT32,
         functools.partial(_warping, (2, 1024, 2048, 3), (2, 256, 512, 3), False),
+        can_grow=True,
     ),
-    Case("ce_crop", _FLOAT32, functools.partial(_entropy, (12, 192, 640, 20), (2, 192, 640, 20))),
+    Case(
+        "ce_crop",
+        _FLOAT32,
+        functools.partial(_entropy, (12, 192, 640, 20), (2, 192, 640, 20)),
+        can_grow=True,
+    ),
     Case(
         "ce_full",
         ("float32", "bfloat16"),

@@ -17,7 +17,8 @@ _WIDE = 1e4  # a sigma that spans any image
 
 
 def _sides(usual: Shape, small: Shape, size: Size) -> Shape:
-    sides = small if size.small else usual
+    first, *others = small if size.small else usual
+    sides = (first * size.growth, *others)
     return tuple(side - 3 | 1 for side in sides) if size.neighbour else sides
 
 
@@ -109,6 +110,12 @@ _BUILDERS: dict[str, Callable[[str, Size], Problem]] = {
     "bilateral_exact": _exact,
 }
 CASES = [
-    Case(name, ("float32",), build, can_crowd=build is not _exact)
+    Case(
+        name,
+        ("float32",),
+        build,
+        can_crowd=build is not _exact,
+        can_grow=name in ("crf_small", "bilateral_exact"),
+    )
     for name, build in _BUILDERS.items()
 ]

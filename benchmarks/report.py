@@ -29,6 +29,12 @@ def _ratio(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.{2 if ratio < 1 else 1}f}"
 
 
+def _growth(row: Result) -> str:
+    if not row.tenfold:
+        return ""
+    return f"{row.tenfold['wall_ms'] / row.ours['wall_ms']:.1f}, {row.tenfold['temp_mib']:.0f} MiB"
+
+
 _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Case": lambda r: f"`{r.case}`",
     "Dtype": lambda r: r.dtype,
@@ -44,6 +50,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Temp": lambda r: f"{r.ours['temp_mib']:.0f}",
     "Awkward": lambda r: _ratio(r.variants.get("neighbour")),
     "Crowded": lambda r: _ratio(r.variants.get("crowded")),
+    "Tenfold": _growth,
 }
 
 

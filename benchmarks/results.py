@@ -31,6 +31,7 @@ class Result:
     floor: float | None
     yardstick: float | None
     variants: dict[str, float]  # time per element, relative to the case's
+    tenfold: dict[str, float] | None  # our figures at ten times the size
 
     @property
     def rivals(self) -> list[float]:
@@ -48,6 +49,7 @@ def results(run: Run) -> list[Result]:
     def result(row: dict[str, Any]) -> Result:
         times = {name: f["wall_ms"] for name, f in row["figures"].items() if name != "jaxops"}
         record = records.get(_key(row), {})
+        variants = {r["variant"]: r for r in run["rows"] if r["variant"] and _key(r) == _key(row)}
         return Result(
             row["family"],
             *_key(row),
@@ -58,11 +60,8 @@ def results(run: Run) -> list[Result]:
             },
             floor=float(record["floor_ms"]) if record.get("floor_ms") else None,
             yardstick=next((times[name] for name in _YARDSTICKS if name in times), None),
-            variants={
-                other["variant"]: other["time_per_element_ratio"]
-                for other in run["rows"]
-                if other["variant"] and _key(other) == _key(row)
-            },
+            variants={name: other["time_per_element_ratio"] for name, other in variants.items()},
+            tenfold=variants["tenfold"]["figures"]["jaxops"] if "tenfold" in variants else None,
         )
 
     return [result(row) for row in run["rows"] if not row["variant"]]

@@ -25,7 +25,7 @@ def _sites(scene: str, size: Size) -> jaxops.SparseTensor:
     scan, millimetres = _SCENES[scene]
     points = scenes.read_scan(size.scans, scan)
     points = points[: len(points) * 3 // 4 if size.neighbour else None] if size.small else points
-    copies = 1 if size.small else 3 if size.neighbour else 8
+    copies = (1 if size.small else 3 if size.neighbour else 8) * size.growth
     coords, shape = scenes.scene(points, millimetres, copies)
     count = jnp.int32(len(coords))
     return jaxops.SparseTensor(None, jnp.asarray(coords), count, jnp.bool_(False), (1, 1, 1), shape)
@@ -134,9 +134,9 @@ def _backbone(
 
 def _case(name: str, dtypes: tuple[str, ...], build: Any, *arguments: Any, **options: Any) -> Case:
     passes: Any = ("fwd",) if build is _map else ("fwd", "fwd+bwd")
-    return Case(
-        name, dtypes, functools.partial(build, *arguments, **options), passes, needs_scans=True
-    )
+    build = functools.partial(build, *arguments, **options)
+    can_grow = name in ("down_k2s2_fine", "subm_room_64")
+    return Case(name, dtypes, build, passes, needs_scans=True, can_grow=can_grow)
 
 
 _LOSS_SCALE = 2.0**14

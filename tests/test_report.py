@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import report
+from tests.helpers import ROOT
 
 
 def row(ms, variant=None, case="dcn2_c3", **peers):
@@ -33,6 +34,15 @@ def test_the_speed_up_is_over_the_fastest_peer_and_a_loss_stays_in(add, tmp_path
         "| plain JAX 0.674, torchvision 1.31 | 0.50 | 0.100 | 7 | 1.5 |\n"
     ) in page
     assert "dcn2_c3, float32" in (tmp_path / "figures.svg").read_text()
+
+
+def test_growth_is_the_ratio_of_the_times(add):
+    assert add(row(2), row(19, "tenfold"), device="card").endswith("| 7 | 9.5, 7 MiB |\n")
+
+
+def test_the_page_in_the_docs_is_that_of_its_json():
+    runs = json.loads((ROOT / "docs/figures.json").read_text())
+    assert (ROOT / "docs/figures.md").read_text() == report.page(runs)
 
 
 def test_a_partial_run_replaces_only_its_rows(add):

@@ -1,4 +1,4 @@
-"""Every op under every transformation. An op joins by adding a row to CASES."""
+"""Every op under every transformation."""
 
 import functools
 import re
@@ -12,32 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.convex.cases import calls as convex_calls
-from tests.deform.cases import on_path
-from tests.depth.cases import calls as depth_calls
-from tests.helpers import assert_close, floats, vjp
-from tests.lattice.cases import calls as lattice_calls
-from tests.sparse.cases import calls as sparse_calls
+from tests.cases import BATCH, CASES, plain, varied, with_gradients
+from tests.helpers import assert_close, floats
 
-BATCH = 8
-CASES = (
-    {
-        path: on_path(path, shape=(BATCH, 4, 5, 8))
-        for path in (
-            "aggregate",
-            "conv_depthwise",
-            "conv_dense",
-            "kernel_depthwise_both",
-            "kernel_dense",
-            "kernel_global_depthwise",
-            "kernel_global_dense",
-        )
-    }
-    | convex_calls(BATCH)
-    | depth_calls(BATCH)
-    | lattice_calls(BATCH)
-    | sparse_calls(BATCH)
-)
 DISCRETE = (
     "convex_hull",
     "points_in_polygons",
@@ -50,25 +27,6 @@ DISCRETE = (
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]
-
-
-def with_gradients(function):
-    """`arrays -> (value, gradients)`, with a cotangent that differs from place to place."""
-
-    def both(arrays):
-        y, pull_back, flags = vjp(function, arrays)
-        gradients = pull_back(jnp.cos(y))[0] if y.dtype.kind == "f" else {}
-        return (y, flags), jax.tree.map(jnp.zeros_like, arrays) | gradients
-
-    return both
-
-
-def plain(case, arrays=None):
-    return jax.jit(with_gradients(case.function()))(arrays or case.arrays)
-
-
-def varied(array, step):
-    return array * (1 + step / 8) if array.dtype.kind == "f" else np.roll(array, step, 0)
 
 
 def stacked(case, names, size):
@@ -152,6 +110,20 @@ def test_vmap_over_nothing(case):
     arrays = {name: array[None][:0] for name, array in case.arrays.items()}
     got = jax.jit(jax.vmap(with_gradients(case.function())))(arrays)
     assert_close(got, jax.tree.map(lambda leaf: leaf[None][:0], plain(case)))
+
+
+@pytest.mark.gpu
+def test_a_batch_beyond_one_axis_of_a_cuda_grid(case):
+    copies, pair = 2**15 + 1, stacked(case, case.arrays, 2)[0]
+    pair = {name: a if name in case.shared else a[:, :1] for name, a in pair.items()}
+    both = jax.vmap(with_gradients(case.function()))
+
+    @jax.jit
+    def ends(pair):
+        many = jax.tree.map(lambda array: jnp.repeat(array, copies, 0), pair)
+        return jax.tree.map(lambda array: array[np.array([0, -1])], both(many))
+
+    assert_close(ends(pair), jax.jit(both)(pair))
 
 
 def test_scan(case):

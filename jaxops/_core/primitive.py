@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
-from jaxops._core import native
+from jaxops._core import nans, native
 from jaxops._core.checks import accumulator
 
 Size = Any  # an int, or a symbolic dimension under `jax.export`
@@ -171,10 +171,8 @@ _call_p.multiple_results = True
 
 @_call_p.def_impl
 def _run_eagerly(*arrays: jax.Array, op: Op, **params: Any) -> Any:
-    try:
+    with nans.blamed_on(op.name):
         return xla.apply_primitive(_call_p, *arrays, op=op, **params)
-    except FloatingPointError as error:  # from jax_debug_nans, which knows only the primitive
-        raise FloatingPointError(f"{error}.{op.name}") from None
 
 
 @_call_p.def_abstract_eval

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core import nans
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
 from jaxops._core.primitive import Arrays, batchwise
@@ -95,7 +96,7 @@ def _feeds(plan: Plan, features: int) -> jax.Array:
 
 def _mark_nans(plan: Plan, y: jax.Array, kernel_offsets: jax.Array) -> jax.Array:
     spoilt = jnp.isnan(_by_tap(plan, kernel_offsets)).any((-2, -1))
-    return jnp.where((spoilt[..., None] & _feeds(plan, y.shape[-1])).any(-2), jnp.nan, y)
+    return nans.where(plan.op, (spoilt[..., None] & _feeds(plan, y.shape[-1])).any(-2), y)
 
 
 def _mark_nans_backward(
@@ -107,7 +108,7 @@ def _mark_nans_backward(
     live = (live[..., None, :] & _feeds(plan, y.shape[-1])).any(-1)
     pairs = _by_tap(plan, kernel_offsets)
     spoilt = jnp.isnan(pairs).any(-1, keepdims=True) & live[..., None, None]
-    gradient = jnp.where(spoilt, jnp.nan, jnp.zeros_like(pairs)).reshape(kernel_offsets.shape)
+    gradient = nans.where(plan.op, spoilt, jnp.zeros_like(pairs)).reshape(kernel_offsets.shape)
     return dy if wanted[0] else None, gradient if wanted[1] else None
 
 

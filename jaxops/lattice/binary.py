@@ -62,4 +62,4 @@ def infer(
         lead = lead if mask is None else jnp.where(mask, lead, _lead(given))
         result = jax.nn.sigmoid(lead[..., None] * np.array([-1, 1], np.float32))
     bad = filtering.bad_points(*lattices).swapaxes(1, 2)
-    return filtering.spoil(result, bad).reshape(logits.shape).astype(logits.dtype)
+    return filtering.spoil(op.name, result, bad).reshape(logits.shape).astype(logits.dtype)

@@ -20,14 +20,14 @@ _FEW_CLASSES = 4  # which are mixed without a matrix product
 
 def build_lattices(op: str, scene: Scene) -> Lattices:
     params, rows = scene.params, scene.spacing.shape[0]
-    by_colour = filtering.per(1, params.bilateral_color_sigma)
-    by_place = filtering.per(scene.spacing, params.bilateral_spatial_sigma)
+    by_colour = filtering.per(op, 1, params.bilateral_color_sigma)
+    by_place = filtering.per(op, scene.spacing, params.bilateral_spatial_sigma)
     scales = jnp.concatenate([by_place, jnp.zeros_like(by_place, shape=(rows, 1)) + by_colour], 1)
     bilateral = filtering.build(op, scene.bilateral, scene.image, scales, scene.mask)
     mask = ~bilateral._arrays["not_finite"]
     if scene.mask is not None:
         mask &= jax.lax.collapse(scene.mask, 1)
-    scales = filtering.per(scene.spacing, params.gaussian_spatial_sigma)
+    scales = filtering.per(op, scene.spacing, params.gaussian_spatial_sigma)
     return bilateral, filtering.build(op, scene.gaussian, None, scales, mask)
 
 
@@ -108,7 +108,9 @@ def _infer_any(
     if mask is not None:
         state = jnp.where(mask, state, given)
         state = state if return_logits else _softmax(state)
-    return filtering.from_planes(filtering.spoil(state, filtering.bad_points(*lattices)), logits)
+    return filtering.from_planes(
+        filtering.spoil(_OP, state, filtering.bad_points(*lattices)), logits
+    )
 
 
 def infer(

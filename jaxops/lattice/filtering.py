@@ -12,26 +12,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import nans
 from jaxops._core.autodiff import differentiable
 from jaxops._core.primitive import call
 from jaxops.lattice import calls
 from jaxops.lattice.records import Layout, PermutohedralLattice
 
 _spoil = differentiable(
-    lambda _, y, bad: jnp.where(bad, jnp.nan, y),
-    lambda _, wanted, dy, y, bad: [jnp.where(bad & (dy != 0), jnp.nan, dy), None],
+    lambda op, y, bad: nans.where(op, bad, y),
+    lambda op, wanted, dy, y, bad: [nans.where(op, bad & (dy != 0), dy), None],
 )
 
 
-def spoil(y: jax.Array, bad: jax.Array) -> jax.Array:
+def spoil(op: str, y: jax.Array, bad: jax.Array) -> jax.Array:
     """NaN where `bad`, which sends NaN back unless its cotangent is 0."""
-    return _spoil(None, y, bad)
+    return _spoil(op, y, bad)
 
 
-def per(top: Any, sigma: jax.Array) -> jax.Array:
+def per(op: str, top: Any, sigma: jax.Array) -> jax.Array:
     """`top / sigma`, or NaN unless both are positive."""
     good = (sigma > 0) & (top > 0)
-    return spoil(jnp.where(good, top, 1) / jnp.where(good, sigma, 1), ~good)
+    return spoil(op, jnp.where(good, top, 1) / jnp.where(good, sigma, 1), ~good)
 
 
 def to_planes(array: jax.Array, dtype: Any) -> jax.Array:
@@ -111,4 +112,4 @@ def apply(
         planes = factor * unnormalised(op, lattice, factor * planes)
     else:
         planes = unnormalised(op, lattice, planes)
-    return from_planes(spoil(planes, bad_points(lattice)), values)
+    return from_planes(spoil(op, planes, bad_points(lattice)), values)

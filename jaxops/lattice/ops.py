@@ -166,7 +166,7 @@ def bilateral_filter(
         return_overflow,
     )
     by_place, by_colour = (
-        filtering.per(1, sigma) for sigma in (given.spatial_sigma, given.color_sigma)
+        filtering.per(op, 1, sigma) for sigma in (given.spatial_sigma, given.color_sigma)
     )
     if given.layout is None:
         result, overflow = (

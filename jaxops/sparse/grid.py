@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import nans
 from jaxops.sparse import shapes
 from jaxops.sparse.records import SparseTensor
 from jaxops.sparse.shapes import LIMIT
@@ -67,7 +68,7 @@ def corner_weights(weights: jax.Array, present: jax.Array, normalize: bool) -> j
 
 def mark_bad_points(cloud: shapes.Cloud, y: jax.Array) -> jax.Array:
     is_bad = cloud.mask & ~jnp.isfinite(cloud.points).all(-1)
-    return jnp.where(is_bad[:, None], jnp.nan, y)
+    return nans.where("devoxelize", is_bad[:, None], y)
 
 
 def cell_index(x: SparseTensor, cells: tuple[Any, ...]) -> jax.Array:

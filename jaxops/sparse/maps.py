@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxops._core import checks
+from jaxops._core import checks, nans
 from jaxops.sparse import geometry, shapes
 from jaxops.sparse.records import KernelMap, SparseTensor
 
@@ -73,4 +72,4 @@ def bare(op: str, array: jax.Array, overflow: jax.Array, allow_overflow: Any) ->
     """A result that cannot carry the flag shows it as NaN."""
     if checks.choice(op, "allow_overflow", allow_overflow, (True, False)):
         return array
-    return jnp.where(overflow, jnp.nan, array)
+    return nans.where(op, overflow, array)

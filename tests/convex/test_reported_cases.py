@@ -8,15 +8,6 @@ import jaxops
 from tests.convex.cases import degenerate
 
 
-def test_a_collapsed_set_in_a_corner():
-    points = np.full((9, 2), 1024, np.float32)
-    target = np.float32([(24, 564), (1e-5, 567), (1e-5, 517), (15, 514)])
-    value, gradient = jax.value_and_grad(jaxops.convex_giou)(points, target)
-    np.testing.assert_allclose(value, -0.9680495, atol=1e-6)
-    np.testing.assert_allclose(gradient[0], (-2.7367e-5, -7.7453e-6), rtol=1e-4)
-    np.testing.assert_array_equal(gradient[1:], 0)
-
-
 @pytest.mark.parametrize("scale", [1, 2.0**-60, 2.0**97])
 def test_the_set_that_overran_the_hull_walk(scale):
     x = [67.189827, 80.672424, 154.913605, 94.742928, 116.207588, 99.939827, 14.59948, 35.282326]

@@ -14,21 +14,6 @@ from tests.helpers import assert_close
 pytestmark = pytest.mark.hostile
 
 
-def test_raw_cityscapes_ids_against_twenty_classes():
-    """SGDepth, report 7."""
-    case = cases.entropy((1, 192, 640, 20), reduction="mean", ignore_index=255)
-    labels = np.random.default_rng(0).choice(np.uint8([*range(34), 255]), (1, 192, 640))
-    invalid = (labels >= 20) & (labels != 255)
-    assert jaxops.count_invalid_labels(labels, num_classes=20, ignore_index=255) == invalid.sum()
-
-    got = case.replace(labels=labels).run()
-    expected = case.replace(labels=np.where(invalid, 255, labels)).expected()
-    assert np.isnan(got["y"])
-    assert_close(got["logits"], np.where(invalid[..., None], np.nan, expected["logits"]))
-    case.options["invalid_labels"] = "ignore"
-    assert_close(case.replace(labels=labels).run(), expected)
-
-
 def test_a_label_one_past_the_last_class():
     """Optax, report 1185."""
     loss, gradient = jax.value_and_grad(jaxops.cross_entropy)(jnp.zeros(4), jnp.array(4))

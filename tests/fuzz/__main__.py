@@ -41,8 +41,8 @@ def _names(options, ops, deadline):
 
 def _summarise(tally):
     print(
-        "{programs:,} programs ran {problems:,} problems in {batches:,} batches. {compared:,} had a "
-        "defined answer, and {rounded:,} of those agreed only with a nudged reference. Of "
+        "{programs:,} programs ran {problems:,} problems in {batches:,} batches. {compared:,} had "
+        "a defined answer, and {rounded:,} of those agreed only with a nudged reference. Of "
         "{damaged:,} damaged calls {refused:,} were refused.".format_map(tally.counts)
     )
     print(f"Targets: {len(tally.targets)} of {len(probes.targets())}.")

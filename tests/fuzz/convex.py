@@ -17,10 +17,23 @@ def _sets(dice, lead, dtype, least=1):
     return Array((*lead, points, 2), dtype, calm, NOT_FINITE)
 
 
+def _oblongs(dice, lead, dtype):
+    """Other sets often have several least rectangles. Points beyond the seventh are repeats."""
+    order = np.arange(dice.pick(7, 9, dice.between(7, 32))) % 7
+
+    def calm(rng, shape):
+        return cases.oblongs(rng, *shape[:-2])[..., order, :]
+
+    return Array((*lead, len(order), 2), dtype, calm, NOT_FINITE)
+
+
 def _boxes(dice, lead, dtype):
     spread = dice.pick(1, 1, 5)
     return Array(
-        (*lead, 5), dtype, lambda rng, shape: cases.boxes(rng, *shape[:-1], spread=spread), NOT_FINITE
+        (*lead, 5),
+        dtype,
+        lambda rng, shape: cases.boxes(rng, *shape[:-1], spread=spread),
+        NOT_FINITE,
     )
 
 
@@ -59,6 +72,16 @@ def _each(name, shapes, options, dice):
     return Draw({name: shapes(dice, lead, dice.dtype())}, chosen)
 
 
+def _least_box(dice):
+    if dice.chance():
+        return _each("points", _oblongs, {"angle_range": ANGLE_RANGES}, dice)
+
+    def area(module, points):
+        return module.polygons_to_rotated_boxes(points)[..., 2:4].prod(-1)
+
+    return Draw(_each("points", _sets, {}, dice).arrays, call=area, constant=("points",))
+
+
 def _containment(dice):
     dtype, aligned = dice.dtype(), dice.chance(0.4)
     first, second = _leads(dice, aligned)
@@ -93,10 +116,8 @@ OPS = {
     "convex_giou": functools.partial(_overlap, "points", _sets, {}),
     "convex_giou_loss": _loss,
     "rotated_box_iou": functools.partial(_overlap, "boxes", _boxes, _IOU),
-    "min_area_polygons": functools.partial(_each, "points", _sets, {}),
-    "polygons_to_rotated_boxes": functools.partial(
-        _each, "points", _sets, {"angle_range": ANGLE_RANGES}
-    ),
+    "min_area_polygons": functools.partial(_each, "points", _oblongs, {}),
+    "polygons_to_rotated_boxes": _least_box,
     "rotated_boxes_to_polygons": functools.partial(_each, "boxes", _boxes, {}),
     "points_in_polygons": _containment,
     "polygon_nms": functools.partial(_nms, "polygons", _sets),

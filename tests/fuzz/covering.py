@@ -20,6 +20,8 @@ def write(names):
 
 def missed(kernels):
     """A complaint about the kernels that did not run, if there are any."""
-    names = [re.sub(r"\(anonymous namespace\)::|jaxops::", "", k) for k in probes.unreached(kernels)]
+    names = [
+        re.sub(r"\(anonymous namespace\)::|jaxops::", "", k) for k in probes.unreached(kernels)
+    ]
     remedy = f'No program launched these. make fuzz ARGS="--cover" updates {_FILE.name}:'
     return names and "\n".join([remedy, *names])

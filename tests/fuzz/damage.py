@@ -15,7 +15,22 @@ from tests.helpers import DTYPES
 _MOST_ELEMENTS = 2**22
 _NAMES = {"i1": "bool", "bf16": "bfloat16"}
 _KINDS = {"f": "float", "i": "int", "ui": "uint"}
-_WILD = (0, 1, -1, 2, 3, 33, 1025, 2**16, 2**30 - 1, 2**31, -(2**31), 2**32 + 1, 2**63 - 1, -(2**63))
+_WILD = (
+    0,
+    1,
+    -1,
+    2,
+    3,
+    33,
+    1025,
+    2**16,
+    2**30 - 1,
+    2**31,
+    -(2**31),
+    2**32 + 1,
+    2**63 - 1,
+    -(2**63),
+)
 
 
 @dataclasses.dataclass

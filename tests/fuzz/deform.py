@@ -18,14 +18,18 @@ def _deformable(op, dice):
     feature_groups = channels if dice.chance(0.45) else dice.pick(1, groups())
     is_depthwise = feature_groups == channels and dice.chance(0.9)
     widths = (1, 3) if feature_groups > 4 else (1, 5, 8, 24, 64, 96, 136, 264)
+    features = feature_groups * (1 if is_depthwise else dice.pick(*widths))
+    shape = (dice.count(3), *dice.sides(2, dice.pick(40, 40, 20_000 // channels)), channels)
+    if feature_groups == 1 and channels <= 32 and features > 64 and dice.chance():
+        shape = (3, *dice.several(2, 50, 70), channels)  # wide tiles wait for a full GPU
     has_offsets = op != "kernel" or dice.chance()
     case = make(
         op,
-        (dice.count(3), *dice.sides(2, dice.pick(40, 40, 20_000 // channels)), channels),
-        window=dice.pick((3, 3), dice.several(2, 1, 5)),
+        shape,
+        window=dice.pick((3, 3), dice.several(2, 1, 2), dice.several(2, 1, 5)),
         scope=dice.pick((4, 4), (4, 4), dice.several(2, 1, 12)),
         groups=feature_groups,
-        features=feature_groups * (1 if is_depthwise else dice.pick(*widths)),
+        features=features,
         offset_groups=groups(),
         scope_groups=groups(),
         offsets=has_offsets,
@@ -50,4 +54,6 @@ def _deformable(op, dice):
     return Draw(arrays, case.options, atomic=atomic, rounding=rounding)
 
 
-OPS = {f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")}
+OPS = {
+    f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")
+}

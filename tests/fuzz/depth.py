@@ -14,7 +14,13 @@ def _channels(dice):
 
 def _entropy(dice):
     dtype = dice.dtype()
-    classes = dice.pick(dice.size(40), dice.size(64, 8), dice.size(5000), 8 * dice.size(600))
+    classes = dice.pick(
+        dice.size(40),
+        dice.size(64, 8),
+        dice.size(5000),
+        8 * dice.size(600),
+        dice.between(999, 5000),
+    )
     lead = dice.pick((), *[(dice.count(3), dice.count(max(30_000 // classes, 1)))] * 5)
     wrong = (-1, -100, 255, classes, 2**31 - 1, -(2**31), 2**32, 2**63)
     arrays = {
@@ -45,6 +51,12 @@ def _points(dice, image, axes):
     return (*sides[:-1], sides[-1] + 1) if sides == image.shape[2:] else sides
 
 
+def _sampler(dice, image, arrays, options):
+    """RGB images without a gradient have kernels of their own."""
+    is_constant = arrays[image].shape[-1] == 3 and dice.chance(0.4)
+    return Draw(arrays, options, atomic=[f"d_{image}"], constant=[image] * is_constant)
+
+
 def _grid_sample(dice):
     axes, batch, normalized = dice.pick(2, 2, 3), dice.count(3), dice.chance()
     mode = dice.pick(*(MODES if axes == 2 else MODES[:2]), "bilinear")
@@ -55,7 +67,7 @@ def _grid_sample(dice):
     shape = (batch, *_points(dice, x, dice.between(1, axes)), axes)
     grid = uniform(shape, dice.pick("float32", dice.dtype()), -reach, reach, places)
     options = {"mode": mode, "padding_mode": padding, "normalized": normalized}
-    return Draw({"x": x, "grid": grid}, {**options, "align_corners": dice.chance()}, atomic=["d_x"])
+    return _sampler(dice, "x", {"x": x, "grid": grid}, {**options, "align_corners": dice.chance()})
 
 
 def _warp(dice):
@@ -77,11 +89,14 @@ def _warp(dice):
         "intrinsics": intrinsics(plane),
         "source_intrinsics": has_own_camera and intrinsics(source.shape[1:3]),
     }
-    return Draw(arrays, {"mode": mode, "padding_mode": dice.pick(*PADDINGS)}, atomic=["d_source"])
+    return _sampler(dice, "source", arrays, {"mode": mode, "padding_mode": dice.pick(*PADDINGS)})
 
 
 def _photometric(dice):
-    dtype, shape = dice.dtype(), (dice.count(3), *_plane(dice, least=2), dice.pick(1, 2, 3, 4, 5, 9))
+    dtype, shape = (
+        dice.dtype(),
+        (dice.count(3), *_plane(dice, least=2), dice.pick(1, 2, 3, 4, 5, 9)),
+    )
     x, y = (uniform(shape, own, defined=(np.nan, 0, 1)) for own in (dtype, dice.beside(dtype)))
     options = {"ssim_weight": dice.pick(0.85, 0.85, 0.0, 1.0), "data_range": dice.pick(1.0, 2.0)}
     return Draw({"x": x, "y": y}, options)

@@ -41,7 +41,9 @@ def _slack(program, got, expected):
 
 
 def _is_near(got, expected, slack):
-    return (np.abs(got - expected) <= slack) | (got == expected) | np.isnan(got) & np.isnan(expected)
+    return (
+        (np.abs(got - expected) <= slack) | (got == expected) | np.isnan(got) & np.isnan(expected)
+    )
 
 
 def _nudged(program, problem, rng):
@@ -99,10 +101,10 @@ def compare(program, batch, is_defined, results):
     return len(doubtful)
 
 
-def assert_repeats(program, first, second):
+def assert_repeats(program, is_defined, first, second):
     atomic = program.draw.atomic if jax.default_backend() == "gpu" else ()
     for name in first.keys() - set(atomic):
-        one, other = first[name], second[name]
+        one, other = first[name][is_defined], second[name][is_defined]
         if is_floating(one.dtype):  # a NaN's payload is not promised
             one, other = (np.where(np.isnan(a), np.array(np.nan, a.dtype), a) for a in (one, other))
         assert one.tobytes() == other.tobytes(), f"{name} does not repeat bit for bit"

@@ -30,7 +30,9 @@ def _filter(dice):
     dims = dice.pick(*range(1, 8), dice.size(16))
     arrays = {
         "values": normal((*points, dice.pick(1, 1, 2, 3, 4, 7, 8, dice.size(40))), dtype),
-        "features": uniform((*points, dims), dice.beside(dtype), 0, dice.pick(1, 4, 300), _FEATURES),
+        "features": uniform(
+            (*points, dims), dice.beside(dtype), 0, dice.pick(1, 4, 300), _FEATURES
+        ),
         "mask": mask(dice, points),
     }
     options = {"normalization": dice.pick(*NORMALIZATIONS), "capacity": _capacity(dice)}

@@ -7,7 +7,6 @@ import os
 import jax
 
 
-
 def _module():
     return importlib.import_module(f"_jaxops_native.{jax.default_backend().replace('gpu', 'cuda')}")
 
@@ -26,7 +25,9 @@ def kernels():
 
 
 def unreached(kernels):
-    return sorted(k for k, was_launched in kernels.items() if not was_launched and "Planted" not in k)
+    return sorted(
+        k for k, was_launched in kernels.items() if not was_launched and "Planted" not in k
+    )
 
 
 @contextlib.contextmanager

@@ -96,12 +96,15 @@ class Program:
     def arguments(self, batch):
         return {k: v[0] if k in self.shared or self.problems == 1 else v for k, v in batch.items()}
 
+    @property
+    def batched(self):
+        function = functools.partial(self._results, jaxops)
+        axes = {name: None if name in self.shared else 0 for name in self.specs}
+        return jax.vmap(function, (axes,)) if self.problems > 1 else function
+
     @functools.cached_property
     def lowered(self):
-        function = functools.partial(self._results, jaxops)
-        if self.problems > 1:
-            function = jax.vmap(function, ({k: None if k in self.shared else 0 for k in self.specs},))
-        return jax.jit(function).lower(self.arguments(self.batch(0)[0]))
+        return jax.jit(self.batched).lower(self.arguments(self.batch(0)[0]))
 
     @functools.cached_property
     def compiled(self):

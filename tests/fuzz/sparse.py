@@ -75,9 +75,11 @@ def _geometry(dice, rows, upwards=False):
     return size, options
 
 
-def _bounds(dice, options):
-    """A window may not fit a small grid."""
-    return False if options.get("sites") == "window" and dice.chance() else None
+def _source(dice, rows, channels, dtype, options):
+    """A tensor whose grid holds any window of `_geometry`, if it must."""
+    arrays, shape = _tensor(dice, rows, channels, dtype)
+    least = 7 if options.get("sites") == "window" else 1
+    return arrays, shape and tuple(max(side, least) for side in shape)
 
 
 def _weights(dice, size, options):
@@ -95,11 +97,11 @@ def _weights(dice, size, options):
 
 
 def _convolution(op, dice):
-    is_large = dice.chance(0.04)  # enough rows for them to be sorted by their taps
+    is_large = dice.chance(0.05)  # enough rows for them to be sorted by their taps
     rows = dice.between(2**14, 2**14 + 999) if is_large else _rows(dice, 1500)
     size, options = _geometry(dice, rows, op.endswith("transpose"))
     weights, dtype, rounding, channels = _weights(dice, size, options)
-    arrays, shape = _tensor(dice, rows, channels, dtype, _bounds(dice, options))
+    arrays, shape = _source(dice, rows, channels, dtype, options)
     return Draw(arrays | weights, {"shape": shape, **options}, _on_tensor(op), rounding=rounding)
 
 
@@ -123,7 +125,7 @@ def _kernel_map(dice):
     rows = _rows(dice, 1000)
     size, options = _geometry(dice, rows)
     weights, dtype, rounding, channels = _weights(dice, size, options)
-    arrays, shape = _tensor(dice, rows, channels, dtype, _bounds(dice, options))
+    arrays, shape = _source(dice, rows, channels, dtype, options)
     shift = integers((options.get("capacity", rows), math.prod(size)), "int32", 1)
     options["shape"] = shape
     return Draw(arrays | weights | {"shift": shift}, options, call, rounding=rounding)
@@ -132,7 +134,7 @@ def _kernel_map(dice):
 def _pool(dice):
     rows = _rows(dice, 1000)
     size, options = _geometry(dice, rows)
-    arrays, shape = _tensor(dice, rows, _channels(dice), dice.dtype(), _bounds(dice, options))
+    arrays, shape = _source(dice, rows, _channels(dice), dice.dtype(), options)
     arrays["features"].defined = (*NOT_FINITE, 0)
     options |= {"shape": shape, "window_shape": size, "reduce": dice.pick(*POOLS)}
     return Draw(arrays, options, _on_tensor("sparse_pool3d"))
@@ -164,7 +166,9 @@ def _prune(dice):
     rows = _rows(dice)
     arrays, shape = _tensor(dice, rows, _channels(dice), dice.dtype())
     options = {"shape": shape, "capacity": dice.pick(None, dice.size(2 * rows + 1))}
-    return Draw(arrays | {"keep": integers((rows,), "bool", 2)}, options, _on_tensor("sparse_prune"))
+    return Draw(
+        arrays | {"keep": integers((rows,), "bool", 2)}, options, _on_tensor("sparse_prune")
+    )
 
 
 def _add(dice):
@@ -233,7 +237,11 @@ def _voxelize(dice):
 def _devoxelize(dice):
     arrays, shape = _tensor(dice, _rows(dice), _channels(dice), dice.dtype(), True)
     cloud, options = _cloud(dice, _rows(dice), sorted(shape)[1])
-    options |= {"shape": shape, "method": dice.pick("linear", "nearest"), "normalize": dice.chance()}
+    options |= {
+        "shape": shape,
+        "method": dice.pick("linear", "nearest"),
+        "normalize": dice.chance(),
+    }
     return Draw(arrays | cloud, options, _on_tensor("devoxelize"))
 
 

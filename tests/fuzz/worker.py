@@ -9,7 +9,6 @@ import os
 import sys
 import traceback
 
-
 from tests import settings
 from tests.fuzz import damage, judge, probes
 from tests.fuzz.program import Program
@@ -18,7 +17,7 @@ from tests.fuzz.program import Program
 def _check_batch(program, number):
     batch, is_defined = program.batch(number)
     results = program.run(batch)
-    judge.assert_repeats(program, results, program.run(batch))
+    judge.assert_repeats(program, is_defined, results, program.run(batch))
     rounded = judge.compare(program, batch, is_defined, results) if is_defined.any() else 0
     compared = int(is_defined.sum())
     return {"batches": 1, "problems": program.problems, "compared": compared, "rounded": rounded}

@@ -76,6 +76,12 @@ def bilateral(shape, colours=None, seed=0, **options):
     return Case("bilateral_filter", arrays, options, ("spatial_sigma", "color_sigma"))
 
 
+def scan(sides, classes=2):
+    """The arguments of a CRF on a volume of noise."""
+    logits, image = (jax.random.uniform(jax.random.key(c), (1, *sides, c)) for c in (classes, 1))
+    return logits, image, jaxops.CRFParams(3.0, 1.0, 5.0, 0.5, 5.0)
+
+
 def only(case, *names):
     return dataclasses.replace(case, arrays={name: case.arrays[name] for name in names})
 

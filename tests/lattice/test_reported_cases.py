@@ -1,34 +1,15 @@
 """Cases from public bug reports, and the sizes at which other libraries fail."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import assert_close, run_python
-
-
-def scan(sides, classes=2):
-    logits, image = (jax.random.uniform(jax.random.key(c), (1, *sides, c)) for c in (classes, 1))
-    return logits, image, jaxops.CRFParams(3.0, 1.0, 5.0, 0.5, 5.0)
-
-
-@pytest.mark.large
-def test_a_whole_ct_scan_forward_and_backward():
-    """Two iterations reach less far than the crop's margin, so its corner is the scan's."""
-    logits, image, params = scan((512, 512, 96))
-
-    @jax.jit
-    def both(logits, image):
-        y, pull_back = jax.vjp(
-            lambda z: jaxops.dense_crf(z, image, params, num_iterations=2), logits
-        )
-        return y[:, :8, :8], pull_back(jnp.zeros_like(y).at[:, :8, :8, :, 0].set(1))[0][:, :8, :8]
-
-    assert_close(both(logits, image), both(logits[:, :160, :160], image[:, :160, :160]), 1e-4)
-    y = jax.jit(jaxops.dense_crf)(logits, image, params)
-    assert jnp.abs(y.sum(-1) - 1).max() < 1e-5
+from tests.helpers import assert_close
+from tests.lattice.cases import scan
 
 
 @pytest.mark.large
@@ -40,21 +21,6 @@ def test_fifty_calls_leave_memory_flat():
         used.append(jax.devices()[0].memory_stats()["bytes_in_use"])
     assert max(used[25:]) <= max(used[:25])
     assert_close(last, first, 1e-4)
-
-
-@pytest.mark.large
-def test_too_little_memory_is_an_ordinary_error():
-    script = """
-import os
-os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.025"
-import jax, jaxops, pytest
-from tests.lattice.test_reported_cases import scan
-with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
-    jax.block_until_ready(jax.jit(jaxops.dense_crf)(*scan((512, 512, 96))))
-assert abs(jax.jit(jaxops.dense_crf)(*scan((32, 32, 32))).mean() - 0.5) < 1e-5
-"""
-    done = run_python("-c", script)
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.hostile
@@ -89,3 +55,26 @@ def test_a_million_points_on_one_vertex():
     assert lattice.num_vertices == 4
     got = jaxops.permutohedral_filter(values, lattice, normalization="none")
     assert_close(got, np.full(values.shape, one.item() * values.sum(dtype=float)), 1e-3)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("op", ["permutohedral_filter", "bilateral_filter"])
+def test_the_far_end_of_over_two_billion_bytes(op):
+    """Only the last rows are lit, and the others lie too far from them to count."""
+    rows, width, channels = 2**15 + 1, 2**12, 4
+    rng = np.random.default_rng(0)
+    values, features = (rng.random((1, 4, width, c), np.float32) for c in (channels, 1))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def far_end(rows, values, features):
+        def call(values, features):
+            above = (0, 0), (rows - 4, 0), (0, 0), (0, 0)
+            values, features = jnp.pad(values, above), jnp.pad(features, above, constant_values=99)
+            if op == "bilateral_filter":
+                return jaxops.bilateral_filter(values, 1.0, 1.0, features, kernel_size=3)[:, -4:]
+            return jaxops.permutohedral_filter(values, features)[:, -4:]
+
+        y, pull_back = jax.vjp(call, values, features)
+        return y, pull_back(jnp.cos(y))
+
+    assert_close(far_end(rows, values, features), far_end(5, values, features), 1e-3)

@@ -23,7 +23,8 @@ def store(folder, names, platform):
     command = [sys.executable, "-m", "tests.sanitize.store", folder]
     variables = os.environ | {"JAX_PLATFORMS": platform}
     processes = [
-        subprocess.Popen([*command, *names[job::jobs]], cwd=ROOT, env=variables) for job in range(jobs)
+        subprocess.Popen([*command, *names[job::jobs]], cwd=ROOT, env=variables)
+        for job in range(jobs)
     ]
     if any([process.wait() for process in processes]):
         sys.exit("The programs could not be compiled.")

@@ -9,7 +9,16 @@ import jaxops  # noqa: F401 (it registers the target)
 from tests import settings
 from tests.helpers import abstract
 
-FAULTS = ("none", "past_end", "before_start", "past_scratch", "unwritten", "race", "cast", "barrier")
+FAULTS = (
+    "none",
+    "past_end",
+    "before_start",
+    "past_scratch",
+    "unwritten",
+    "race",
+    "cast",
+    "barrier",
+)
 
 
 def main():

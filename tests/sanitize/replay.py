@@ -31,7 +31,9 @@ def main():
     for file in files:
         replay(file)
     kernels = probes.kernels()
-    if {file.name for file in files} >= set(covering.read()) and (missed := covering.missed(kernels)):
+    if {file.name for file in files} >= set(covering.read()) and (
+        missed := covering.missed(kernels)
+    ):
         sys.exit(missed)
     print(f"{len(files)} programs", *[f"and {sum(kernels.values())} kernels"] * bool(kernels))
 

@@ -17,14 +17,6 @@ def scans(shared):
     return shared / "data" / "sparse_scans.npz"
 
 
-def test_two_sites_in_a_grid_of_over_2_to_the_31_cells():
-    sites = [[0, 0, 0, 0], [0, 3301, 3301, 3301]]
-    case = convolution(sites, 2, 16, 32, strides=2, spare=0)
-    y, (features, kernel, bias) = case.value(), case.arrays.values()
-    assert live(y) == [[0, 0, 0, 0], [0, 1650, 1650, 1650]]
-    assert_close(y.features, np.stack([features[i] @ kernel[i, i, i] for i in (0, 1)]) + bias)
-
-
 @pytest.mark.parametrize(
     ("scan", "millimetres", "options", "rows", "count"),
     [

@@ -77,9 +77,8 @@ struct FitRectangleBackward {
   }
 };
 
-template <typename V>
+template <typename Real>
 struct BoxCorners {
-  using Real = typename V::Real;
   Shapes shapes;
   Batched result;
 
@@ -90,9 +89,8 @@ struct BoxCorners {
   }
 };
 
-template <typename V>
+template <typename Real>
 struct BoxCornersBackward {
-  using Real = typename V::Real;
   Shapes shapes;
   Batched d_out, d_boxes;
 
@@ -174,6 +172,13 @@ void run(const Device& device, const Singles& p, const Fields&... fields) {
 }
 
 template <template <typename> class Task, typename... Fields>
+void run_on_boxes(const Device& device, const Singles& p, const Fields&... fields) {
+  dispatch_variant(p.shapes.data.dtype, p.shapes.points, [&](auto variant) {
+    for_each(device, p.items, Task<typename decltype(variant)::Real>{p.shapes, fields...});
+  });
+}
+
+template <template <typename> class Task, typename... Fields>
 void run(const Device& device, const Pairs& p, const Fields&... fields) {
   run<Task>(device, p.size(), p.a.data.dtype, p.points(), p, fields...);
 }
@@ -194,12 +199,12 @@ void rectangles_backward(const Device& device, const Singles& p, Form form, cons
 }
 
 void box_corners(const Device& device, const Singles& p, const Batched& out) {
-  run<BoxCorners>(device, p, out);
+  run_on_boxes<BoxCorners>(device, p, out);
 }
 
 void box_corners_backward(const Device& device, const Singles& p, const Batched& d_out,
                           const Batched& d_boxes) {
-  run<BoxCornersBackward>(device, p, d_out, d_boxes);
+  run_on_boxes<BoxCornersBackward>(device, p, d_out, d_boxes);
 }
 
 void containment(const Device& device, const Pairs& p, const Batched& out) {

@@ -73,16 +73,16 @@ struct Generation {
 
 void generate_sites(const Device& device, Call& call, const Sites& source, const Window& window,
                     const NewSites& out, const Batched& overflow) {
-  uint32_t* const faults = call.scratch<uint32_t>(call.items());
+  const RankedBits owners(call, window.taps(), source.capacity, /*spare=*/1);
+  uint32_t* const faults = owners.words + call.items() * owners.item_words;
   const int rows = std::max(source.capacity, 1);
-  Generation p{source, window, {call, window.taps(), source.capacity}, faults, Divisor(rows), {}};
+  Generation p{source, window, owners, faults, Divisor(rows), {}};
   int candidates = rows;
   for (int a = 0; a < 3; ++a) {
     p.periods[a] = Divisor(ceil_div(window.axes[a].taps, window.axes[a].period));
     candidates *= p.periods[a].value();
   }
-  // The faults lie just before the owners' words.
-  device.zero(faults, (p.owners.before - faults) * sizeof(uint32_t));
+  device.zero(owners.words, call.items() * (owners.item_words + 1) * sizeof(uint32_t));
   for_each(device, call.items(), candidates,
            [=] JAXOPS_TASK(int64_t item, int64_t task) { p.mark_owner(item, task); });
   p.owners.rank(device, call);

@@ -33,9 +33,10 @@ struct RankedBits {
   uint32_t* before;  // a running count over all items, which may wrap round
   int line_words, item_words;
 
-  RankedBits(Call& call, int lines, int length)
+  // After all items' `words` come `spare` more for each, so that one fill can clear both.
+  RankedBits(Call& call, int lines, int length, int spare = 0)
       : line_words(length / kWordBits + 1), item_words(lines * line_words) {
-    words = call.scratch<uint32_t>(product({call.items(), item_words}));
+    words = call.scratch<uint32_t>(product({call.items(), item_words + spare}));
     before = call.scratch<uint32_t>(call.items() * item_words);
   }
 

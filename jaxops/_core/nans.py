@@ -1,0 +1,27 @@
+"""Makes NaN in such a way that `jax_debug_nans` names the op, and is silent where there is none."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_BITS = np.float32(np.nan).view(np.int32)
+
+
+@contextlib.contextmanager
+def blamed_on(op: str) -> Iterator[None]:
+    """JAX's own message would name only a primitive."""
+    try:
+        yield
+    except FloatingPointError as error:
+        what = str(error).partition(" encountered in ")[0]
+        raise FloatingPointError(f"{what} encountered in jaxops.{op}") from None
+
+
+def where(op: str, is_bad: jax.Array, array: jax.Array) -> jax.Array:
+    """`jnp.where(is_bad, jnp.nan, array)`, whose constant alone would raise the alarm."""
+    with blamed_on(op):
+        nans = jax.lax.bitcast_convert_type(jnp.where(is_bad, _BITS, np.int32(0)), np.float32)
+    return jnp.where(is_bad, nans.astype(array.dtype), array)

@@ -1,0 +1,35 @@
+"""`jax_debug_nans` names the op in which a NaN first arises."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.cases import CASES, plain, with_gradients
+from tests.helpers import assert_close
+
+SPOILT = {
+    "conv_dense": "offsets",
+    "convex_iou": "points1",
+    "cross_entropy": "logits",
+    "permutohedral_filter": "features",
+    "sparse_conv3d": "features",
+}
+
+
+@pytest.mark.parametrize("name", SPOILT)
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_the_error_names_our_op(name, transform):
+    case, spoilt = CASES[name], SPOILT[name]
+    value = np.nan if name == "conv_dense" else np.inf
+    arrays = jax.device_put(case.arrays | {spoilt: np.full_like(case.arrays[spoilt], value)})
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=rf"jaxops\.{case.op}"):
+        transform(case.function())(arrays)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_good_input_raises_nothing(name):
+    """Not even for what lies in scratch memory, or beyond the end of a list."""
+    case = CASES[name]
+    with jax.debug_nans(True), jax.disable_jit():
+        got = with_gradients(case.function())(case.arrays)
+    assert_close(got, plain(case))
