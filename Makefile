@@ -9,8 +9,17 @@ BIN := .venv/bin
 EXTRAS := test,lint$(if $(filter 1,$(JAXOPS_CUDA)),$(shell echo ,cuda13))
 INSTALLED := .venv/installed-cuda$(JAXOPS_CUDA)
 NATIVE := $(shell find xla_ffi -type f)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
 
-.PHONY: demo test benchmark lint format
+# These builds have probes, which put each of a handler's buffers in an allocation of its own.
+PROBED := build/probes/built-cuda$(JAXOPS_CUDA)
+SANITIZED := build/address/built-cuda0 build/thread/built-cuda0
+SANITIZE_address := address,undefined,float-cast-overflow
+SANITIZE_thread := thread
+GPU_TOOLS := memcheck initcheck racecheck synccheck
+TOOLS ?= address thread $(if $(filter 1,$(JAXOPS_CUDA)),$(GPU_TOOLS))
+
+.PHONY: demo test fuzz sanitize benchmark lint format
 
 demo: $(INSTALLED)
 	$(BIN)/python -m examples.denoise $(ARGS)
@@ -21,6 +30,13 @@ ifeq ($(JAXOPS_CUDA),1)
 	@# These need most of the GPU's memory, so they run alone. Status 5 says that none was chosen.
 	$(BIN)/python -m pytest -m large $(ARGS) || test $$? = 5
 endif
+
+fuzz: $(INSTALLED) $(PROBED)
+	PYTHONPATH=build/probes $(BIN)/python -m tests.fuzz $(ARGS)
+
+sanitize: $(INSTALLED) $(filter $(TOOLS:%=build/%/built-cuda0),$(SANITIZED)) \
+		$(if $(filter $(GPU_TOOLS),$(TOOLS)),$(PROBED))
+	$(BIN)/python -m tests.sanitize $(TOOLS) $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -37,8 +53,15 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(NATIVE)
 
 # The Python code runs from the checkout, so only the native code needs reinstalling.
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
+$(INSTALLED): $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install ".[$(EXTRAS)]"
 	rm -f .venv/installed-*
+	touch $@
+
+$(PROBED) $(SANITIZED): $(SOURCES) | $(INSTALLED)
+	rm -rf $(@D)
+	JAXOPS_CUDA=$(subst built-cuda,,$(@F)) \
+		CMAKE_ARGS="-DJAXOPS_PROBES=ON -DJAXOPS_SANITIZE=$(SANITIZE_$(notdir $(@D)))" \
+		$(BIN)/pip install --no-deps --target $(@D) .
 	touch $@

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import nans
 from jaxops.lattice import calls, filtering
 from jaxops.lattice.records import CRFParams, Lattices
 from jaxops.lattice.shapes import Scene
@@ -33,10 +34,11 @@ def _messages(params: CRFParams) -> jax.Array:
     return jnp.concatenate([by_class[:, 0].sum(0)[None], by_class[:, 1] - by_class[:, 0]])
 
 
-def _lead(logits: jax.Array) -> jax.Array:
+def _lead(op: str, logits: jax.Array) -> jax.Array:
     """NaN wherever a softmax would be."""
     first, second = jnp.unstack(logits, axis=-1)
-    return second - first + jnp.where((first == np.inf) | (second == np.inf), np.float32("nan"), 0)
+    is_bad = (first == np.inf) | (second == np.inf)
+    return second - first + nans.where(op, is_bad, jnp.zeros_like(first))
 
 
 def infer(
@@ -44,8 +46,9 @@ def infer(
 ) -> jax.Array:
     given = jax.lax.collapse(logits.astype(np.float32), 1, -1)
     mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)
+    given_lead = _lead(op.name, given)
     # A masked NaN must not reach the parameters' gradients.
-    unary = _lead(given) if mask is None else jnp.where(mask, _lead(given), 0)
+    unary = given_lead if mask is None else jnp.where(mask, given_lead, 0)
     messages = _messages(scene.params)
     coefficients = messages[:, 1] - messages[:, 0]
     operands = [array for lattice in lattices for array in filtering.operands(lattice)]
@@ -59,7 +62,7 @@ def infer(
         result = given + (message if mask is None else jnp.where(mask[..., None], message, 0))
     else:
         lead = unary + coefficients[0] + bilateral * coefficients[1] + gaussian * coefficients[2]
-        lead = lead if mask is None else jnp.where(mask, lead, _lead(given))
+        lead = lead if mask is None else jnp.where(mask, lead, given_lead)
         result = jax.nn.sigmoid(lead[..., None] * np.array([-1, 1], np.float32))
     bad = filtering.bad_points(*lattices).swapaxes(1, 2)
     return filtering.spoil(op.name, result, bad).reshape(logits.shape).astype(logits.dtype)
