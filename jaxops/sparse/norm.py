@@ -92,7 +92,9 @@ def sparse_batch_norm(
         used = moments = list(n.moments)
     else:
         stacked, *own = _moments(op, x.features, x.count)
-        moments = list(stacked) if has_own_moments else _pooled(x, *stacked, axis_name)
+        moments = (
+            list(stacked) if has_own_moments else _pooled(x, stacked[0], stacked[1], axis_name)
+        )
         used = jax.lax.stop_gradient(own) if has_own_moments else moments
     y = _normalise(
         calls.Normalise(op, n.epsilon, n.relu, has_own_moments),
