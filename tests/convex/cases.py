@@ -18,9 +18,10 @@ def boxes(rng, *shape, spread=1.0):
     return np.concatenate([*parts, rng.uniform(-7, 7, (*shape, 1))], -1).astype(np.float32)
 
 
-def oblongs(rng, *shape):
+def oblongs(rng, *shape, taper=0):
     """Sets with one least rectangle. A point on a rectangle's corner often makes it two."""
     outline = np.float32([[-2, -1], [2, -1], [3, 0], [2, 1], [-2, 1], [-3, 0], [0, 0]])
+    outline[:, 1] *= 1 + taper * outline[:, 0]
     points = (outline + 0.15 * rng.normal(size=(*shape, 7, 2))) @ [1, 1j]
     points = (points + rng.normal(size=(*shape, 1))) * np.exp(7j * rng.random((*shape, 1)))
     return np.stack([points.real, points.imag], -1).astype(np.float32)

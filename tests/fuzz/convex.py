@@ -18,11 +18,14 @@ def _sets(dice, lead, dtype, least=1):
 
 
 def _oblongs(dice, lead, dtype):
-    """Other sets often have several least rectangles. Points beyond the seventh are repeats."""
+    """Other sets often have several least rectangles. Points beyond the seventh are repeats.
+
+    They taper, since two sides that are almost parallel tie in a way that no nudge undoes.
+    """
     order = np.arange(dice.pick(7, 9, dice.between(7, 32))) % 7
 
     def calm(rng, shape):
-        return cases.oblongs(rng, *shape[:-2])[..., order, :]
+        return cases.oblongs(rng, *shape[:-2], taper=0.2)[..., order, :]
 
     return Array((*lead, len(order), 2), dtype, calm, NOT_FINITE)
 

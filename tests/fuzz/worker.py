@@ -70,3 +70,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # or JAX would print the last refused call's error as it shuts down

@@ -105,9 +105,23 @@ def test_convolutions_at_default_precision(vectors, name, dtype):
         check(case, lambda a: call(case, jaxops, a, precision="default"), dtype, tolerance)
 
 
-@pytest.mark.parametrize("name", BACKBONES)
-def test_backbones(vectors, name):
+def off_the_kink(features):
+    """One of MinkUNet's ReLUs gets 1e-6, whose sign float32 cannot tell, and which is worth 4% of
+    the gradient. After this nudge each gets at least 1.8e-5, with the sign it has in float64."""
+    features = features.copy()
+    features[259, 2] += 5e-4
+    return features
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "float32") for name in BACKBONES), ("MinkUNet", "float64")]
+)
+def test_backbones(vectors, name, dtype, request):
     case = vectors[name]
+    if dtype == "float64":
+        request.getfixturevalue("x64")
+    elif name == "MinkUNet":
+        case = case | {"features": off_the_kink(case["features"])}
     x = tensor(case["coords"], case["features"], spatial_shape=case["spatial_shape"])
     model = getattr(jaxops.nnx, name)(**case["options"], rngs=nnx.Rngs(0))
     for seed, conv in enumerate(model.convs):
@@ -123,4 +137,4 @@ def test_backbones(vectors, name):
 
     counts = jax.jit(lambda features: [y.count for y in outputs(features)])(x.features)
     assert counts == list(case["counts"])
-    check(case, lambda arrays: outputs(arrays["features"])[-1:], "float32", 1e-3)
+    check(case, lambda arrays: outputs(arrays["features"])[-1:], dtype, 1e-3 if dtype == "float32" else 1e-5)
