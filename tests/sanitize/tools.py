@@ -8,6 +8,8 @@ import sys
 
 from tests.helpers import ROOT
 
+_SUPPRESSIONS = ROOT / "tests/sanitize/thread.supp"
+
 
 @dataclasses.dataclass
 class Tool:
@@ -69,7 +71,8 @@ ON_THE_CPU = {
         "thread",
         "cpu",
         {"race": r"data race(?s:.*)planted\.inl"},
-        {"TSAN_OPTIONS": f"halt_on_error=1 suppressions={ROOT}/tests/sanitize/thread.supp"},
+        # It sees only half of what jaxlib does with its own mutexes.
+        {"TSAN_OPTIONS": f"halt_on_error=1 report_mutex_bugs=0 suppressions={_SUPPRESSIONS}"},
         ("setarch", "--addr-no-randomize"),  # its shadow memory needs fixed addresses
         ("libtsan.so", "libstdc++.so"),
     ),
