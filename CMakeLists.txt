@@ -30,8 +30,12 @@ else()
   endforeach()
 endif()
 
+if(JAXOPS_SANITIZE)
+  set(keep_symbols NOSTRIP)
+endif()
+
 function(add_backend name)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${keep_symbols}
                       xla_ffi/module_${name}.cc ${shared_sources} ${ARGN})
   target_include_directories(${name} PRIVATE xla_ffi)
   target_include_directories(${name} SYSTEM PRIVATE ${xla_headers}/jaxlib/include)

@@ -8,7 +8,11 @@ import sys
 
 from tests.helpers import ROOT
 
-_SUPPRESSIONS = ROOT / "tests/sanitize/thread.supp"
+# It sees only half of what jaxlib does with its own mutexes, so it reports races alone.
+_TSAN_OPTIONS = (
+    "halt_on_error=1 report_mutex_bugs=0 detect_deadlocks=0 "
+    f"suppressions='{ROOT}/tests/sanitize/thread.supp'"
+)
 
 
 @dataclasses.dataclass
@@ -71,8 +75,7 @@ ON_THE_CPU = {
         "thread",
         "cpu",
         {"race": r"data race(?s:.*)planted\.inl"},
-        # It sees only half of what jaxlib does with its own mutexes.
-        {"TSAN_OPTIONS": f"halt_on_error=1 report_mutex_bugs=0 suppressions={_SUPPRESSIONS}"},
+        {"TSAN_OPTIONS": _TSAN_OPTIONS},
         ("setarch", "--addr-no-randomize"),  # its shadow memory needs fixed addresses
         ("libtsan.so", "libstdc++.so"),
     ),

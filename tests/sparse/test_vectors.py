@@ -137,4 +137,9 @@ def test_backbones(vectors, name, dtype, request):
 
     counts = jax.jit(lambda features: [y.count for y in outputs(features)])(x.features)
     assert counts == list(case["counts"])
-    check(case, lambda arrays: outputs(arrays["features"])[-1:], dtype, 1e-3 if dtype == "float32" else 1e-5)
+    check(
+        case,
+        lambda arrays: outputs(arrays["features"])[-1:],
+        dtype,
+        1e-3 if dtype == "float32" else 1e-5,
+    )
