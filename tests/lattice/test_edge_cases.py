@@ -36,6 +36,12 @@ def test_points_that_are_left_out(normalization):
     assert jaxops.permutohedral_lattice(features, mask).num_out_of_range == 4
 
 
+def test_any_byte_of_a_mask_but_0_is_true():
+    case = cases.filtering((1, 256, 3), 2)
+    raw = np.arange(256, dtype=np.uint8)[None]
+    assert_close(case.replace(mask=raw.view(bool)).run(), case.replace(mask=raw > 0).run(), ORDER)
+
+
 @pytest.mark.parametrize("dims", [1, 4, 9])
 def test_keys_do_not_wrap(dims):
     """Clusters a power of two apart stay apart, up to the greatest feature."""

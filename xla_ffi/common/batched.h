@@ -4,6 +4,8 @@
 // whose elements, in row-major order, are its items. An axis of size 1 is shared by the items.
 #pragma once
 
+#include <type_traits>
+
 #include "common/dtype.h"
 #include "common/portable.h"
 
@@ -29,6 +31,7 @@ struct Batched {
 
   template <typename T>
   JAXOPS_HD T* item(int64_t index) const {
+    static_assert(!std::is_same_v<T, const bool>, "a mask may hold any byte: read it as uint8_t");
     int64_t offset = index * bytes_per_item;
     JAXOPS_ROLLED
     for (int r = 0; r < runs; ++r) {

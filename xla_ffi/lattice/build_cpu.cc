@@ -38,7 +38,8 @@ void build_tile(const Building& p, const Features<Real, D>& features, int64_t it
   for (int place = 0; place < kPoints; ++place) {
     const Point point = tile.point(place);
     const auto values = features.unscaled(tile, point);
-    const bool masked = !point.is_real || (p.mask && !p.mask.item<const bool>(item)[point.index]);
+    const bool masked =
+        !point.is_real || (p.mask && !p.mask.item<const uint8_t>(item)[point.index]);
     const int absence = masked ? kMasked : features.absence(values);
     if (point.is_real) p.not_finite.own_item<bool>(item)[point.index] = absence == kNotFinite;
     left_out += absence < kMasked;
