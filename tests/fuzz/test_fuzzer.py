@@ -81,3 +81,10 @@ def test_the_command_repeats_a_program():
     done = run_python("-m", "tests.fuzz", "smoothness_loss:0:3", "--batches", 2, "--damaged", 5)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 programs ran 6 problems in 2 batches" in done.stdout and "Of 5 damaged" in done.stdout
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", ["sparse_conv3d:168:3"], ids=["pairs that are not aligned"])
+def test_a_program_that_found_a_fault(name):
+    done = run_python("-m", "tests.fuzz", name, "--batches", 2, "--damaged", 0)
+    assert done.returncode == 0, done.stdout + done.stderr

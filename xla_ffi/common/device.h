@@ -11,6 +11,12 @@ class ThreadPool;
 
 namespace jaxops {
 
+#ifdef JAXOPS_CUDA_MODULE
+constexpr bool kIsCuda = true;
+#else
+constexpr bool kIsCuda = false;
+#endif
+
 struct Device {
 #ifdef JAXOPS_CUDA_MODULE
   CUstream_st* stream;

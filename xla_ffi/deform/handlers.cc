@@ -223,11 +223,6 @@ Shape set_features(Problem& p, int64_t groups, int64_t group_features) {
 }
 
 // The CPU module lists the fused targets too, so that any build can export a program for CUDA.
-#ifdef JAXOPS_CUDA_MODULE
-constexpr bool kHasFused = true;
-#else
-constexpr bool kHasFused = false;
-#endif
 constexpr char kNoFused[] = "this target runs on CUDA only; the CPU multiplies columns";
 
 // (x, offsets?, mask?, kernel) -> y
@@ -239,8 +234,8 @@ void dense_fwd(const Device& device, Call& call) {
   const Shape shape = kernel.item_shape(4), out = set_features(p, shape[0], shape[1]);
   p.kernel = kernel.view(dtype, {shape[0], shape[1], p.taps, p.column_width.value()});
   const Batched y = call.result(0, "y").view(dtype, out);
-  require(kHasFused, kNoFused);
-  if constexpr (kHasFused) {
+  require(kIsCuda, kNoFused);
+  if constexpr (kIsCuda) {
     if (y) fused_dense_forward(device, p, shape[1], y);
   }
 }
@@ -256,10 +251,10 @@ void dense_bwd(const Device& device, Call& call) {
   p.kernel = kernel.view(dtype, wanted);
   Gradients g = read_gradients(call, p, call.operand(4, "dy"), out);
   g.d_kernel = d_kernel.optional_sum(accumulator(dtype), wanted);
-  require(kHasFused, kNoFused);
+  require(kIsCuda, kNoFused);
   device.zero(g.d_x.data, call.result(0, "d_x").bytes());
   device.zero(g.d_kernel.data, d_kernel.bytes());
-  if constexpr (kHasFused) {
+  if constexpr (kIsCuda) {
     if (p.items == 0 || p.pixels == 0) return;
     if (g.d_x || g.d_offsets || g.d_mask) fused_dense_scatter(device, p, shape[3], g);
     if (g.d_kernel) fused_dense_kernel_gradient(device, p, shape[3], g);

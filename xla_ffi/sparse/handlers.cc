@@ -35,10 +35,8 @@ int64_t axis_attribute(const Call& call, const char* name, int axis, int64_t lea
 
 Batched aligned_view(const Buffer& buffer, const Shape& item) {
   const Batched view = buffer.view(DType::kInt32, item);
-#ifdef JAXOPS_CUDA_MODULE
-  require(view.aligned(item.back() * sizeof(int)),
+  require(!kIsCuda || view.aligned(item.back() * sizeof(int)),
           "coords and pairs must be aligned to their rows");
-#endif
   return view;
 }
 

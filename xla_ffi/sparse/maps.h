@@ -62,8 +62,8 @@ struct NewSites {
   }
 };
 
-// A tap joins these two rows.
-struct alignas(8) Pair {
+// A tap joins these two rows. CUDA moves both at once, and only its handlers ask for the alignment.
+struct alignas(kIsCuda ? 8 : 4) Pair {
   int source, row;
 };
 
