@@ -141,14 +141,18 @@ def check_warp(
     if pose.shape not in ((batch, 4, 4), (batch, 3, 4)):
         checks.refuse_shape(op, "pose", f"({batch}, 4, 4) or ({batch}, 3, 4)", pose.shape)
     matrices = [whole_items(pose)[:, :3]]
-    source_intrinsics = intrinsics if source_intrinsics is None else source_intrinsics
-    for name, given in (("intrinsics", intrinsics), ("source_intrinsics", source_intrinsics)):
+    cameras = {"intrinsics": intrinsics}
+    if source_intrinsics is not None:
+        cameras["source_intrinsics"] = source_intrinsics
+    for name, given in cameras.items():
         matrices.append(matrix := checks.float_array(op, name, given))
         if matrix.shape != (batch, 3, 3):
             remedy = f" Use {name}[:, :3, :3]." if matrix.shape == (batch, 4, 4) else ""
             checks.refuse_shape(op, name, f"({batch}, 3, 3)", matrix.shape, remedy)
     dtype = checks.working_dtype(source, depth, *matrices)
-    return source, depth.astype(dtype), [matrix.astype(dtype) for matrix in matrices], sampler
+    # One cast for a camera in both roles, whose two gradients nearly cancel and must be added wide.
+    pose, *wide = (matrix.astype(dtype) for matrix in matrices)
+    return source, depth.astype(dtype), [pose, wide[0], wide[-1]], sampler
 
 
 def check_photometric(

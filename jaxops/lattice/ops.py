@@ -174,11 +174,13 @@ def bilateral_filter(
             jnp.zeros_like(given.x, bool, given.x.shape[:1]),
         )
     else:
-        colours = given.x.astype(by_place.dtype) if given.guide is None else given.guide
+        x = given.x.astype(by_place.dtype)  # once, so that its two gradients are added wide
+        colours = x if given.guide is None else given.guide
         lattice = filtering.build(
             op, given.layout, colours, jnp.concatenate([by_colour, by_place])[None], None
         )
-        result, overflow = filtering.apply(op, lattice, given.x, "row"), lattice.overflow
+        result = filtering.apply(op, lattice, x, "row").astype(given.x.dtype)
+        overflow = lattice.overflow
     return (result, overflow) if return_overflow else result
 
 
