@@ -4,6 +4,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import jax
 from jax.experimental.serialize_executable import serialize
 
 from tests import settings
@@ -26,6 +27,8 @@ def store(folder, name):
 
 def main():
     settings.apply_for_fuzzing()
+    # A CPU program that comes from the cache loses its machine code when it is serialized again.
+    jax.config.update("jax_enable_compilation_cache", False)
     for name in sys.argv[2:]:
         store(Path(sys.argv[1]), name)
 
