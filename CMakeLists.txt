@@ -48,7 +48,8 @@ add_backend(cpu ${cpu_sources})
 # For the vectoriser: no floating-point trap is ever enabled, and marked sums may be reordered.
 target_compile_options(cpu PRIVATE -fno-trapping-math -fopenmp-simd)
 if(JAXOPS_SANITIZE)
-  target_compile_options(cpu PRIVATE -O1 -g -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
+  # Optimising the instrumented code takes far longer than the tests gain by it.
+  target_compile_options(cpu PRIVATE -O0 -g1 -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(cpu PRIVATE -fsanitize=${JAXOPS_SANITIZE})
 endif()
 
