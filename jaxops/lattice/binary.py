@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import nans
 from jaxops.lattice import calls, filtering
 from jaxops.lattice.records import CRFParams, Lattices
 from jaxops.lattice.shapes import Scene
@@ -13,7 +12,9 @@ _MAX_COLOURS = 3
 _MAX_ITERATIONS = 16  # since the tables of all are kept
 
 
-def plan(name: str, logits: jax.Array, scene: Scene, iterations: int) -> calls.Binary | None:
+def plan(
+    name: str, logits: jax.Array, scene: Scene, iterations: int, softmax: bool
+) -> calls.Binary | None:
     """The native op, if there is one for this call."""
     _, *shape, colours = scene.image.shape
     if (
@@ -23,7 +24,7 @@ def plan(name: str, logits: jax.Array, scene: Scene, iterations: int) -> calls.B
     ):
         return None
     bilateral, gaussian = (x._replace(is_sorted=False) for x in (scene.bilateral, scene.gaussian))
-    op = calls.Binary(name, bilateral, False, gaussian, iterations)
+    op = calls.Binary(name, bilateral, False, gaussian, iterations, softmax)
     return op if op.is_tiled_alike() else None
 
 
@@ -34,35 +35,21 @@ def _messages(params: CRFParams) -> jax.Array:
     return jnp.concatenate([by_class[:, 0].sum(0)[None], by_class[:, 1] - by_class[:, 0]])
 
 
-def _lead(op: str, logits: jax.Array) -> jax.Array:
-    """NaN wherever a softmax would be."""
-    first, second = jnp.unstack(logits, axis=-1)
-    is_bad = (first == np.inf) | (second == np.inf)
-    return second - first + nans.where(op, is_bad, jnp.zeros_like(first))
-
-
-def infer(
-    op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices, return_logits: bool
-) -> jax.Array:
+def infer(op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices) -> jax.Array:
     given = jax.lax.collapse(logits.astype(np.float32), 1, -1)
-    mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)
-    given_lead = _lead(op.name, given)
+    mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)[..., None]
     # A masked NaN must not reach the parameters' gradients.
-    unary = given_lead if mask is None else jnp.where(mask, given_lead, 0)
+    unary = given if mask is None else jnp.where(mask, given, 0)
     messages = _messages(scene.params)
     coefficients = messages[:, 1] - messages[:, 0]
     operands = [array for lattice in lattices for array in filtering.operands(lattice)]
-    filters = calls.binary_filters(op, *operands, unary, coefficients[None])[0]
-    bilateral, gaussian = jnp.unstack(filters, axis=1)
+    result = calls.binary_crf(op, *operands, unary, coefficients[None])[0]
 
-    if return_logits:
-        message = (
-            messages[0] + bilateral[..., None] * messages[1] + gaussian[..., None] * messages[2]
-        )
-        result = given + (message if mask is None else jnp.where(mask[..., None], message, 0))
-    else:
-        lead = unary + coefficients[0] + bilateral * coefficients[1] + gaussian * coefficients[2]
-        lead = lead if mask is None else jnp.where(mask, lead, given_lead)
-        result = jax.nn.sigmoid(lead[..., None] * np.array([-1, 1], np.float32))
-    bad = filtering.bad_points(*lattices).swapaxes(1, 2)
-    return filtering.spoil(op.name, result, bad).reshape(logits.shape).astype(logits.dtype)
+    if not op.softmax:
+        bilateral, gaussian = jnp.split(result, 2, -1)
+        result = unary + (messages[0] + bilateral * messages[1] + gaussian * messages[2])
+    if mask is not None:
+        result = jnp.where(mask, result, jax.nn.softmax(given) if op.softmax else given)
+    if mask is not None or not op.softmax:  # or the kernel has done so
+        result = filtering.spoil(op.name, result, filtering.bad_points(*lattices).swapaxes(1, 2))
+    return result.reshape(logits.shape).astype(logits.dtype)

@@ -117,9 +117,10 @@ def infer(
     logits: jax.Array, scene: Scene, iterations: int, normalization: str, return_logits: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the overflow flags."""
-    if normalization == "row" and (op := binary.plan(_OP, logits, scene, iterations)):
+    op = binary.plan(_OP, logits, scene, iterations, not return_logits)
+    if op and normalization == "row":
         lattices = build_lattices(_OP, scene._replace(bilateral=op.layout, gaussian=op.gaussian))
-        result = binary.infer(op, logits, scene, lattices, return_logits)
+        result = binary.infer(op, logits, scene, lattices)
     else:
         lattices = build_lattices(_OP, scene)
         result = _infer_any(logits, scene, lattices, iterations, normalization, return_logits)

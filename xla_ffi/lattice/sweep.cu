@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn)
         given[turn] =
-            work.load(own_place(turn), [](const float* address) { return __ldcg(address); });
+            work.load(own_place(turn), [](const auto* address) { return __ldcg(address); });
       if (fills_plainly()) {
         const Stages<HeldStage<kAxes + kColours + 1>, HeldStage<kAxes + 1>, true> stages{
             {p, scene.lattices[0], shared.rooms[0], tile, counts.at[0], bilateral},

@@ -23,6 +23,7 @@ using SweptRow = Channels<float, kBackward ? 4 : 2>;
 
 using Fields = Channels<float, 2>;  // kValue and kMass, or their cotangents
 using Splats = Terms<Fields, kLattices>;
+using Couple = Channels<float, 2>;  // a number for each class, or for each lattice
 
 // One lattice of one item.
 struct ItemLattice {
@@ -89,18 +90,20 @@ struct ItemLattice {
 
 struct ItemScene {
   ItemLattice lattices[kLattices];
-  const float *colours, *unary;
-  float *filters, *carried, *d_unary, *d_colours;
+  const float* colours;
+  const Couple* logits;
+  Couple *result, *d_logits;
+  float *carried, *d_colours;
   float scales[kLattices][kMaxKnownDims], coefficients[kCoefficients];
 
   ItemScene() = default;
   JAXOPS_HD ItemScene(const Sweep& p, int64_t item)
       : lattices{{p, 0, item}, {p, 1, item}},
         colours(p.lattices[0].cloud.colour.item<const float>(item)),
-        unary(p.unary.item<const float>(item)),
-        filters(p.filters.item<float>(item)),
+        logits(p.logits.item<const Couple>(item)),
+        result(p.result.item<Couple>(item)),
+        d_logits(p.d_logits.own_item<Couple>(item)),
         carried(p.carried.own_item<float>(item)),
-        d_unary(p.d_unary.own_item<float>(item)),
         d_colours(p.d_colour.own_item<float>(item)) {
     JAXOPS_UNROLLED
     for (int l = 0; l < kLattices; ++l) {
@@ -116,11 +119,12 @@ struct ItemScene {
 };
 
 struct Logistic {
-  float value, slope;
+  float value, rest, slope;  // σ(x), σ(-x) and their product
 
   JAXOPS_HD explicit Logistic(float x) {
     const float odds = decay(-std::abs(x)), likelier = reciprocal(1 + odds);
     value = x >= 0 ? likelier : odds * likelier;
+    rest = x >= 0 ? odds * likelier : likelier;
     slope = odds * likelier * likelier;
   }
 };
@@ -182,7 +186,8 @@ class Sweeper {
   // What a voxel reads of its own, which a GPU asks for early.
   struct Given {
     unsigned place;
-    float unary, colours[kColours];
+    Couple logits;
+    float colours[kColours];
   };
 
   JAXOPS_HD Sweeper(const Sweep& p, const Stretches<float>& stretches, const ItemScene& scene,
@@ -202,25 +207,29 @@ class Sweeper {
   template <typename Read>
   JAXOPS_HD Given load(unsigned place, const Read& read) const {
     const unsigned index = tile_.point(place).index;
-    Given given{place, read(scene_.unary + index), {}};
+#ifdef __CUDA_ARCH__
+    const auto* const logits = reinterpret_cast<const float2*>(scene_.logits + index);
+#else
+    const Couple* const logits = scene_.logits + index;
+#endif
+    Given given{place, bit_cast<Couple>(read(logits)), {}};
     JAXOPS_UNROLLED
     for (int j = 0; j < kColours; ++j)
       given.colours[j] = read(scene_.colours + index * kColours + j);
     return given;
   }
   JAXOPS_HD Given load(unsigned place) const {
-    return load(place, [](const float* address) { return read_only(address); });
+    return load(place, [](const auto* address) { return read_only(address); });
   }
 
 #ifdef __CUDACC__
   // Starts bringing what `backward` reads of a voxel and its neighbours in the row to L2.
   __device__ void expect(unsigned place) const {
     const Point point = tile_.point(place);
-    prefetch(scene_.unary + point.index);
+    prefetch(scene_.logits + point.index);
     prefetch(scene_.colours + point.index * kColours);
-    float* const planes = p_.step == p_.iterations ? scene_.filters : scene_.carried;
-    for (int l = 0; l < kLattices; ++l) prefetch(plane(planes, l, point));
-    if (p_.step + 1 < p_.iterations) prefetch(plane(scene_.d_unary, 0, point));
+    if (p_.step == p_.iterations) return prefetch(scene_.result + point.index);
+    for (int i = 0; i < kPlanes; ++i) prefetch(&carried(i, point));
   }
 #endif
 
@@ -229,14 +238,15 @@ class Sweeper {
   JAXOPS_HD float forward(const Stages& stages, const Given& given) const {
     Voxel v = voxel(stages, given);
     if (p_.step > 0) slice(stages, v);
+    const Logistic q(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
     if (p_.step < p_.iterations) {
-      const float q = Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value;
-      splat(stages, v, {{{q, 1}, {q, 1}}});
-      return q;
+      splat(stages, v, {{{q.value, 1}, {q.value, 1}}});
+      return q.value;
     }
     if (v.point.is_real) {
-      *plane(scene_.filters, 0, v.point) = v.bilateral.filter;
-      *plane(scene_.filters, 1, v.point) = v.gaussian.filter;
+      own(scene_.result, v.point) = !p_.softmax  ? Couple{v.bilateral.filter, v.gaussian.filter}
+                                    : v.is_bad() ? Couple::all(kNaN<float>)
+                                                 : Couple{q.rest, q.value};
     }
     return 0;
   }
@@ -247,32 +257,40 @@ class Sweeper {
     Voxel v = voxel(stages, given);
     if (!v.point.is_real) return {};
     const bool is_first = p_.step == p_.iterations;
-    float carried[kLattices] = {}, d_filters[kLattices] = {}, d_unary = 0;
-    JAXOPS_UNROLLED
-    for (int l = 0; l < kLattices; ++l) {
-      if (is_first) d_filters[l] = *plane(scene_.filters, l, v.point);
-      if (!is_first && p_.with_features && p_.step > 0)
-        carried[l] = *plane(scene_.carried, l, v.point);
-    }
-    if (p_.step + 1 < p_.iterations) d_unary = *plane(scene_.d_unary, 0, v.point);
+    Couple dy = {}, d_masses = {};
+    if (is_first) dy = own(scene_.result, v.point);
+    if (!is_first && p_.with_features && p_.step > 0)
+      d_masses = {carried(0, v.point), carried(1, v.point)};
+    float d_unary = is_first ? 0 : carried(kLattices, v.point);
     slice(stages, v);
 
     float q = 0;
-    if (!is_first) {
+    Couple d_filters = dy;
+    if (!is_first || p_.softmax) {
       const Logistic logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
-      const float d_lead =
-          logistic.slope * (d_probability(v.bilateral, 0, v) + d_probability(v.gaussian, 1, v));
-      q = logistic.value;
-      *plane(scene_.d_unary, 0, v.point) = d_unary + d_lead;
+      float d_lead;
+      if (is_first) {
+        d_lead = v.is_bad() && dy.any() ? kNaN<float> : dy.at[1] - dy.at[0];
+      } else {
+        d_lead = d_probability(v.bilateral, 0, v) + d_probability(v.gaussian, 1, v);
+        q = logistic.value;
+      }
+      d_lead *= logistic.slope;
+      d_unary += d_lead;
       if (p_.step > 0) {
         sums.at[0] += d_lead, sums.at[1] += d_lead * v.bilateral.filter,
             sums.at[2] += d_lead * v.gaussian.filter;
-        d_filters[0] = coefficients_[1] * d_lead, d_filters[1] = coefficients_[2] * d_lead;
+        d_filters = {coefficients_[1] * d_lead, coefficients_[2] * d_lead};
       }
     }
-    return {
-        push_back(v.bilateral, 0, v, q, d_filters[0], carried[0], sums.at + kCoefficients),
-        push_back(v.gaussian, 1, v, q, d_filters[1], carried[1], sums.at + kCoefficients + kDims)};
+    if (p_.step > 0) {
+      carried(kLattices, v.point) = d_unary;
+    } else {
+      own(scene_.d_logits, v.point) = {-d_unary, d_unary};
+    }
+    float* const d_scales = sums.at + kCoefficients;
+    return {push_back(v.bilateral, 0, v, q, d_filters.at[0], d_masses.at[0], d_scales),
+            push_back(v.gaussian, 1, v, q, d_filters.at[1], d_masses.at[1], d_scales + kDims)};
   }
 
   template <typename Stages>
@@ -286,6 +304,8 @@ class Sweeper {
     float unary, unscaled[kDims];
     Footing<kDims, kBackward> bilateral;
     Footing<kAxes, kBackward> gaussian;
+
+    JAXOPS_HD bool is_bad() const { return bilateral.is(kNotFinite) || gaussian.is(kNotFinite); }
   };
 
   template <typename Stages>
@@ -293,7 +313,9 @@ class Sweeper {
     Voxel v;
     const unsigned place = given.place;
     v.point = tile_.point(place);
-    v.unary = given.unary;
+    // NaN wherever a softmax would be.
+    const float first = given.logits.at[0], second = given.logits.at[1];
+    v.unary = std::max(first, second) == INFINITY ? kNaN<float> : second - first;
     JAXOPS_UNROLLED
     for (int j = 0; j < kDims; ++j) {
       v.unscaled[j] =
@@ -305,11 +327,15 @@ class Sweeper {
     return v;
   }
 
-  JAXOPS_HD float* plane(float* planes, int l, const Point& point) const {
+  template <typename T>
+  JAXOPS_HD T& own(T* planes, const Point& point, int plane = 0) const {
 #ifdef __CUDA_ARCH__
     __builtin_assume(__isGlobal(planes));
 #endif
-    return planes + (unsigned(l * p_.lattices[0].cloud.tiling.points) + point.index);
+    return planes[unsigned(plane * p_.lattices[0].cloud.tiling.points) + point.index];
+  }
+  JAXOPS_HD float& carried(int plane, const Point& point) const {
+    return own(scene_.carried, point, plane);
   }
 
   JAXOPS_HD float lead(const Voxel& v, int step, float bilateral, float gaussian) const {
@@ -344,7 +370,7 @@ class Sweeper {
   // A voxel that is too far has no mass, and carries its filter's cotangent instead.
   template <int kCount>
   JAXOPS_HD float d_probability(const Footing<kCount, true>& footing, int l, const Voxel& v) const {
-    if (footing.is(kTooFar)) return *plane(scene_.carried, l, v.point);
+    if (footing.is(kTooFar)) return carried(l, v.point);
     return footing.is_absent() ? 0 : footing.sum.at[kBack];
   }
 
@@ -355,7 +381,7 @@ class Sweeper {
     const float d_value = is_absent ? 0 : d_filter * reciprocal(footing.sum.at[kMass]);
     d_mass = is_absent ? 0 : d_mass - d_value * footing.filter;
     if (footing.is(kTooFar) || (p_.with_features && p_.step > 1))
-      *plane(scene_.carried, l, v.point) = is_absent ? d_filter : d_mass;
+      carried(l, v.point) = is_absent ? d_filter : d_mass;
     if (!p_.with_features) return {d_value, 0};
 
     float d_weights[kCount + 1], d_features[kCount];
