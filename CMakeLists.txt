@@ -60,6 +60,9 @@ if(JAXOPS_CUDA)
                          cutlass_site cutlass_version)
   target_include_directories(cuda SYSTEM PRIVATE ${cutlass_site}/cutlass_library/source/include)
   target_compile_definitions(cuda PRIVATE JAXOPS_CUDA_MODULE)
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+  set_property(SOURCE xla_ffi/module_cuda.cc APPEND
+               PROPERTY COMPILE_DEFINITIONS JAXOPS_ARCHITECTURES="${architectures}")
   target_compile_options(cuda PRIVATE
                          $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --extended-lambda>)
   # Keep the static CUDA runtime's symbols apart from those of the runtime that JAX loads.

@@ -51,12 +51,12 @@ def _register(modules: dict[str, ModuleType]) -> list[str]:
     return sorted(targets)
 
 
-_MODULES = _load()
+MODULES = _load()
 
-EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _register(_MODULES)))
+EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _register(MODULES)))
 """Pass this as `disabled_checks` to `jax.export.export`, to allow jaxops' custom calls."""
 
 
 def backends() -> tuple[str, ...]:
     """The platforms that this build has kernels for: `("cpu",)` or `("cpu", "cuda")`."""
-    return tuple(_MODULES)
+    return tuple(MODULES)
