@@ -61,6 +61,7 @@ from jaxops.sparse.ops import (
 from jaxops.sparse.records import KernelMap, SparseTensor
 
 if TYPE_CHECKING:
+    from jaxops import convert as convert
     from jaxops import linen as linen
     from jaxops import nnx as nnx
     from jaxops import reference as reference
@@ -120,7 +121,7 @@ __all__ = [
     "warp_by_depth",
 ]
 
-_LAZY_MODULES = ("linen", "nnx", "reference")
+_LAZY_MODULES = ("convert", "linen", "nnx", "reference")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -21,12 +21,11 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(config, items):
-    if jax.default_backend() == "cpu":
-        needs_gpu = {
-            i for i in items if i.get_closest_marker("large") or i.get_closest_marker("gpu")
-        }
-        config.hook.pytest_deselected(items=list(needs_gpu))
-        items[:] = [i for i in items if i not in needs_gpu]
+    marks = ["gpu", "large"] if jax.default_backend() == "cpu" else []
+    marks += [] if config.getoption("markexpr") == "torch" else ["torch"]
+    left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

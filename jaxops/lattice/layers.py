@@ -95,17 +95,20 @@ def bilateral_parameters(layer: Any) -> Parameters:
     }
 
 
+def bilateral_window(layer: Any) -> Any:
+    if layer.kernel_size is None and layer.method == "exact":
+        return shapes.default_window("BilateralFilter", layer.spatial_sigma)
+    return layer.kernel_size
+
+
 def bilateral(layer: Any, parameters: Parameters, x: Any, guide: Any, return_overflow: bool) -> Any:
-    window = layer.kernel_size
-    if window is None and layer.method == "exact":
-        window = shapes.default_window("BilateralFilter", layer.spatial_sigma)
     return ops.bilateral_filter(
         x,
         _exp(parameters["log_spatial_sigma"]),
         _exp(parameters["log_color_sigma"]),
         guide,
         method=layer.method,
-        kernel_size=window,
+        kernel_size=bilateral_window(layer),
         padding=layer.padding,
         capacity=layer.capacity,
         return_overflow=return_overflow,

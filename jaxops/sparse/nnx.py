@@ -187,6 +187,7 @@ class _Backbone(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.in_features, self.width_multiplier = in_features, width_multiplier
+        self.param_dtype = param_dtype
         self.capacities = None if capacities is None else self._backbone.check(capacities)
         units = self._backbone.units(in_features, width_multiplier)
         self.convs = nnx.List(

@@ -1,0 +1,27 @@
+"""Loads PyTorch state dicts into our layers. It needs the `flax` extra, but not PyTorch.
+
+Each `from_*` function takes a layer of `jaxops.linen` or `jaxops.nnx`, built with the original's
+options; a mapping from names to NumPy arrays; and the `prefix` of that layer's keys in a larger
+model. It returns Linen's variables, in the layer's `param_dtype`, and also stores them in an NNX
+layer. Keys that are missing, extra or misshapen raise one `ValueError` that names them all, and
+leave the layer as it was.
+"""
+
+from jaxops.deform.convert import (
+    channel_order,
+    from_deformable_kernels,
+    from_mmcv,
+    from_torchvision,
+)
+from jaxops.lattice.convert import from_monai
+from jaxops.sparse.convert import from_spconv, from_torchsparse
+
+__all__ = [
+    "channel_order",
+    "from_deformable_kernels",
+    "from_mmcv",
+    "from_monai",
+    "from_spconv",
+    "from_torchsparse",
+    "from_torchvision",
+]

@@ -1,0 +1,46 @@
+"""Weights from MONAI."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxops._core import weights
+from jaxops._core.weights import Reader, StateDict, Variables
+from jaxops.lattice import layers, shapes
+
+_LEAST_WINDOW = 5
+
+
+def _bilateral(layer: Any, reader: Reader) -> Variables:
+    op, initial = reader.op, layers.bilateral_parameters(layer)
+    shape = initial["log_spatial_sigma"].shape
+    if shape not in ((1,), (2,), (3,)):
+        raise ValueError(
+            f"{op}: give the layer one spatial_sigma for each of its one to three axes."
+        )
+    spatial = np.stack([reader.read(f"sigma_{axis}", ()) for axis in "xyz"])[: shape[0]]
+    colour = reader.read("sigma_color", ())
+    reader.finish()
+    sigmas = np.abs([*spatial, colour])  # training may flip a sign, which only the window feels
+    if not (np.isfinite(sigmas) & (sigmas > 0)).all():
+        raise ValueError(f"{op}: the sigmas must be finite and not 0, got {sigmas}.")
+
+    if layer.method == "exact":
+        theirs = tuple(np.maximum(shapes.default_window(op, spatial), _LEAST_WINDOW).tolist())
+        ours = shapes.check_window(op, layers.bilateral_window(layer), shape[0])
+        if (ours, layer.padding) != (theirs, "SAME"):
+            raise ValueError(
+                f'{op}: to give their results, the layer needs kernel_size={theirs}, padding="SAME"'
+                f". It has {ours} and {layer.padding!r}."
+            )
+    log_colour = np.full(initial["log_color_sigma"].shape, np.log(sigmas[-1]))
+    return {"params": {"log_spatial_sigma": np.log(sigmas[:-1]), "log_color_sigma": log_colour}}
+
+
+def from_monai(layer: Any, state: StateDict, prefix: str = "") -> Variables:
+    """Loads `TrainableBilateralFilter` or `TrainableJointBilateralFilter` into a `BilateralFilter`.
+
+    The layer needs a `spatial_sigma` for each axis. Their window follows the trained sigmas, while
+    ours is static, so the error names the `kernel_size` to pass if the two differ.
+    """
+    return weights.convert("from_monai", {"BilateralFilter": _bilateral}, layer, state, prefix)
