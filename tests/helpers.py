@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,16 @@ def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
+def build_layer(framework, name, in_features, *arguments, **options):
+    """`in_features` is `None` for a layer that takes none."""
+    if framework == "linen":
+        return getattr(jaxops.linen, name)(*arguments, **options)
+    from flax import nnx  # late, since the ops' tests do without Flax
+
+    arguments = arguments if in_features is None else (in_features, *arguments)
+    return getattr(jaxops.nnx, name)(*arguments, rngs=nnx.Rngs(0), **options)
+
+
 def abstract(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -139,7 +150,9 @@ def damaged_calls(*sides):
                 ]
 
 
-def run_python(*arguments, timeout=600):
-    """Runs a fresh interpreter in the checkout."""
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
+def run_python(*arguments, timeout=600, **variables):
+    """Runs a fresh interpreter in the checkout, with some more environment variables."""
+    command, env = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout
+    )

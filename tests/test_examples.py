@@ -40,9 +40,9 @@ def test_photographs_become_rggb_planes(tmp_path, name, pixel, planes):
 
 def test_a_small_photograph_is_mirrored_to_fill_a_crop():
     photo = np.arange(3, dtype=np.uint16).reshape(1, 3, 1).repeat(4, 2)
-    crop = photos.random_crops([photo], 1, 8, np.random.default_rng(0))
-    assert crop.shape == (1, 8, 8, 4)
-    assert "".join(str(round(v * 65535)) for v in crop[0, 0, :, 0]) in "012210" * 3
+    crop = photos.random_crop([photo], 8, np.random.default_rng(0))
+    assert crop.shape == (8, 8, 4)
+    assert "".join(str(round(v * 65535)) for v in crop[0, :, 0]) in "012210" * 3
 
 
 def test_training_on_a_folder_raises_psnr_and_skips_bad_files(tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +13,8 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 from examples.command_line import backend_name, picture_path, positive_int
-from examples.denoise import photos, training
-from examples.denoise.unet import LAYERS, UNet
+from examples.denoise import devices, photos, training
+from examples.denoise.unet import LAYERS, PLANES, UNet
 
 _GPU_DEFAULTS = {"crop": 512, "batch": 4, "steps": 1000}
 _CPU_DEFAULTS = {"crop": 64, "batch": 1, "steps": 300}
@@ -27,11 +28,19 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--output", type=picture_path, default="demo.png", help="the picture")
     for name, default in _GPU_DEFAULTS.items():
         text = f"default: {default} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
+        text += ", for each device" * (name == "batch")
         parser.add_argument(f"--{name}", type=positive_int, help=text)
-    parser.set_defaults(**(_CPU_DEFAULTS if jax.default_backend() == "cpu" else _GPU_DEFAULTS))
+    devices.add_options(parser)
     options = parser.parse_args()
     if options.images and not options.images.is_dir():
         parser.error(f"--images: {options.images} is not a folder")
+
+    devices.connect(parser, options)
+    defaults = _CPU_DEFAULTS if jax.default_backend() == "cpu" else _GPU_DEFAULTS
+    parser.set_defaults(**defaults | {"batch": defaults["batch"] * jax.device_count()})
+    options = parser.parse_args()
+    if jax.process_count() > 1 and options.batch % jax.device_count():
+        parser.error(f"--batch must be a multiple of the {jax.device_count()} devices")
     return options
 
 
@@ -50,16 +59,29 @@ def load_photos(folder: Path | None) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def train(model: UNet, images: list[np.ndarray], options: argparse.Namespace) -> UNet:
+    """Every device holds the whole model and a part of the batch. XLA sums the gradients."""
+    mesh = devices.mesh_for(options.batch)
+    print(f"Devices: {mesh.size} of {jax.device_count()}; processes: {jax.process_count()}.")
     graph, state = nnx.split((model, training.optimizer_for(model, options.steps)))
-    step = jax.jit(functools.partial(training.step, graph), donate_argnums=0)
-    rng = np.random.default_rng(0)
-    with trange(options.steps, desc="Training", unit="step") as progress:
+    state = jax.device_put(jax.device_get(state), devices.replicated(mesh))
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=devices.replicated(mesh))
+    def training_step(state: Any, clean: jax.Array, index: int) -> tuple[Any, jax.Array]:
+        return training.step(graph, state, clean, jax.random.key(1 + index))
+
+    def crop(index: int, number: int) -> np.ndarray:
+        # Seeded by its place, so that the run does not depend on the number of devices.
+        return photos.random_crop(images, options.crop, np.random.default_rng([index, number]))
+
+    shape, is_quiet = (options.batch, options.crop, options.crop, PLANES), jax.process_index() > 0
+    with trange(options.steps, desc="Training", unit="step", disable=is_quiet) as progress:
         for index in progress:
-            clean = photos.random_crops(images, options.batch, options.crop, rng)
-            state, loss = step(state, clean, jax.random.key(1 + index))
+            clean = devices.sharded_batch(mesh, shape, functools.partial(crop, index))
+            state, loss = training_step(state, clean, index)
             if index % 10 == 0:
-                progress.set_postfix(loss=f"{loss:.4f}")
-    return nnx.merge(graph, state)[0]
+                progress.set_postfix(loss=f"{float(loss):.4f}")
+    print(f"Last loss: {float(loss):.6f}")
+    return nnx.merge(graph, jax.device_put(jax.device_get(state)))[0]
 
 
 def save_picture(path: Path, images: dict[str, jax.Array], offsets: dict[str, jax.Array]) -> None:
@@ -91,6 +113,8 @@ def main() -> None:
     result = denoise(model, noisy)
     result_psnr = training.psnr(result, clean)
     print(f"PSNR after training: {result_psnr:.2f} dB")
+    if jax.process_index() > 0:
+        return
 
     panels = {f"Input, {noisy_psnr:.1f} dB": noisy, f"Result, {result_psnr:.1f} dB": result}
     save_picture(options.output, {**panels, "Truth": clean}, nnx.jit(UNet.offsets)(model, noisy))

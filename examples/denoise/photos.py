@@ -62,16 +62,13 @@ def to_rgb(planes: np.ndarray) -> np.ndarray:
     return np.stack([red, (green + other_green) / 2, blue], -1).clip(0, 1)
 
 
-def random_crops(
-    photos: list[np.ndarray], count: int, side: int, rng: np.random.Generator
-) -> np.ndarray:
-    """`(count, side, side, 4)` in [0, 1]. A small photograph is mirrored to fill its crop."""
+def random_crop(photos: list[np.ndarray], side: int, rng: np.random.Generator) -> np.ndarray:
+    """`(side, side, 4)` in [0, 1]. A small photograph is mirrored to fill its crop."""
 
     def span(size: int) -> np.ndarray:
         start = rng.integers(size - side + 1 if size >= side else 2 * size)
         index = (start + np.arange(side)) % (2 * size)
         return np.minimum(index, 2 * size - 1 - index)
 
-    chosen = [photos[i] for i in rng.integers(len(photos), size=count)]
-    crops = [p.take(span(p.shape[0]), 0).take(span(p.shape[1]), 1) for p in chosen]
-    return to_float(np.stack(crops))
+    photo = photos[rng.integers(len(photos))]
+    return to_float(photo.take(span(photo.shape[0]), 0).take(span(photo.shape[1]), 1))

@@ -4,7 +4,8 @@ import pytest
 from flax import nnx
 
 from jaxops import convert
-from tests.convert.helpers import both_frameworks, build, normal
+from tests.convert.helpers import both_frameworks, normal
+from tests.helpers import build_layer
 
 PACK = normal(weight=(5, 4, 3, 3), bias=5, conv_offset__weight=(18, 4, 3, 3), conv_offset__bias=18)
 MODEL = {f"stage.{n}.{key}": value for n in (1, 10) for key, value in PACK.items()}
@@ -15,7 +16,7 @@ def test_every_fault_is_named_at_once(framework):
     state = MODEL | {"stage.1.conv_offset.bias": np.zeros(27), "stage.1.gamma": np.zeros(5)}
     del state["stage.1.bias"]
     with pytest.raises(ValueError, match="from_mmcv: the state dict does not fit") as error:
-        convert.from_mmcv(build(framework, "DeformConv", 4, 5, 3), state, "stage.1")
+        convert.from_mmcv(build_layer(framework, "DeformConv", 4, 5, 3), state, "stage.1")
     assert [line.strip() for line in str(error.value).splitlines()[1:]] == [
         "'stage.1.bias' is missing",
         "'stage.1.conv_offset.bias' has shape (27,), not (18,)",
@@ -24,7 +25,7 @@ def test_every_fault_is_named_at_once(framework):
 
 
 def test_a_fault_leaves_the_layer_alone():
-    layer = build("nnx", "DeformConv", 4, 5, 3)
+    layer = build_layer("nnx", "DeformConv", 4, 5, 3)
     before = np.array(layer.kernel[...])
     with pytest.raises(ValueError, match="'more' is extra"):
         convert.from_mmcv(layer, PACK | {"more": 1.0})
@@ -35,13 +36,13 @@ def test_a_fault_leaves_the_layer_alone():
 @pytest.mark.parametrize("weight", [np.zeros(()), np.zeros((5, 0, 3, 3)), np.zeros((3, 3, 4, 5))])
 def test_a_misshapen_kernel_is_named(framework, weight):
     with pytest.raises(ValueError, match="'weight' has shape"):
-        convert.from_mmcv(build(framework, "DeformConv", 4, 5, 3), PACK | {"weight": weight})
+        convert.from_mmcv(build_layer(framework, "DeformConv", 4, 5, 3), PACK | {"weight": weight})
 
 
 @both_frameworks
 @pytest.mark.parametrize("prefix", ["stage.1", "stage.10."])
 def test_parameters_take_the_layer_s_dtype(framework, prefix):
-    layer = build(framework, "DeformConv", 4, 5, 3, param_dtype=jnp.bfloat16)
+    layer = build_layer(framework, "DeformConv", 4, 5, 3, param_dtype=jnp.bfloat16)
     state = {key: value.astype(np.float16) for key, value in MODEL.items()}
     bias = convert.from_mmcv(layer, state, prefix)["params"]["offset_predictor"]["bias"]
     assert bias.dtype == jnp.bfloat16
@@ -49,11 +50,11 @@ def test_parameters_take_the_layer_s_dtype(framework, prefix):
 
 
 def deform(**options):
-    return build("linen", "DeformConv", 4, 5, 3, **options)
+    return build_layer("linen", "DeformConv", 4, 5, 3, **options)
 
 
 def bilateral(spatial_sigma):
-    return build("linen", "BilateralFilter", None, spatial_sigma, 1.0)
+    return build_layer("linen", "BilateralFilter", None, spatial_sigma, 1.0)
 
 
 SIGMAS = dict.fromkeys(["sigma_x", "sigma_y", "sigma_z", "sigma_color"], 1.0)

@@ -7,8 +7,8 @@ import pytest
 
 import jaxops
 from jaxops import convert
-from tests.convert.helpers import both_frameworks, build, loaded
-from tests.helpers import assert_close
+from tests.convert.helpers import both_frameworks, loaded
+from tests.helpers import assert_close, build_layer
 
 pytestmark = pytest.mark.torch
 
@@ -43,7 +43,7 @@ def test_torchvision(torch, framework, size, stride, padding, dilation, groups, 
     offsets, mask = 2 * torch.randn(2, 4 * taps, *sides), torch.rand(2, 2 * taps, *sides)
     options = {"kernel_dilation": dilation, "feature_group_count": groups, "use_bias": bias}
     options |= {"padding": padding, "offset_group_count": 2, "predict_offsets": False}
-    layer = build(framework, "DeformConv", 4, 8, size, stride, **options)
+    layer = build_layer(framework, "DeformConv", 4, 8, size, stride, **options)
     ours = loaded(convert.from_torchvision, layer, arrays(theirs))
     assert_close(ours(last(x), last(offsets), last(mask)), last(theirs(x, offsets, mask)))
 
@@ -63,8 +63,8 @@ def test_spconv(torch, framework, size, stride):
 
     options = {"strides": 2, "sites": "window", "padding": 0, "capacity": 999} if stride > 1 else {}
     layers = [
-        build(framework, "SparseConv3d", 4, 6, size, use_bias=False, **options),
-        build(framework, "SparseBatchNorm", 6, use_running_average=True),
+        build_layer(framework, "SparseConv3d", 4, 6, size, use_bias=False, **options),
+        build_layer(framework, "SparseBatchNorm", 6, use_running_average=True),
     ]
     x = jaxops.sparse_from_dense(dense.numpy(), capacity=999)
     for prefix, layer in zip("01", layers, strict=True):
@@ -77,7 +77,7 @@ def test_monai_s_keys(torch, name):
     """Its wheel has no kernels, so there is no result to compare."""
     from monai.networks import layers
 
-    layer = build("nnx", "BilateralFilter", None, (1.0, 1.0), 1.0, kernel_size=(9, 5))
+    layer = build_layer("nnx", "BilateralFilter", None, (1.0, 1.0), 1.0, kernel_size=(9, 5))
     convert.from_monai(layer, arrays(getattr(layers, name)((1.5, 0.5), 0.25)))
     assert_close(np.exp(layer.log_spatial_sigma[...]), np.float32([1.5, 0.5]))
     assert_close(np.exp(layer.log_color_sigma[...]), np.float32(0.25))

@@ -10,8 +10,8 @@ from flax import nnx
 import jaxops
 from jaxops import convert, reference
 from jaxops.sparse import backbones
-from tests.convert.helpers import both_frameworks, build, loaded, normal
-from tests.helpers import assert_close
+from tests.convert.helpers import both_frameworks, loaded, normal
+from tests.helpers import assert_close, build_layer
 
 X = np.random.default_rng(1).standard_normal((2, 7, 6, 4), np.float32)
 
@@ -39,7 +39,7 @@ def test_mmcv_s_modulated_pack(framework):
         weight=(6, 2, 3, 3), bias=6, conv_offset__weight=(54, 4, 3, 3), conv_offset__bias=54
     )
     options = {"strides": 2, "padding": 1, "feature_group_count": 2, "offset_group_count": 2}
-    layer = build(framework, "DeformConv", 4, 6, 3, modulated=True, mask_scale=1, **options)
+    layer = build_layer(framework, "DeformConv", 4, 6, 3, modulated=True, mask_scale=1, **options)
     offsets, logits = np.split(conv2d(X, state, "conv_offset", 2), [36], -1)
     mask = jax.nn.sigmoid(logits)
     expected = reference.deform_conv2d(X, offsets, hwio(state["weight"]), mask, **options)
@@ -50,7 +50,7 @@ def test_mmcv_s_modulated_pack(framework):
 def test_deformable_kernels_offsets_count_in_dilations(framework):
     state = normal(weight=(4, 1, 3, 3), offset_conv__weight=(18, 4, 3, 3), offset_conv__bias=18)
     options = {"padding": 2, "kernel_dilation": 2, "feature_group_count": 4}
-    layer = build(framework, "DeformConv", 4, 4, 3, use_bias=False, max_offset=2, **options)
+    layer = build_layer(framework, "DeformConv", 4, 4, 3, use_bias=False, max_offset=2, **options)
     offsets = 2 * conv2d(X, state, "offset_conv", 1, 2, 2).clip(-1, 1)
     expected = reference.deform_conv2d(X, offsets, hwio(state["weight"]), **options)
     assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), expected)
@@ -68,7 +68,7 @@ def test_interleaved_kernel_offset_groups(framework):
         offset_conv__bias=18,
     )
     options = {"feature_group_count": 6, "kernel_offset_group_count": 2, "deform_input": True}
-    layer = build(framework, "DeformKernel", 6, 6, 3, **options)
+    layer = build_layer(framework, "DeformKernel", 6, 6, 3, **options)
     rotations = np.split(conv2d(x, state, "rotation_conv"), 2, -1)
     offsets, scope = conv2d(x, state, "offset_conv"), hwio(state["inner_conv.weight"])
     channels = [
@@ -88,7 +88,7 @@ def test_interleaved_kernel_offset_groups(framework):
 @both_frameworks
 def test_a_global_deformable_kernel(framework):
     state = normal(weight=(5, 4, 4, 4), fc__weight=(18, 4), fc__bias=18)
-    layer = build(framework, "DeformKernel", 4, 5, 3, local=False, use_bias=False)
+    layer = build_layer(framework, "DeformKernel", 4, 5, 3, local=False, use_bias=False)
     rotation = X.mean((1, 2), keepdims=True) @ state["fc.weight"].T + state["fc.bias"]
     expected = reference.deform_kernel2d(X, rotation, hwio(state["weight"]), kernel_size=(3, 3))
     assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), expected)
@@ -98,7 +98,7 @@ def test_a_global_deformable_kernel(framework):
 @pytest.mark.parametrize("leading", [(3, 5), (15,)])
 def test_a_conditional_convolution(framework, leading):
     state = normal(weight=(*leading, 4, 3, 3), bias=5, fc__weight=(3, 4), fc__bias=3)
-    layer = build(framework, "CondConv", 4, 5, 3, num_experts=3)
+    layer = build_layer(framework, "CondConv", 4, 5, 3, num_experts=3)
     gates = jax.nn.sigmoid(X.mean((1, 2)) @ state["fc.weight"].T + state["fc.bias"])
     mixed = np.tensordot(gates, state["weight"].reshape(3, 5, 4, 3, 3), 1)
     expected = [
@@ -114,8 +114,8 @@ def test_monai_s_trainable_filter(framework):
         zip(["sigma_x", "sigma_y", "sigma_z", "sigma_color"], [1.3, 0.4, 0.01, -0.7], strict=True)
     )
     with pytest.raises(ValueError, match=r"needs kernel_size=\(7, 5\).* has \(5, 5\)"):
-        convert.from_monai(build(framework, "BilateralFilter", None, (1.0, 1.0), 1.0), state)
-    layer = build(framework, "BilateralFilter", None, (1.0, 1.0), 1.0, kernel_size=(7, 5))
+        convert.from_monai(build_layer(framework, "BilateralFilter", None, (1.0, 1.0), 1.0), state)
+    layer = build_layer(framework, "BilateralFilter", None, (1.0, 1.0), 1.0, kernel_size=(7, 5))
     expected = reference.bilateral_filter(X, np.float32([1.3, 0.4]), 0.7, kernel_size=(7, 5))
     assert_close(loaded(convert.from_monai, layer, state)(X), expected)
 
@@ -127,7 +127,7 @@ def test_torchsparse_s_taps(framework, size):
     if len(taps) % 2:
         taps.sort(key=lambda tap: tap[::-1])  # x runs fastest
     state = normal(kernel=(len(taps), 4, 5) if len(taps) > 1 else (4, 5), bias=5)
-    layer = build(framework, "SparseConvTranspose3d", 4, 5, size)
+    layer = build_layer(framework, "SparseConvTranspose3d", 4, 5, size)
     params = convert.from_torchsparse(layer, state)["params"]
     for tap, weight in zip(taps, state["kernel"].reshape(-1, 4, 5), strict=True):
         np.testing.assert_array_equal(params["kernel"][tap], weight)
@@ -137,7 +137,7 @@ def test_torchsparse_s_taps(framework, size):
 @pytest.mark.parametrize(("size", "strides"), [((3, 1, 2), None), ((1, 1, 1), 2), ((1, 1, 1), 1)])
 def test_spconv_s_taps(size, strides):
     state = normal(weight=(5, *size, 4))
-    layer = build("nnx", "SparseConv3d", 4, 5, size, strides=strides, use_bias=False)
+    layer = build_layer("nnx", "SparseConv3d", 4, 5, size, strides=strides, use_bias=False)
     convert.from_spconv(layer, state)
     expected = np.einsum("oxyzi->xyzio", state["weight"])
     if strides == 1:
@@ -153,7 +153,7 @@ def norm_state(channels):
 @both_frameworks
 def test_batch_norm(framework):
     state, (x, _) = norm_state(4), jaxops.voxelize(X[0, 0, :, :3], X[0, 0], voxel_size=0.01)
-    layer = build(framework, "SparseBatchNorm", 4, use_running_average=True)
+    layer = build_layer(framework, "SparseBatchNorm", 4, use_running_average=True)
     normalised = (x.features - state["running_mean"]) / np.sqrt(state["running_var"] + 1e-5)
     expected = normalised * state["weight"] + state["bias"]
     assert_close(loaded(convert.from_spconv, layer, state)(x).features, expected)
@@ -171,13 +171,13 @@ def test_a_backbone_takes_its_units_in_order(backbone):
             "running_mean": np.full(unit.features, -unit.number / 2)
         }
         state |= {f"net.{99 - unit.number}.1.{name}": value for name, value in norm.items()}
-    linen = build("linen", backbone.name, 3, width_multiplier=1 / 16, capacities=(8,) * 4)
+    linen = build_layer("linen", backbone.name, 3, width_multiplier=1 / 16, capacities=(8,) * 4)
     x = jax.eval_shape(lambda: jaxops.voxelize(X[0, 0, :, :3], X[0, 0, :, :3], voxel_size=1)[0])
     expected = jax.eval_shape(linen.init, jax.random.key(0), x)
     got = convert.from_torchsparse(linen, state, "net")
     assert jax.tree.map(np.shape, got) == jax.tree.map(np.shape, expected)
 
-    layer = nnx.jit(lambda: build("nnx", backbone.name, 3, width_multiplier=1 / 16))()
+    layer = nnx.jit(lambda: build_layer("nnx", backbone.name, 3, width_multiplier=1 / 16))()
     convert.from_torchsparse(layer, state, "net")
     for number, (conv, norm) in enumerate(zip(layer.convs, layer.norms, strict=True)):
         assert set(np.ravel(conv.kernel[...])) == {number}
