@@ -1,0 +1,98 @@
+"""A file with an exported program of every op, its arguments and its results."""
+
+import functools
+
+import jax
+import numpy as np
+
+import jaxops
+from tests.cases import CASES, with_gradients
+from tests.deform.cases import on_path
+from tests.helpers import TOLERANCE, Case, assert_close
+from tests.sparse.cases import normal
+
+FILE = "exports.npz"
+_PLAIN = [
+    Case("count_invalid_labels", {"labels": np.arange(6)}, {"num_classes": 4}),
+    Case("min_reprojection", {"errors": normal(2, 5), "identity_errors": normal(1, 5)}),
+    Case(
+        "moving_object_mask",
+        {"labels": np.eye(3, dtype=int)[None], "warped_labels": np.tri(3, dtype=int)[None, None]},
+        {"iou_threshold": 0.9, "moving_classes": (1,)},
+    ),
+    Case("pose_matrix", {"axis_angle": normal(2, 3), "translation": normal(2, 3, seed=1)}),
+    Case("scale_gradient", {"x": normal(3)}, {"scale": 0.5}),
+    Case("take_rows", {"x": normal(4, 2), "index": np.int32([2, -1])}),
+]
+
+
+def _sorted_rows(arrays):
+    """Large enough for its rows to be scheduled."""
+    x = jaxops.sparse_from_dense(arrays["dense"], capacity=2**14)
+    return jaxops.sparse_conv3d(x, arrays["kernel"], precision="default").features[:8]
+
+
+def _records(arrays):
+    """Our pytrees, whose names and static fields are stored too."""
+    x, _ = jaxops.voxelize(arrays["points"], arrays["points"], voxel_size=0.5)
+    up = jaxops.sparse_kernel_map(x, kernel_size=2, strides=2, transpose=True, capacity=40)
+    kept = jaxops.polygon_nms(
+        arrays["points"][None, :, :2], np.ones(1), iou_threshold=0.5, max_output_size=2
+    )
+    return x, up, kept, jaxops.CRFParams(compatibility=arrays["points"][:3])
+
+
+def _on_lattice(lattice):
+    return jaxops.permutohedral_filter(normal(1, 5, 2), lattice)
+
+
+def _programs():
+    """By name: the function, its arrays, and the dtype whose tolerance it has."""
+    for name, case in CASES.items():
+        arrays = {key: a if key in case.shared else a[:2] for key, a in case.arrays.items()}
+        yield name, with_gradients(case.function()), arrays, "float32"
+    for case in _PLAIN:
+        yield case.op, with_gradients(case.function()), case.arrays, "float32"
+    # Tensor cores round to TF32, which is as precise as float16.
+    dense = on_path("conv_dense", shape=(1, 4, 5, 8))
+    dense.options["precision"] = "default"
+    yield "tensor_cores", with_gradients(dense.function()), dense.arrays, "float16"
+    arrays = {"dense": normal(1, 2, 2, 2, 64), "kernel": normal(2, 1, 1, 64, 32)}
+    yield "sorted_rows", _sorted_rows, arrays, "float16"
+    lattice = jax.jit(jaxops.permutohedral_lattice)(normal(1, 5, 3))
+    yield "lattice_record", _on_lattice, lattice, "float32"
+    yield "records", _records, {"points": normal(5, 3)}, "float32"
+
+
+def write(folder):
+    content = {}
+    export = functools.partial(
+        jax.export.export, platforms=("cpu", "cuda"), disabled_checks=jaxops.EXPORT_CHECKS
+    )
+    for name, function, arrays, dtype in _programs():
+        arrays = jax.device_put(arrays)
+        content[f"{name}/program"] = np.uint8(export(jax.jit(function))(arrays).serialize())
+        content[f"{name}/tolerance"] = TOLERANCE[dtype]
+        for kind, tree in (("in", arrays), ("out", jax.jit(function)(arrays))):
+            content |= {f"{name}/{kind}/{i}": a for i, a in enumerate(jax.tree.leaves(tree))}
+    np.savez_compressed(folder / FILE, **content)
+
+
+def names(file):
+    with np.load(file) as content:
+        return [key.removesuffix("/program") for key in content if key.endswith("/program")]
+
+
+def load(file, name):
+    with np.load(file) as content:
+        return jax.export.deserialize(bytearray(content[f"{name}/program"]))
+
+
+def check(file, name):
+    program = load(file, name)
+    with np.load(file) as content:
+        given = [content[f"{name}/in/{i}"] for i in range(len(program.in_avals))]
+        expected = [content[f"{name}/out/{i}"] for i in range(len(program.out_avals))]
+        tolerance = content[f"{name}/tolerance"]
+    arguments, _ = jax.tree.unflatten(program.in_tree, given)
+    assert_close(jax.tree.leaves(program.call(*arguments)), expected, tolerance)
