@@ -1,4 +1,5 @@
 import os
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -16,6 +17,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("jaxops")
 
 
+def pytest_addoption(parser):
+    text = "run only some of four parts of the suite, such as 1 or 234"
+    parser.addoption("--quarters", default="1234", help=text)
+
+
 def pytest_report_header():
     return f"jax {jax.__version__} on {jax.default_backend()}"
 
@@ -24,6 +30,11 @@ def pytest_collection_modifyitems(config, items):
     marks = ["gpu", "large"] if jax.default_backend() == "cpu" else []
     marks += [] if config.getoption("markexpr") == "torch" else ["torch"]
     left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
+    left_out |= {
+        item
+        for item in items
+        if str(zlib.crc32(item.nodeid.encode()) % 4 + 1) not in config.getoption("quarters")
+    }
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

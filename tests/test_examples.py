@@ -97,6 +97,14 @@ def test_a_trained_crf_refines_a_brain(tmp_path):
     assert cv2.imread(str(picture)).std() > 10
 
 
+def test_both_bilateral_filters_remove_noise(tmp_path):
+    done = run_python("-m", "examples.smooth_photo", "--output", tmp_path / "smooth.png")
+    assert done.returncode == 0, done.stderr
+    noisy, exact, lattice = map(float, re.findall(r"error ([\d.]+)", done.stdout))
+    assert max(exact, lattice) < 0.6 * noisy
+    assert cv2.imread(str(tmp_path / "smooth.png")).std() > 10
+
+
 def test_a_folder_without_photographs_is_refused(tmp_path):
     done = run_python("-m", "examples.denoise", "--images", tmp_path)
     assert done.returncode == 1

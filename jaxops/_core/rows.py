@@ -18,6 +18,10 @@ def take_rows(x: jax.Array, index: jax.Array, *, fill_value: Any = 0) -> jax.Arr
 
     Returns:
         `(..., K, *row)`, with the dtype of `x`.
+
+    Examples:
+        >>> jaxops.take_rows(jnp.array([5, 6, 7]), jnp.array([2, -1])).tolist()
+        [7, 0]
     """
     x, index = checks.array("take_rows", "x", x), checks.int_array("take_rows", "index", index)
     axis = index.ndim - 1

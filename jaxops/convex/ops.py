@@ -29,6 +29,13 @@ def convex_hull(points: jax.Array) -> tuple[jax.Array, jax.Array]:
     Returns:
         int32 indices `(..., P)`, padded with -1 (gather with `take_rows`), and their count `(...)`,
         which is -1 for a set with a NaN or an infinity.
+
+    It has no gradient, and repeats bit for bit.
+
+    Examples:
+        >>> indices, count = jaxops.convex_hull(jnp.array([[0.0, 0], [1, 1], [3, 0], [0, 3]]))
+        >>> indices.tolist(), int(count)
+        ([0, 2, 3, -1], 3)
     """
     op = calls.Hull("convex_hull")
     points = jax.lax.stop_gradient(shapes.check_shapes(op.name, "points", points, SETS))
@@ -59,6 +66,13 @@ def convex_iou(
 
     Returns:
         `(..., N, M)`, or if aligned `(...)`. A non-finite shape makes its own pairs NaN.
+
+    The result has the coordinates' dtype. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
+        >>> jaxops.convex_iou(square, square + 1, aligned=True, mode="iof").item()
+        0.25
     """
     return _iou(
         "convex_iou", SETS, Pair(points1, points2, mask1, mask2), aligned, mode, masked_value
@@ -76,6 +90,14 @@ def convex_giou(
     """Generalised IoU, in [-1, 1]: IoU, less the part of the joint hull that neither hull covers.
 
     Arguments are as for `convex_iou`, but `aligned` is true by default. A masked pair gives -1.
+
+    The result has the coordinates' dtype. Both sets have gradients. Results and gradients repeat
+    bit for bit.
+
+    Examples:
+        >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
+        >>> round(jaxops.convex_giou(square, square + jnp.array([6, 0])).item(), 3)
+        -0.5
     """
     op = "convex_giou"
     pair, leading = shapes.check_overlap(op, SETS, Pair(points1, points2, mask1, mask2), aligned)
@@ -85,7 +107,16 @@ def convex_giou(
 def convex_giou_loss(
     points: jax.Array, targets: jax.Array, mask: jax.Array | None = None
 ) -> jax.Array:
-    """1 - GIoU of `(..., P, 2)` and `(..., Q, 2)`, not reduced, and 0 where `mask` is false."""
+    """1 - GIoU of `(..., P, 2)` and `(..., Q, 2)`, not reduced, and 0 where `mask` is false.
+
+    The result has the coordinates' dtype. Both sets have gradients. Results and gradients repeat
+    bit for bit.
+
+    Examples:
+        >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
+        >>> jaxops.convex_giou_loss(square / 2, square).item()
+        0.75
+    """
     pair, leading = shapes.check_loss(points, targets, mask)
     return _overlap("convex_giou_loss", SETS, pair, leading, True, "giou_loss", 0.0)
 
@@ -94,6 +125,14 @@ def min_area_polygons(points: jax.Array) -> jax.Array:
     """The corners `(..., 4, 2)` of the least rectangle round each set `(..., P, 2)`.
 
     They are those of the "le90" box of `polygons_to_rotated_boxes`.
+
+    The result has the coordinates' dtype. The points have a gradient. Results and gradients repeat
+    bit for bit.
+
+    Examples:
+        >>> points = jnp.array([[0.0, 0], [4, 0], [4, 2], [0, 2], [1, 1]])
+        >>> jaxops.min_area_polygons(points).tolist()
+        [[0.0, 0.0], [4.0, 0.0], [4.0, 2.0], [0.0, 2.0]]
     """
     return _rectangle("min_area_polygons", points, "corners")
 
@@ -106,6 +145,12 @@ def polygons_to_rotated_boxes(points: jax.Array, *, angle_range: str = "le90") -
     Args:
         angle_range: "le90" for w >= h and angles in [-pi/2, pi/2); "le135" for w >= h and
             [-pi/4, 3 pi/4); "oc" for [0, pi/2), with the sides in either order.
+
+    The result has the coordinates' dtype. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> jaxops.polygons_to_rotated_boxes(jnp.array([[0.0, 0], [4, 0], [4, 2], [0, 2]])).tolist()
+        [2.0, 1.0, 4.0, 2.0, 0.0]
     """
     op = "polygons_to_rotated_boxes"
     return _rectangle(
@@ -114,7 +159,15 @@ def polygons_to_rotated_boxes(points: jax.Array, *, angle_range: str = "le90") -
 
 
 def rotated_boxes_to_polygons(boxes: jax.Array) -> jax.Array:
-    """The corners `(..., 4, 2)` of boxes `(..., 5)`, from (-w, -h) / 2 to (w, -h) / 2 and on."""
+    """The corners `(..., 4, 2)` of boxes `(..., 5)`, from (-w, -h) / 2 to (w, -h) / 2 and on.
+
+    The result has the boxes' dtype, and they have a gradient. Results and gradients repeat bit for
+    bit.
+
+    Examples:
+        >>> jaxops.rotated_boxes_to_polygons(jnp.array([2.0, 1, 4, 2, 0])).tolist()
+        [[0.0, 0.0], [4.0, 0.0], [4.0, 2.0], [0.0, 2.0]]
+    """
     op = calls.Corners("rotated_boxes_to_polygons")
     boxes = shapes.check_shapes(op.name, "boxes", boxes, BOXES)
     return _each(functools.partial(calls.corners, op), boxes, BOXES)
@@ -130,7 +183,16 @@ def rotated_box_iou(
     mode: str = "iou",
     masked_value: float = 0.0,
 ) -> jax.Array:
-    """`convex_iou` for boxes `(..., N, 5)` and `(..., M, 5)`. Negative sizes count as positive."""
+    """`convex_iou` for boxes `(..., N, 5)` and `(..., M, 5)`. Negative sizes count as positive.
+
+    The result is `(..., N, M)`, in the boxes' dtype. Both have gradients. Results and gradients
+    repeat bit for bit.
+
+    Examples:
+        >>> boxes = jnp.array([[0.0, 0, 4, 2, 0], [2, 0, 4, 2, 0]])
+        >>> jaxops.rotated_box_iou(boxes, boxes, mode="iof").tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
+    """
     return _iou(
         "rotated_box_iou", BOXES, Pair(boxes1, boxes2, mask1, mask2), aligned, mode, masked_value
     )
@@ -148,6 +210,13 @@ def points_in_polygons(
 
     Returns:
         bool `(..., N, M)`, or if aligned `(...)`; false for masked and non-finite shapes.
+
+    It has no gradient, and repeats bit for bit.
+
+    Examples:
+        >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
+        >>> jaxops.points_in_polygons(jnp.array([[2.0, 1], [3, 1]]), square[None]).tolist()
+        [[True], [False]]
     """
     pair, leading = shapes.check_containment(points, polygons, mask, aligned)
     op = calls.Contains("points_in_polygons", boxes=False, pairwise=not aligned)
@@ -179,6 +248,15 @@ def polygon_nms(
         iou_threshold: A kept shape suppresses those that it overlaps by more than this.
         max_output_size: K. If more survive, the result's `overflow` says so.
         score_threshold: Entries with a score at or below it are no candidates.
+
+    It has no gradient, and repeats bit for bit.
+
+    Examples:
+        >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
+        >>> shapes, scores = jnp.stack([square, square + 0.1]), jnp.array([0.6, 0.9])
+        >>> kept = jaxops.polygon_nms(shapes, scores, iou_threshold=0.5, max_output_size=2)
+        >>> kept.indices.tolist()
+        [1, -1]
     """
     op = "polygon_nms"
     options = iou_threshold, max_output_size, score_threshold
@@ -195,7 +273,16 @@ def rotated_box_nms(
     max_output_size: int,
     score_threshold: float | None = None,
 ) -> NMSResult:
-    """`polygon_nms` for boxes `(..., N, 5)`."""
+    """`polygon_nms` for boxes `(..., N, 5)`.
+
+    It has no gradient, and repeats bit for bit.
+
+    Examples:
+        >>> boxes = jnp.array([[0.0, 0, 4, 2, 0], [2, 0, 4, 2, 0]])
+        >>> kept = jaxops.rotated_box_nms(boxes, jnp.ones(2), iou_threshold=0.5, max_output_size=1)
+        >>> kept.indices.tolist(), bool(kept.overflow)
+        ([0], True)
+    """
     op = "rotated_box_nms"
     options = iou_threshold, max_output_size, score_threshold
     return _nms(op, BOXES, shapes.check_nms(op, BOXES, boxes, scores, labels, mask, *options))

@@ -45,6 +45,12 @@ def deform_conv2d(
 
     Returns:
         `(N, OH, OW, F)`, with the dtype of `x`.
+
+    Examples:
+        >>> x, offsets = jnp.ones((1, 4, 4, 2)), jnp.full((1, 2, 2, 18), 0.5)
+        >>> y = jaxops.deform_conv2d(x, offsets, jnp.ones((3, 3, 2, 1)), padding="VALID")
+        >>> y[0, :, :, 0].tolist()
+        [[18.0, 15.0], [15.0, 12.5]]
     """
     plan, operands = shapes.check_conv(
         x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
@@ -84,6 +90,11 @@ def deform_kernel2d(
 
     Returns:
         `(N, OH, OW, F)`, with the dtype of `x`.
+
+    Examples:
+        >>> scope, left = jnp.array([0.0, 4]).reshape(1, 2, 1, 1), jnp.array([[[[0, -0.25]]]])
+        >>> jaxops.deform_kernel2d(jnp.ones((1, 1, 1, 1)), left, scope, kernel_size=(1, 1)).item()
+        1.0
     """
     plan, operands = shapes.check_scoped(
         x, kernel_offsets, kernel, offsets, mask, kernel_size, strides, padding, kernel_dilation,
@@ -119,6 +130,12 @@ def deform_aggregate2d(
 
     Returns:
         `(N, OH, OW, C)`, with the dtype of `x`.
+
+    Examples:
+        >>> x, offsets = jnp.array([2.0, 4]).reshape(1, 1, 2, 1), jnp.zeros((1, 1, 2, 2))
+        >>> offsets = offsets.at[..., 1].set(0.5)
+        >>> jaxops.deform_aggregate2d(x, offsets, None, kernel_size=(1, 1)).ravel().tolist()
+        [3.0, 2.0]
     """
     plan, operands = shapes.check_aggregate(
         x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count

@@ -24,6 +24,10 @@ def pose_matrix(
 
     Returns:
         `(..., 4, 4)`, in float32, or float64 if an argument is.
+
+    Examples:
+        >>> jaxops.pose_matrix(jnp.zeros(3), jnp.array([1.0, 2, 3]), invert=True)[:, 3].tolist()
+        [-1.0, -2.0, -3.0, 1.0]
     """
     op = "pose_matrix"
     axis_angle = checks.float_array(op, "axis_angle", axis_angle)

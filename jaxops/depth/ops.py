@@ -43,6 +43,13 @@ def cross_entropy(
 
     Returns:
         A scalar, or `(...)` for "none"; float64 for float64 logits, and else float32.
+
+    Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> loss = jaxops.cross_entropy(jnp.zeros((2, 4)), jnp.array([3, 255]), ignore_index=255)
+        >>> round(loss.item(), 3)
+        1.386
     """
     logits, (labels, ignored), weights, smoothing = shapes.check_entropy(
         logits,
@@ -90,6 +97,13 @@ def grid_sample(
 
     Returns:
         `(N, ..., C)`, with the dtype of `x`. A NaN coordinate gives NaN, or 0 in an integer image.
+
+    It repeats bit for bit, but for the gradient of `x` on a GPU.
+
+    Examples:
+        >>> x = jnp.array([2.0, 4]).reshape(1, 1, 2, 1)
+        >>> jaxops.grid_sample(x, jnp.array([[[0.5, 0]]]), normalized=False).item()
+        3.0
     """
     x, grid, sampler = shapes.check_grid_sample(
         x, grid, mode, padding_mode, align_corners, normalized
@@ -124,6 +138,15 @@ def warp_by_depth(
     Returns:
         The view `(N, H, W, C)`, with the dtype of `source`; and bool `(N, H, W)`, true where the
         pixel is not lost and lands on the source image.
+
+    It repeats bit for bit, but for the gradient of `source` on a GPU.
+
+    Examples:
+        >>> source, camera = jnp.arange(3.0).reshape(1, 1, 3, 1), jnp.eye(3)[None]
+        >>> pose = jnp.eye(4).at[0, 3].set(1)[None]
+        >>> view, valid = jaxops.warp_by_depth(source, jnp.ones((1, 1, 3)), pose, camera)
+        >>> view.ravel().tolist(), valid.ravel().tolist()
+        ([1.0, 2.0, 2.0], [True, True, False])
     """
     source, depth, matrices, sampler = shapes.check_warp(
         source, depth, pose, intrinsics, source_intrinsics, mode, padding_mode
@@ -146,6 +169,13 @@ def photometric_loss(
 
     Returns:
         `(N, H, W)`, in the working dtype; exactly 0 where the windows agree.
+
+    Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jnp.zeros((1, 2, 2, 1))
+        >>> jaxops.photometric_loss(x, x + 0.5, ssim_weight=0).tolist()
+        [[[0.5, 0.5], [0.5, 0.5]]]
     """
     x, y, weight, span = shapes.check_photometric(x, y, ssim_weight, data_range)
     dtype = x.dtype if x.dtype == y.dtype else checks.working_dtype(x, y)
@@ -166,6 +196,13 @@ def smoothness_loss(disparity: jax.Array, image: jax.Array, *, normalize: bool =
 
     Returns:
         `(N,)`, in the working dtype.
+
+    Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> disparity = jnp.array([[[1.0, 3], [1, 3]]])
+        >>> jaxops.smoothness_loss(disparity, jnp.zeros((1, 2, 2, 3)), normalize=False).tolist()
+        [2.0]
     """
     disparity, image = shapes.check_smoothness(disparity, image, normalize)
     summary = calls.smoothness(

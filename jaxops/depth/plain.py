@@ -15,7 +15,13 @@ from jaxops.depth import shapes
 def count_invalid_labels(
     labels: jax.Array, *, num_classes: int, ignore_index: int | None = None
 ) -> jax.Array:
-    """How many labels are neither in `[0, num_classes)` nor `ignore_index`: an int32 scalar."""
+    """How many labels are neither in `[0, num_classes)` nor `ignore_index`: an int32 scalar.
+
+    Examples:
+        >>> labels = jnp.array([0, 20, 255])
+        >>> jaxops.count_invalid_labels(labels, num_classes=20, ignore_index=255).item()
+        1
+    """
     op = "count_invalid_labels"
     labels, ignored = shapes.check_labels(op, labels, ignore_index)
     last = min(checks.positive_int(op, "num_classes", num_classes) - 1, jnp.iinfo(labels.dtype).max)
@@ -40,6 +46,10 @@ def min_reprojection(errors: jax.Array, identity_errors: jax.Array | None = None
 
     Returns:
         `(...)`.
+
+    Examples:
+        >>> jaxops.min_reprojection(jnp.array([[1.0, 4], [2, 3]])).tolist()
+        [1.0, 3.0]
     """
     op = "min_reprojection"
     stacks = [checks.float_array(op, "errors", errors)]
@@ -79,6 +89,11 @@ def moving_object_mask(
     Returns:
         `keep`, bool `(N, H, W)`, false on such objects in any view of a masked image; and `iou`,
         float32 `(N,)`, of the target's objects with the sources', which is NaN if there are none.
+
+    Examples:
+        >>> labels, warped = jnp.array([[[7, 0, 0]]]), jnp.array([[[[0, 7, 0]]]])
+        >>> jaxops.moving_object_mask(labels, warped, 0.5, moving_classes=(7,))[0].tolist()
+        [[[False, False, True]]]
     """
     op = "moving_object_mask"
     labels = checks.int_array(op, "labels", labels)
@@ -106,7 +121,12 @@ def moving_object_mask(
 
 
 def scale_gradient(x: Any, scale: jax.Array | float) -> Any:
-    """Returns the pytree `x`, with its derivative multiplied by the scalar `scale`."""
+    """Returns the pytree `x`, with its derivative multiplied by the scalar `scale`.
+
+    Examples:
+        >>> jax.grad(jaxops.scale_gradient)(3.0, 0.25).item()
+        0.25
+    """
     scale = _scalar("scale_gradient", "scale", scale)
 
     def scaled(leaf: Any) -> Any:

@@ -21,7 +21,15 @@ from jaxops.lattice.records import CRFParams, PermutohedralLattice
 def permutohedral_lattice(
     features: jax.Array, mask: jax.Array | None = None, *, capacity: int | None = None
 ) -> PermutohedralLattice:
-    """Builds a lattice for several calls of `permutohedral_filter`, whose arguments these are."""
+    """Builds a lattice for several calls of `permutohedral_filter`, whose arguments these are.
+
+    Gradients of those calls reach `features` through it.
+
+    Examples:
+        >>> lattice = jaxops.permutohedral_lattice(jnp.zeros((1, 9, 2)))
+        >>> lattice.num_vertices.tolist(), lattice.overflow.tolist()
+        ([3], [False])
+    """
     return _lattice("permutohedral_lattice", features, mask, capacity)
 
 
@@ -47,6 +55,14 @@ def permutohedral_filter(
         normalization: With m = A 1: "row" is A v / m, "symmetric" A(v / √m) / √m, "none" A v.
         capacity: The most vertices of one item.
         return_overflow: Also return bool `(B,)`: which items needed more.
+
+    The result has the shape and dtype of `values`. On a GPU the last bits of results and gradients
+    vary between runs.
+
+    Examples:
+        >>> values, features = jnp.array([[[1.0], [3], [7]]]), jnp.array([[[0.0], [0], [50]]])
+        >>> jaxops.permutohedral_filter(values, features).round().ravel().tolist()
+        [2.0, 2.0, 7.0]
     """
     op = "permutohedral_filter"
     values, features = shapes.check_filter(
@@ -90,6 +106,14 @@ def dense_crf(
             first. `dense_crf_num_vertices` says what an image needs.
         return_logits: Return z, not softmax(z).
         return_overflow: Also return bool `(B,)`: which items needed more vertices.
+
+    The result has the shape and dtype of `logits`. On a GPU the last bits of results and gradients
+    vary between runs.
+
+    Examples:
+        >>> logits = jnp.zeros((1, 5, 2)).at[..., 1].set(jnp.array([1.0, 1, -0.2, 1, 1]))
+        >>> jaxops.dense_crf(logits, jnp.zeros((1, 5, 1))).argmax(-1).tolist()
+        [[1, 1, 1, 1, 1]]
     """
     logits, scene = shapes.check_crf(
         logits,
@@ -118,6 +142,12 @@ def dense_crf_num_vertices(
     """int32 `(B, 2)`: the vertices of the bilateral and Gaussian lattices of `dense_crf`.
 
     A count above the capacity says only that the lattice overflowed.
+
+    It has no gradient.
+
+    Examples:
+        >>> jaxops.dense_crf_num_vertices(jnp.zeros((1, 1, 1, 3))).tolist()
+        [[6, 3]]
     """
     op = "dense_crf_num_vertices"
     lattices = crf.build_lattices(
@@ -152,6 +182,13 @@ def bilateral_filter(
         padding: For "exact": "SAME" leaves outside taps out; "EDGE" and "REFLECT" are NumPy's.
         capacity: For "lattice": the most vertices of one item.
         return_overflow: Also return bool `(B,)`: which items needed more.
+
+    The result has the shape and dtype of `x`.
+
+    Examples:
+        >>> x = jnp.array([0.0, 0.1, 5, 5.1]).reshape(1, 4, 1)
+        >>> jaxops.bilateral_filter(x, 1.0, 0.5).round().ravel().tolist()
+        [0.0, 0.0, 5.0, 5.0]
     """
     op = "bilateral_filter"
     given = shapes.check_bilateral(

@@ -82,6 +82,14 @@ def sparse_batch_norm(
     Returns:
         The tensor, with the dtype of `x`, and the mean and the biased variance that were used, in
         float32 at least. With no live row both are 0.
+
+    Every float argument has a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> y, mean, var = jaxops.sparse_batch_norm(x)
+        >>> round(mean.item(), 3), round(var.item(), 3)
+        (2.5, 1.25)
     """
     op = "sparse_batch_norm"
     n = shapes.normalisation(op, x, scale, bias, mean, var, epsilon, residual, relu)

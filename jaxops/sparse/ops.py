@@ -47,6 +47,14 @@ def sparse_tensor(
     Returns:
         The tensor, and int32 `(P,)`: the row of each input, or -1. Gather by it with `take_rows`,
         since JAX's own indexing wraps -1 to the last row.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> coords = jnp.array([[0, 5, 0, 0], [0, 1, 0, 0], [0, 5, 0, 0]])
+        >>> x, index = jaxops.sparse_tensor(jnp.array([[1.0], [7], [3]]), coords)
+        >>> x.features.tolist(), index.tolist()
+        ([[7.0], [2.0], [0.0]], [1, 0, 1])
     """
     op = "sparse_tensor"
     return _merge(
@@ -70,6 +78,14 @@ def voxelize(
 
     `points` is `(P, 3)`, and `batch_index` `(P,)`. An unmasked point that is not finite, or lies
     over 2³⁰ cells away, is dropped and sets `overflow`. Only `features` has a gradient.
+
+    The features keep their dtype. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> points = jnp.array([[0.1, 0, 0], [0.4, 0, 0], [0.6, 0, 0]])
+        >>> x, index = jaxops.voxelize(points, jnp.ones((3, 1)), voxel_size=0.5)
+        >>> int(x.count), index.tolist()
+        (2, [0, 0, 1])
     """
     op = "voxelize"
     cloud = shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1))
@@ -105,6 +121,13 @@ def devoxelize(
 
     Returns:
         `(P, C)`: 0 where no cell is present, and NaN for an unmasked point that is not finite.
+
+    The result has the features' dtype. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.devoxelize(x, jnp.array([[1.0, 0.5, 0.5]]), voxel_size=1).item()
+        1.5
     """
     op = "devoxelize"
     x = shapes.tensor(op, x)
@@ -139,6 +162,13 @@ def sparse_kernel_map(
     The options are those of `sparse_conv3d`, or with `transpose` those of
     `sparse_conv3d_transpose`. In either direction the output may take the sites of a `target`. The
     tensors' features are not used.
+
+    It has no gradient, and repeats bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_kernel_map(x, kernel_size=(3, 1, 1)).neighbors[:2].tolist()
+        [[-1, 0, 1], [0, 1, 2]]
     """
     op = "sparse_kernel_map"
     size = geometry.kernel_size(op, "kernel_size", kernel_size)
@@ -177,6 +207,14 @@ def sparse_conv3d(
             windows overlap. If it is too small, the result's `overflow` is set.
         feature_group_count: As in `lax`.
         precision: As in `lax.dot`: on a GPU, float32 is multiplied as TF32 unless it is "highest".
+
+    The result has the features' dtype. Features, kernel and bias have gradients. Results and
+    gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_conv3d(x, jnp.ones((3, 1, 1, 1, 1))).features.ravel().tolist()
+        [3.0, 6.0, 9.0, 7.0]
     """
     op = "sparse_conv3d"
     x = shapes.tensor(op, x)
@@ -207,6 +245,15 @@ def sparse_conv3d_transpose(
     convolution of a U-Net. Otherwise it is generative: it makes every site that has a pair, inside
     `output_shape` (by default `x.spatial_shape * strides`), and `capacity` is required. The other
     arguments are as in `sparse_conv3d`.
+
+    The result has the features' dtype. Features, kernel and bias have gradients. Results and
+    gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> y = jaxops.sparse_conv3d_transpose(x, jnp.ones((2, 1, 1, 1, 1)), strides=2, capacity=8)
+        >>> y.features.ravel().tolist()
+        [1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 4.0, 4.0]
     """
     op = "sparse_conv3d_transpose"
     x = shapes.tensor(op, x)
@@ -232,6 +279,13 @@ def sparse_pool3d(
 
     `window_shape` is required without a map, and `kmap=down.T` unpools. The other options are as in
     `sparse_conv3d`. A maximum passes NaN on, and its gradient goes to the lowest winning row.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_pool3d(x, window_shape=(3, 1, 1)).features.ravel().tolist()
+        [2.0, 3.0, 4.0, 4.0]
     """
     op = "sparse_pool3d"
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
@@ -248,6 +302,13 @@ def sparse_global_pool(
 
     Rows with a higher index are ignored. The result is all NaN if `x.overflow` is set, unless
     `allow_overflow` is.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_global_pool(x, batch_size=1).item()
+        2.5
     """
     op = "sparse_global_pool"
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
@@ -272,7 +333,15 @@ def _compact(op: str, features: jax.Array, keep: jax.Array, capacity: Any) -> tu
 
 
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
-    """Keeps the live rows where `keep`, bool `(N,)`, is true. The capacity is by default N."""
+    """Keeps the live rows where `keep`, bool `(N,)`, is true. The capacity is by default N.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_prune(x, x.features[:, 0] > 2).features.ravel().tolist()
+        [3.0, 4.0, 0.0, 0.0]
+    """
     op = "sparse_prune"
     x = shapes.tensor(op, x)
     keep = shapes.flags(op, "keep", keep, (x.capacity,)) & x.mask
@@ -286,6 +355,13 @@ def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None)
     """Adds two tensors over the union of their sites. The capacity is by default the sum of theirs.
 
     For tensors with the same sites, `a.replace(features=a.features + b.features)` is faster.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_add(x, x, capacity=4).features.ravel().tolist()
+        [2.0, 4.0, 6.0, 8.0]
     """
     op = "sparse_add"
     rows, overflow = shapes.summands(op, a, b, capacity)
@@ -300,6 +376,13 @@ def sparse_to_dense(
 
     The shape is by default the tensor's. The axes are the reverse of `grid_sample`'s coordinates.
     The result is all NaN if `x.overflow` is set, unless `allow_overflow` is.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.arange(1.0, 5).reshape(1, 4, 1, 1, 1), capacity=4)
+        >>> jaxops.sparse_to_dense(x, batch_size=2).shape
+        (2, 4, 1, 1, 1)
     """
     op = "sparse_to_dense"
     x = shapes.tensor(op, x)
@@ -311,7 +394,15 @@ def sparse_to_dense(
 def sparse_from_dense(
     dense: jax.Array, mask: jax.Array | None = None, *, capacity: int, stride: Any = 1
 ) -> SparseTensor:
-    """The cells of `(B, X, Y, Z, C)` where `mask` is true; by default, where a channel is not 0."""
+    """The cells of `(B, X, Y, Z, C)` where `mask` is true; by default, where a channel is not 0.
+
+    The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
+
+    Examples:
+        >>> x = jaxops.sparse_from_dense(jnp.eye(2).reshape(1, 2, 2, 1, 1), capacity=3)
+        >>> x.coords.tolist()
+        [[0, 0, 0, 0], [0, 1, 1, 0], [-1, -1, -1, -1]]
+    """
     op = "sparse_from_dense"
     dense, mask = shapes.dense(op, dense, mask)
     capacity, stride = (

@@ -1,0 +1,39 @@
+site_name: jaxops
+site_dir: build/site
+strict: true
+theme: readthedocs
+exclude_docs: figures.json
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
+nav:
+  - index.md
+  - conventions.md
+  - Families: [deform.md, convex.md, depth.md, lattice.md, sparse.md]
+  - Guides: [migration.md, devices.md, saving.md, troubleshooting.md]
+  - API:
+      - api/deform.md
+      - api/convex.md
+      - api/depth.md
+      - api/lattice.md
+      - api/sparse.md
+      - api/common.md
+  - Evidence: [safety.md, figures.md, performance.md]
+  - Development: [architecture.md, extending.md]
+  - credits.md
