@@ -21,10 +21,11 @@ struct Planted {
     float value = scratch[i];
     if (fault == kCast) value = int(value * 1e30f);
 #ifdef __CUDA_ARCH__
-    __shared__ float staged[kCount];
-    staged[i] = value;
-    if (fault != kRace) __syncthreads();
-    value = staged[fault == kRace ? kCount - 1 - i : i];
+    // No barrier stands between the two accesses, not even one that is skipped.
+    __shared__ volatile float staged[kCount];
+    staged[i] = value + i;
+    value = staged[fault == kRace ? kCount - 1 - i : i] - i;
+    __syncthreads();
     if (fault == kBarrier && i <= 16) __syncwarp(0xffff);
 #else
     if (fault == kRace) y[0] = value;
