@@ -23,6 +23,8 @@ class Tally:
 
     def add(self, task, news):
         self.counts.update(news["counts"])
+        if self.counts["programs"] % 20 == 0:
+            print(", ".join(f"{n:,} {name}" for name, n in self.counts.items()), flush=True)
         self.targets.update(news["targets"])
         for name, was_launched in news["kernels"].items():
             if not self.kernels.get(name):

@@ -26,6 +26,13 @@ std::map<const void*, Kernel>& census() {
 }  // namespace
 
 void* acquire(const Device& device, int64_t bytes) {
+  // Or the pool would return its memory to the system at every wait, which is slow.
+  uint64_t kept_bytes = uint64_t{1} << 30;
+  int ordinal;
+  cudaMemPool_t pool;
+  check_cuda(cudaGetDevice(&ordinal));
+  check_cuda(cudaDeviceGetMemPool(&pool, ordinal));
+  check_cuda(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes));
   void* allocation;
   check_cuda(cudaMallocAsync(&allocation, bytes, device.stream));
   return allocation;
