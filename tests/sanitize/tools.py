@@ -50,13 +50,16 @@ def _library(name):
     return subprocess.check_output(command, text=True).strip()
 
 
+def _only(*parts):
+    """Checks just the kernels whose mangled names have one of these parts."""
+    return [word for part in parts for word in ("--kernel-name", f"kns={part}")]
+
+
 def _on_gpu(tool, catches, *options, **variables):
     common = "--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"
     prefix = "compute-sanitizer", "--tool", tool, *common, *options
-    # initcheck must see XLA's kernels write the operands.
-    only_ours = ("--kernel-name", "kns=jaxops", "--kernel-name", "kns=cub") * (tool != "initcheck")
     variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
-    return Tool("probes", "cuda,cpu", catches, variables, (*prefix, *only_ours))
+    return Tool("probes", "cuda,cpu", catches, variables, prefix)
 
 
 # Exceptions only work if the C++ library is loaded with the sanitizer.
@@ -89,14 +92,19 @@ ON_A_GPU = {
             "past_scratch": "Invalid __global__ write",
         },
         *("--padding", "256"),
+        *_only("jaxops", "cub"),
     ),
-    # Some results have unwritten ends, which the probes copy.
+    # Some results have unwritten ends, which the probes copy. It misses some of cuBLAS's writes,
+    # so it would blame the kernels of XLA that read them.
     "initcheck": _on_gpu(
         "initcheck",
         {"unwritten": "Uninitialized __global__ memory read"},
         *("--check-api-memory-access", "no"),
+        *_only("jaxops", "_ZN3cub"),
         JAXOPS_PROBES="fresh",
     ),
-    "racecheck": _on_gpu("racecheck", {"race": "Race reported"}),
-    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}),
+    # Its usual summary of races comes out empty in a JAX process, so ask for each hazard. With
+    # any filter on names, even one that matches nothing, it crashes in programs that use cuBLAS.
+    "racecheck": _on_gpu("racecheck", {"race": "hazard detected"}, "--racecheck-report", "hazard"),
+    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_only("jaxops", "cub")),
 }

@@ -21,7 +21,6 @@ struct Planted {
     float value = scratch[i];
     if (fault == kCast) value = int(value * 1e30f);
 #ifdef __CUDA_ARCH__
-    // No barrier stands between the two accesses, not even one that is skipped.
     __shared__ volatile float staged[kCount];
     staged[i] = value + i;
     value = staged[fault == kRace ? kCount - 1 - i : i] - i;
