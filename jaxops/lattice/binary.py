@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import nans
 from jaxops.lattice import calls, filtering
 from jaxops.lattice.records import CRFParams, Lattices
 from jaxops.lattice.shapes import Scene
@@ -35,6 +36,13 @@ def _messages(params: CRFParams) -> jax.Array:
     return jnp.concatenate([by_class[:, 0].sum(0)[None], by_class[:, 1] - by_class[:, 0]])
 
 
+def _lead(op: str, logits: jax.Array) -> jax.Array:
+    """NaN wherever a softmax would be."""
+    first, second = jnp.unstack(logits, axis=-1)
+    is_bad = (first == np.inf) | (second == np.inf)
+    return second - first + nans.where(op, is_bad, jnp.zeros_like(first))
+
+
 def infer(op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices) -> jax.Array:
     given = jax.lax.collapse(logits.astype(np.float32), 1, -1)
     mask = None if scene.mask is None else jax.lax.collapse(scene.mask, 1)[..., None]
@@ -43,7 +51,7 @@ def infer(op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices)
     messages = _messages(scene.params)
     coefficients = messages[:, 1] - messages[:, 0]
     operands = [array for lattice in lattices for array in filtering.operands(lattice)]
-    result = calls.binary_crf(op, *operands, unary, coefficients[None])[0]
+    result = calls.binary_crf(op, *operands, _lead(op.name, unary), coefficients[None])[0]
 
     if not op.softmax:
         bilateral, gaussian = jnp.split(result, 2, -1)

@@ -26,7 +26,7 @@ from jaxops.lattice.records import Layout
 from jaxops.lattice.shapes import MAX_ENTRIES
 
 STRUCTURE = ("order", "starts", "vertices", "neighbours", "counts")  # see xla_ffi/lattice/problem.h
-_LOGITS_SLOT = 2 * (2 + len(STRUCTURE))  # of `Binary`, after both lattices
+_UNARY_SLOT = 2 * (2 + len(STRUCTURE))  # of `Binary`, after both lattices
 _MAX_KNOWN_DIMS, _CHUNK, _GROUP = 6, 8, 4  # as in cloud.h, problem.h and window.h there
 _CPU_PARTS, _UPDATE_PARTS, _SWEEP_PARTS = 256, 8192, 1024  # of the sums for the parameters
 
@@ -173,7 +173,7 @@ lattice_filter = differentiable(
 
 @dataclasses.dataclass(frozen=True)
 class Binary(_OnLattice):
-    """(each lattice's colours?, scales and STRUCTURE; logits; c) -> the result, and all tables.
+    """(each lattice's colours?, scales and STRUCTURE; u; c) -> the result, and all tables.
 
     See xla_ffi/lattice/binary.h.
     """
@@ -195,7 +195,7 @@ class Binary(_OnLattice):
             Item((self.iterations + 1, layout.capacity, 4), np.uint8)
             for layout in (self.layout, self.gaussian)
         )
-        return [operands[_LOGITS_SLOT], *tables]
+        return [Item((math.prod(self.layout.shape), 2), np.float32), *tables]
 
     def _spare_bytes(self) -> int:
         return 8 * (self.layout.capacity + self.gaussian.capacity)
@@ -220,10 +220,10 @@ class _BinaryBackward(Binary):
     def results(self, *operands: Any) -> Items:
         sums = (min(self._tiles()[1], _SWEEP_PARTS), 3 + self.layout.dims + self.gaussian.dims)
         d_colours = operands[0] if self.with_colours else None
-        return [operands[_LOGITS_SLOT], Item(sums, np.float32), d_colours]
+        return [operands[_UNARY_SLOT], Item(sums, np.float32), d_colours]
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
-        carried = 12 * math.prod(self.layout.shape)
+        carried = 8 * math.prod(self.layout.shape)
         return _for_items(
             batch, self._segment_bytes(platform) + 2 * self._spare_bytes() + carried, 7
         )
@@ -231,13 +231,13 @@ class _BinaryBackward(Binary):
 
 def _binary_backward(op: Binary, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
     backward = _BinaryBackward(
-        **vars(op), with_colours=wanted[0], with_features=any(wanted[:_LOGITS_SLOT])
+        **vars(op), with_colours=wanted[0], with_features=any(wanted[:_UNARY_SLOT])
     )
-    d_logits, sums, d_colours = call(backward, *operands, dy)
+    d_unary, sums, d_colours = call(backward, *operands, dy)
     d_coefficients, d_bilateral, d_gaussian = jnp.split(sums.sum(1), [3, 3 + op.layout.dims], 1)
     structure = [None] * len(STRUCTURE)
     lattices = [d_colours, d_bilateral, *structure, None, d_gaussian, *structure]
-    return if_wanted([*lattices, d_logits, d_coefficients], wanted)
+    return if_wanted([*lattices, d_unary, d_coefficients], wanted)
 
 
 binary_crf = differentiable(

@@ -127,7 +127,7 @@ LAYOUT = {
 PIXELS, SUMS = [z(1, 1, 3, 4), z(1, 1, 3, 4), z(4)], z(2, 1, 3, 4)
 WINDOW = {f"{name}_{axis}": 0 for name in ("radius", "margin") for axis in "zyx"}
 UPDATE = {"by_mass": 1, "softmax": 1}
-SCENE = [z(6, 1), *unsorted(3), None, *unsorted(2), z(6, 2), z(3)]
+SCENE = [z(6, 1), *unsorted(3), None, *unsorted(2), z(6), z(3)]
 TABLES = [z(3, 9, 4, dtype=np.uint8)] * 2
 SWEEPS = LAYOUT | {"axes": 2, "gaussian_capacity": 9, "iterations": 2, "softmax": 1}
 TARGETS = {
@@ -135,7 +135,7 @@ TARGETS = {
     "binary_fwd": (SCENE, [z(6, 2), *TABLES], SWEEPS),
     "binary_bwd": (
         [*SCENE, *TABLES, z(6, 2)],
-        [z(6, 2), z(1, 8), z(6, 1)],
+        [z(6), z(1, 8), z(6, 1)],
         SWEEPS | {"with_features": 1},
     ),
     "filter_fwd": ([*CLOUD, *STRUCTURE, VALUES], [VALUES, TABLE], LAYOUT),

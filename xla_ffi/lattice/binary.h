@@ -1,8 +1,7 @@
-// The CRF of two classes with "row" normalisation, whose probabilities never reach memory.
+// The CRF of two classes with "row" normalisation, of whose probabilities only the last are stored.
 //
 // A voxel is one number: the second class's lead d over the first, whose probability is q = σ(d).
-// From the logits' lead d = u, an iteration sets d = u + c_0 + c_1 F_0(q) + c_2 F_1(q), where F are
-// the two filters.
+// From d = u, an iteration sets d = u + c_0 + c_1 F_0(q) + c_2 F_1(q), where F are the two filters.
 // A *sweep* goes over the voxels once: it slices one iteration's tables and splats the next's.
 #pragma once
 
@@ -11,25 +10,24 @@
 namespace jaxops::lattice {
 
 constexpr int kLattices = 2, kCoefficients = 3;  // bilateral, then Gaussian
-constexpr int kPlanes = kLattices + 1;
 
 // Tables have a row of `capacity` floats for each field.
 struct Sweep {
   Lattice lattices[kLattices];  // not sorted, and tiled alike
   int iterations;
-  int step;                      // this sweep slices iteration `step - 1`, if there is one
-  Batched logits, coefficients;  // (points, 2), and c
-  Batched tables[kLattices];     // each iteration's blurred q, the last first; then the blurred 1
-  bool softmax;                  // whether the result is both probabilities, or else the last F
-  Batched result;                // (points, 2), or backward its cotangent
-  int fields;                    // how many this sweep splats: none, or a value and perhaps a mass
-  Batched targets[kLattices];    // zeroed tables for them
+  int step;                     // this sweep slices iteration `step - 1`, if there is one
+  Batched unary, coefficients;  // u and c
+  Batched tables[kLattices];    // each iteration's blurred q, the last first; then the blurred 1
+  bool softmax;                 // whether the result is both probabilities, or else the last F
+  Batched result;               // (points, 2), or backward its cotangent
+  int fields;                   // how many this sweep splats: none, or a value and perhaps a mass
+  Batched targets[kLattices];   // zeroed tables for them
 
   // Backward, the steps go down.
   bool is_backward, with_features;
   Batched d_tables[kLattices];  // the fields of the sweep before, blurred in reverse
-  Batched carried;              // (kPlanes, points): the cotangents so far of each mass, and of u
-  Batched d_logits, d_colour;   // the second may be absent
+  Batched carried;              // (kLattices, points): the masses' cotangents so far
+  Batched d_unary, d_colour;    // the second may be absent
   int parts;
   Batched sums;  // (parts, terms), zeroed: the gradients of c and of each lattice's scales
 

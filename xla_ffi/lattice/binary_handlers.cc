@@ -7,14 +7,14 @@
 namespace jaxops::lattice {
 namespace {
 
-constexpr int kLogitsSlot = kLattices * kLatticeSlots, kMaxIterations = 1 << 10;
+constexpr int kUnarySlot = kLattices * kLatticeSlots, kMaxIterations = 1 << 10;
 constexpr int64_t kFloatBytes = sizeof(float);
 
 Batched read_pairs(const Sweep& p, const Buffer& buffer) {
   return aligned(buffer.view(DType::kFloat32, {p.lattices[0].cloud.tiling.points, 2}));
 }
 
-// Both calls begin with these operands: the two lattices, the logits, c.
+// Both calls begin with these operands: the two lattices, u, c.
 Sweep read_sweep(Call& call) {
   Sweep p{};
   p.lattices[0] = read_lattice(call, 0, "capacity", false);
@@ -27,9 +27,9 @@ Sweep read_sweep(Call& call) {
   bounded("the number of colours", bilateral.colours, 3);
   p.iterations = call.attribute("iterations", 1, kMaxIterations);
   p.softmax = call.attribute("softmax", 0, 1);
-  p.logits = read_pairs(p, call.operand(kLogitsSlot, "logits"));
+  p.unary = call.operand(kUnarySlot, "unary").view(DType::kFloat32, {bilateral.tiling.points});
   p.coefficients =
-      call.operand(kLogitsSlot + 1, "coefficients").view(DType::kFloat32, {kCoefficients});
+      call.operand(kUnarySlot + 1, "coefficients").view(DType::kFloat32, {kCoefficients});
 #ifndef JAXOPS_CUDA_MODULE
   for (int l = 0; l < kLattices; ++l) {
     p.segment_sums[l] = call.scratch<float>(
@@ -64,7 +64,7 @@ void sweep_and_blur(const Device& device, Sweep& p, Spreading (&spreadings)[kLat
 
 // -> (result, each lattice's tables)
 void binary_fwd(const Device& device, Call& call) {
-  call.expect_slots(kLogitsSlot + 2, 1 + kLattices);
+  call.expect_slots(kUnarySlot + 2, 1 + kLattices);
   Sweep p = read_sweep(call);
   p.result = read_pairs(p, call.result(0, "result"));
   Batched spares[kLattices];
@@ -87,25 +87,25 @@ void binary_fwd(const Device& device, Call& call) {
   sweep(device, p);
 }
 
-// Further operands: each lattice's tables, the cotangent. -> (d_logits, sums, d_colours?)
+// Further operands: each lattice's tables, the cotangent. -> (d_unary, sums, d_colours?)
 void binary_bwd(const Device& device, Call& call) {
-  call.expect_slots(kLogitsSlot + 3 + kLattices, 3);
+  call.expect_slots(kUnarySlot + 3 + kLattices, 3);
   Sweep p = read_sweep(call);
   const Cloud& cloud = p.lattices[0].cloud;
   const Buffer sums = call.result(1, "sums");
   p.is_backward = true;
-  p.result = read_pairs(p, call.operand(kLogitsSlot + 2 + kLattices, "cotangent"));
-  p.d_logits = read_pairs(p, call.result(0, "d_logits"));
+  p.result = read_pairs(p, call.operand(kUnarySlot + 2 + kLattices, "cotangent"));
+  p.d_unary = call.result(0, "d_unary").view(DType::kFloat32, {cloud.tiling.points});
   p.parts = bounded("the number of parts", sums.item_shape(2)[0], cloud.tiling.tiles);
   p.sums =
       sums.view(DType::kFloat32, {p.parts, kCoefficients + cloud.dims + p.lattices[1].cloud.dims});
   p.d_colour = call.result(2, "d_colours")
                    .optional_view(DType::kFloat32, {cloud.tiling.points, cloud.colours});
   p.with_features = call.attribute("with_features", bool(call.result(2, "d_colours")), 1);
-  p.carried = scratch_items(call, {kPlanes, cloud.tiling.points, kFloatBytes});
+  p.carried = scratch_items(call, {kLattices, cloud.tiling.points, kFloatBytes});
   Batched spares[kLattices];
   for (int l = 0; l < kLattices; ++l) {
-    p.tables[l] = read_tables(p, l, call.operand(kLogitsSlot + 2 + l, "tables"));
+    p.tables[l] = read_tables(p, l, call.operand(kUnarySlot + 2 + l, "tables"));
     spares[l] = scratch_fields(call, p.lattices[l]);
     p.d_tables[l] = scratch_fields(call, p.lattices[l]);
   }

@@ -38,12 +38,17 @@ __device__ __forceinline__ void finish_splat(const Stages& stages, unsigned spoi
 template <int kUnrolled, typename Work, typename Stages, typename Give>
 __device__ __forceinline__ void go_forward(const Sweep& p, const Work& work, const Stages& stages,
                                            const Give& give) {
+  if (p.fields == 0) {
+#pragma unroll kUnrolled
+    for (int turn = 0; turn < kTurns; ++turn) work.finish(stages, give(turn));
+    return;
+  }
   unsigned spoilt = 0;
 #pragma unroll kUnrolled
   for (int turn = 0; turn < kTurns; ++turn) {
     if (!is_finite(work.forward(stages, give(turn)))) spoilt |= 3 << kLattices * turn;
   }
-  if (p.fields > 0) finish_splat(stages, spoilt);
+  finish_splat(stages, spoilt);
 }
 
 template <typename Work, typename Stages>
@@ -172,7 +177,7 @@ __global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn)
         given[turn] =
-            work.load(own_place(turn), [](const auto* address) { return __ldcg(address); });
+            work.load(own_place(turn), [](const float* address) { return __ldcg(address); });
       if (fills_plainly()) {
         const Stages<HeldStage<kAxes + kColours + 1>, HeldStage<kAxes + 1>, true> stages{
             {p, scene.lattices[0], shared.rooms[0], tile, counts.at[0], bilateral},

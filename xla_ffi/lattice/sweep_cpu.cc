@@ -70,8 +70,10 @@ void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
       if constexpr (kBackward) {
         const auto splats = work.backward(stages, given, sums);
         if (p.fields) work.splat(stages, given, splats);
-      } else {
+      } else if (p.fields) {
         work.forward(stages, given);
+      } else {
+        work.finish(stages, given);
       }
     }
     if (kBackward) p.sums.own_item<typename Work::Sums>(item)[part] += sums;

@@ -90,20 +90,19 @@ struct ItemLattice {
 
 struct ItemScene {
   ItemLattice lattices[kLattices];
-  const float* colours;
-  const Couple* logits;
-  Couple *result, *d_logits;
-  float *carried, *d_colours;
+  const float *colours, *unary;
+  Couple* result;
+  float *carried, *d_unary, *d_colours;
   float scales[kLattices][kMaxKnownDims], coefficients[kCoefficients];
 
   ItemScene() = default;
   JAXOPS_HD ItemScene(const Sweep& p, int64_t item)
       : lattices{{p, 0, item}, {p, 1, item}},
         colours(p.lattices[0].cloud.colour.item<const float>(item)),
-        logits(p.logits.item<const Couple>(item)),
+        unary(p.unary.item<const float>(item)),
         result(p.result.item<Couple>(item)),
-        d_logits(p.d_logits.own_item<Couple>(item)),
         carried(p.carried.own_item<float>(item)),
+        d_unary(p.d_unary.own_item<float>(item)),
         d_colours(p.d_colour.own_item<float>(item)) {
     JAXOPS_UNROLLED
     for (int l = 0; l < kLattices; ++l) {
@@ -186,8 +185,7 @@ class Sweeper {
   // What a voxel reads of its own, which a GPU asks for early.
   struct Given {
     unsigned place;
-    Couple logits;
-    float colours[kColours];
+    float unary, colours[kColours];
   };
 
   JAXOPS_HD Sweeper(const Sweep& p, const Stretches<float>& stretches, const ItemScene& scene,
@@ -207,48 +205,48 @@ class Sweeper {
   template <typename Read>
   JAXOPS_HD Given load(unsigned place, const Read& read) const {
     const unsigned index = tile_.point(place).index;
-#ifdef __CUDA_ARCH__
-    const auto* const logits = reinterpret_cast<const float2*>(scene_.logits + index);
-#else
-    const Couple* const logits = scene_.logits + index;
-#endif
-    Given given{place, bit_cast<Couple>(read(logits)), {}};
+    Given given{place, read(scene_.unary + index), {}};
     JAXOPS_UNROLLED
     for (int j = 0; j < kColours; ++j)
       given.colours[j] = read(scene_.colours + index * kColours + j);
     return given;
   }
   JAXOPS_HD Given load(unsigned place) const {
-    return load(place, [](const auto* address) { return read_only(address); });
+    return load(place, [](const float* address) { return read_only(address); });
   }
 
 #ifdef __CUDACC__
   // Starts bringing what `backward` reads of a voxel and its neighbours in the row to L2.
   __device__ void expect(unsigned place) const {
     const Point point = tile_.point(place);
-    prefetch(scene_.logits + point.index);
+    prefetch(scene_.unary + point.index);
     prefetch(scene_.colours + point.index * kColours);
     if (p_.step == p_.iterations) return prefetch(scene_.result + point.index);
-    for (int i = 0; i < kPlanes; ++i) prefetch(&carried(i, point));
+    for (int l = 0; l < kLattices; ++l) prefetch(&carried(l, point));
+    prefetch(scene_.d_unary + point.index);
   }
 #endif
 
-  // Returns the probability that it has splatted, or 0.
+  // In each sweep but the last. Returns the probability that it has splatted.
   template <typename Stages>
   JAXOPS_HD float forward(const Stages& stages, const Given& given) const {
     Voxel v = voxel(stages, given);
     if (p_.step > 0) slice(stages, v);
+    const float q = Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value;
+    splat(stages, v, {{{q, 1}, {q, 1}}});
+    return q;
+  }
+
+  // Apart from `forward`, since together they would spill a GPU's registers.
+  template <typename Stages>
+  JAXOPS_HD void finish(const Stages& stages, const Given& given) const {
+    Voxel v = voxel(stages, given);
+    slice(stages, v);
     const Logistic q(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
-    if (p_.step < p_.iterations) {
-      splat(stages, v, {{{q.value, 1}, {q.value, 1}}});
-      return q.value;
-    }
-    if (v.point.is_real) {
-      own(scene_.result, v.point) = !p_.softmax  ? Couple{v.bilateral.filter, v.gaussian.filter}
-                                    : v.is_bad() ? Couple::all(kNaN<float>)
-                                                 : Couple{q.rest, q.value};
-    }
-    return 0;
+    if (!v.point.is_real) return;
+    own(scene_.result, v.point) = !p_.softmax  ? Couple{v.bilateral.filter, v.gaussian.filter}
+                                  : v.is_bad() ? Couple::all(kNaN<float>)
+                                               : Couple{q.rest, q.value};
   }
 
   // Adds to the voxel's gradients and to `sums`, and returns what it must splat.
@@ -261,7 +259,7 @@ class Sweeper {
     if (is_first) dy = own(scene_.result, v.point);
     if (!is_first && p_.with_features && p_.step > 0)
       d_masses = {carried(0, v.point), carried(1, v.point)};
-    float d_unary = is_first ? 0 : carried(kLattices, v.point);
+    float d_unary = is_first ? 0 : own(scene_.d_unary, v.point);
     slice(stages, v);
 
     float q = 0;
@@ -283,11 +281,7 @@ class Sweeper {
         d_filters = {coefficients_[1] * d_lead, coefficients_[2] * d_lead};
       }
     }
-    if (p_.step > 0) {
-      carried(kLattices, v.point) = d_unary;
-    } else {
-      own(scene_.d_logits, v.point) = {-d_unary, d_unary};
-    }
+    own(scene_.d_unary, v.point) = d_unary;
     float* const d_scales = sums.at + kCoefficients;
     return {push_back(v.bilateral, 0, v, q, d_filters.at[0], d_masses.at[0], d_scales),
             push_back(v.gaussian, 1, v, q, d_filters.at[1], d_masses.at[1], d_scales + kDims)};
@@ -313,9 +307,7 @@ class Sweeper {
     Voxel v;
     const unsigned place = given.place;
     v.point = tile_.point(place);
-    // NaN wherever a softmax would be.
-    const float first = given.logits.at[0], second = given.logits.at[1];
-    v.unary = std::max(first, second) == INFINITY ? kNaN<float> : second - first;
+    v.unary = given.unary;
     JAXOPS_UNROLLED
     for (int j = 0; j < kDims; ++j) {
       v.unscaled[j] =
