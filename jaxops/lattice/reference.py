@@ -75,7 +75,9 @@ def dense_crf(
     )
     params, lattices = scene.params, _crf_lattices(scene)
     bilateral, gaussian = (_filter(lattice, normalization) for lattice in lattices)
-    unary = _rows(logits, lattices[0])
+    given = _rows(logits, lattices[0])
+    takes_part = True if scene.mask is None else jax.lax.collapse(scene.mask, 1)[..., None]
+    unary = jnp.where(takes_part, given, 0)
 
     def iterate(_: Any, z: jax.Array) -> jax.Array:
         q = jax.nn.softmax(z)
@@ -85,6 +87,7 @@ def dense_crf(
         return unary + message
 
     z = jax.lax.fori_loop(0, num_iterations, jax.checkpoint(iterate), unary)
+    z = jnp.where(takes_part, z, given)
     result = _finished(z if return_logits else jax.nn.softmax(z), logits, *lattices)
     return (result, lattices[0].overflow | lattices[1].overflow) if return_overflow else result
 
@@ -127,7 +130,7 @@ def bilateral_filter(
         return_overflow,
     )
     values = x.astype(color_sigma.dtype)
-    colours = (values if guide is None else guide) * _per(1, color_sigma)
+    colours = _in_sigmas(values if guide is None else guide, color_sigma)
     if layout is None:
         result = (
             _exact(values, colours, _per(1, spatial_sigma), window, padding).astype(x.dtype)
@@ -150,6 +153,12 @@ def _per(top: Any, sigma: jax.Array) -> jax.Array:
     return jnp.where((sigma > 0) & (top > 0), top / sigma, jnp.nan)
 
 
+def _in_sigmas(colours: jax.Array, sigma: jax.Array) -> jax.Array:
+    """One that is not finite stays out of the product, or 0 times it would be sigma's gradient."""
+    is_finite = jnp.isfinite(colours)
+    return jnp.where(is_finite, jnp.where(is_finite, colours, 0) * _per(1, sigma), colours)
+
+
 def _places(like: jax.Array, scales: jax.Array) -> jax.Array:
     """Each point's indices, times `(1 or B, n)` scales."""
     shape = like.shape[1:-1]
@@ -162,7 +171,7 @@ def _places(like: jax.Array, scales: jax.Array) -> jax.Array:
 def _crf_lattices(scene: shapes.Scene) -> tuple[PermutohedralLattice, PermutohedralLattice]:
     image, params = scene.image, scene.params
     places = _places(image, _per(scene.spacing, params.bilateral_spatial_sigma))
-    features = jnp.concatenate([places, image * _per(1, params.bilateral_color_sigma)], -1)
+    features = jnp.concatenate([places, _in_sigmas(image, params.bilateral_color_sigma)], -1)
     mask = jnp.isfinite(features).all(-1) & (True if scene.mask is None else scene.mask)
     places = _places(image, _per(scene.spacing, params.gaussian_spatial_sigma))
     return _lattice(features, scene.mask, scene.bilateral), _lattice(places, mask, scene.gaussian)

@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from tests.helpers import assert_close
 from tests.lattice import cases
+from tests.lattice.test_values import BACKWARD
 
 pytestmark = pytest.mark.hostile
 INF, NAN = np.inf, np.nan
@@ -138,10 +139,9 @@ def test_a_crf_treats_a_bad_voxel_as_masked_for_the_others(classes):
     )
 
     case.arrays["logits"][~mask] = NAN
-    got = case.replace(mask=mask).run(dy)
-    assert_close(
-        [got[name] for name in cases.PARAMS], [expected[name] for name in cases.PARAMS], ORDER
-    )
+    case, wanted = case.replace(mask=mask), [expected[name] for name in cases.PARAMS]
+    for got, tolerance in ((case.run(dy), ORDER), (case.expected(dy), BACKWARD)):
+        assert_close([got[name] for name in cases.PARAMS], wanted, tolerance)
 
 
 @pytest.mark.parametrize("classes", [2, 6])
