@@ -1,6 +1,5 @@
 """Joins a forward and a backward function into one differentiable function."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -55,10 +54,11 @@ def differentiable(
 
     function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
 
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
     def apply(options: Hashable, *operands: jax.Array | None) -> Any:
         # Outside the rule, so that the cast's transpose sums a replicated operand's gradient.
         arrays, tree = jax.tree.flatten(operands)
         return function(options, *jax.tree.unflatten(tree, vary_alike(*arrays)))
 
-    return apply
+    jitted = jax.jit(apply, static_argnums=0, inline=True)
+    # Under vmap, JAX 0.12 does not look for the NaN inside a jitted custom_vjp.
+    return lambda *arguments: (apply if jax.debug_nans.value else jitted)(*arguments)

@@ -41,7 +41,7 @@ def devices(platform: str) -> list[jax.Device]:
 def inspect() -> Machine:
     cuda = native.MODULES.get("cuda")
     return Machine(
-        cuda and tuple(cuda.architectures.split()),
+        tuple(cuda.architectures.split()) if cuda else None,
         _driver(),
         tuple(
             f"{package.name} {package.version}"
