@@ -7,7 +7,7 @@ whole and a sharded batch stays sharded.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,42 +15,12 @@ import jax.numpy as jnp
 from jaxops._core.autodiff import differentiable
 from jaxops._core.checks import accumulator
 from jaxops._core.primitive import Arrays, CompositeOp, Item, Items, call
-from jaxops.deform import fused, scope
-from jaxops.deform.depthwise import PlannedOp, gradient_types
+from jaxops.deform import calls, fused, scope
 from jaxops.deform.shapes import Operands, Plan
 
 _CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _MAX_PIXELS = 2**31 - 1  # a chunk's start is an int32
-
-
-@dataclasses.dataclass(frozen=True)
-class _Columns(PlannedOp):
-    target = "jaxops_deform_columns_fwd_v1"
-    pixels: int
-    groups: int
-
-    def results(self, *operands: Any) -> Items:
-        x = operands[0]
-        shape = (self.pixels, self.groups, self.plan.taps, x.shape[-1] // self.groups)
-        return [Item(shape, x.dtype)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _ColumnsBackward(PlannedOp):
-    """Adds to d_x, and gives the chunk's d_offsets, its d_mask, and its columns free of poison."""
-
-    target = "jaxops_deform_columns_bwd_v1"
-    in_place: ClassVar[dict[int, int]] = {5: 0}
-    wanted: tuple[bool, bool, bool]
-
-    def results(self, *operands: Any) -> Items:
-        x, offsets, mask, _, d_columns, d_x = operands
-        per_tap = [
-            Item((d_columns.shape[0], item.shape[-1]), accumulator(x.dtype)) if wanted else None
-            for item, wanted in zip((offsets, mask), self.wanted[:2], strict=True)
-        ]
-        return [d_x, *per_tap, d_columns if self.wanted[2] else None]
 
 
 class _Chunks:
@@ -105,7 +75,7 @@ class _Chunks:
         return jnp.zeros((self.operands.x.shape[0], self.plan.pixels, width), dtype)
 
     def sample(self, start: jax.Array, size: int) -> jax.Array:
-        op = _Columns(self.plan.op, self.plan, size, 1 if self.scoped else self.groups)
+        op = calls.Columns(self.plan.op, self.plan, size, 1 if self.scoped else self.groups)
         return call(op, *self.operands[:3], start[None])[0]
 
     def spread(self, samples: jax.Array, kernel_offsets: jax.Array) -> jax.Array:
@@ -171,7 +141,7 @@ class _Backward(_Dense):
     shared_kernel: bool
 
     def results(self, *operands: Any) -> Items:
-        return gradient_types(operands[:5], self.wanted, self.shared_kernel)
+        return calls.gradient_types(operands[:5], self.wanted, self.shared_kernel)
 
     def expand(self, platform: str, items: int, *arrays: Any) -> Arrays:
         operands, dy = Operands(*arrays[:5]), arrays[5]
@@ -188,7 +158,7 @@ class _Backward(_Dense):
         chunks = _Chunks(self, platform, items, operands)
         _, want_offsets, want_mask, want_kernel_offsets, want_kernel = self.wanted
         wanted = (want_offsets, want_mask, want_kernel or want_kernel_offsets)
-        sample_backward = _ColumnsBackward(self.name, self.plan, wanted)
+        sample_backward = calls.ColumnsBackward(self.name, self.plan, wanted)
 
         def step(start: jax.Array, size: int, sums: Operands) -> Operands:
             dy_rows = chunks.as_rows(chunks.cut(dy, start, size))

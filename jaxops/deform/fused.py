@@ -1,47 +1,19 @@
 """The dense path as tensor-core kernels with no columns, for the calls on a GPU that suit it."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._core.checks import allows_tensor_cores
-from jaxops._core.primitive import Arrays, Item, Items, call, if_wanted
-from jaxops.deform.depthwise import PlannedOp
+from jaxops._core.primitive import Arrays, call
+from jaxops.deform import calls
 from jaxops.deform.shapes import Operands, Plan
 
 _VECTOR_BYTES = 16
 _MAX_CELLS = 2**27  # of an image with a border, and next its vectors: see variant.cuh
 _MAX_VECTORS = 2**32 - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class _Forward(PlannedOp):
-    target = "jaxops_deform_dense_fwd_v1"
-
-    def results(self, *operands: Any) -> Items:
-        x, _, _, kernel = operands
-        return [Item((*self.plan.out_size, kernel.shape[0] * kernel.shape[1]), x.dtype)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Backward(PlannedOp):
-    target = "jaxops_deform_dense_bwd_v1"
-    wanted: tuple[bool, ...]
-    shared_kernel: bool
-
-    def results(self, *operands: Any) -> Items:
-        x, offsets, mask, kernel, _ = operands
-        per_tap = [
-            item and Item((self.plan.pixels, item.shape[-1]), np.float32)
-            for item in (offsets, mask)
-        ]
-        return if_wanted(
-            [x.widened(), *per_tap, Item(kernel.shape, np.float32, self.shared_kernel)], self.wanted
-        )
 
 
 def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
@@ -74,7 +46,7 @@ def _kernel(plan: Plan, kernel: jax.Array) -> jax.Array:
 
 def forward(plan: Plan, operands: Operands) -> jax.Array:
     kernel, features = _kernel(plan, operands.kernel), operands.kernel.shape[-1]
-    (y,) = call(_Forward(plan.op, plan), *operands[:3], kernel.transpose(0, 3, 4, 1, 2))
+    (y,) = call(calls.Dense(plan.op, plan), *operands[:3], kernel.transpose(0, 3, 4, 1, 2))
     y = y.reshape(*y.shape[:3], *kernel.shape[3:])[..., : features // plan.feature_groups]
     return y.reshape(*y.shape[:3], features)
 
@@ -85,6 +57,6 @@ def backward(
     """The gradient of each operand, with its elements in order but in any shape."""
     kernel, width = _kernel(plan, operands.kernel), dy.shape[-1] // plan.feature_groups
     dy = _by_group(plan, dy).reshape(*dy.shape[:3], math.prod(kernel.shape[3:]))
-    op = _Backward(plan.op, plan, (*wanted[:3], wanted[4]), shared_kernel)
+    op = calls.DenseBackward(plan.op, plan, (*wanted[:3], wanted[4]), shared_kernel)
     *gradients, d_kernel = call(op, *operands[:3], kernel, dy)
     return [*gradients, None, None if d_kernel is None else d_kernel[..., :width]]

@@ -6,8 +6,8 @@ import jax
 
 from jaxops._core import checks
 from jaxops.deform import scope, shapes
+from jaxops.deform.calls import depthwise
 from jaxops.deform.dense import dense
-from jaxops.deform.depthwise import depthwise
 from jaxops.deform.shapes import Operands, Padding, Pair, Plan
 
 

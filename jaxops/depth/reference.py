@@ -114,7 +114,7 @@ def warp_by_depth(
     depth = jnp.where(jnp.isfinite(camera).all((1, 2), keepdims=True), depth, jnp.nan)
     hole = depth <= 1e-7
     row, column = jnp.indices(depth.shape[1:], depth.dtype)
-    factors = (column, row, 1, 1 / jnp.where(hole, 1, depth))
+    factors: tuple[Any, ...] = (column, row, 1, 1 / jnp.where(hole, 1, depth))
     q = [sum(camera[:, i, j, None, None] * f for j, f in enumerate(factors)) for i in range(3)]
     lost = hole | (q[2] <= 1e-7)
     u, v = (jnp.where(lost, 0, q[i]) / jnp.where(lost, 1, q[2]) for i in range(2))
