@@ -23,5 +23,6 @@ def blamed_on(op: str) -> Iterator[None]:
 def where(op: str, is_bad: jax.Array, array: jax.Array) -> jax.Array:
     """`jnp.where(is_bad, jnp.nan, array)`, whose constant alone would raise the alarm."""
     with blamed_on(op):
-        nans = jax.lax.bitcast_convert_type(jnp.where(is_bad, _BITS, np.int32(0)), np.float32)
+        # A product, since under vmap JAX 0.10.0 cannot select constants by a sharded scalar.
+        nans = jax.lax.bitcast_convert_type(is_bad * _BITS, np.float32)
     return jnp.where(is_bad, nans.astype(array.dtype), array)
