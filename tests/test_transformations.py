@@ -102,7 +102,7 @@ def test_gradient_of_nested_vmap_on_other_axes(case):
         return jax.jit(with_gradients(function), compiler_options=options)(arrays)
 
     # The reference's arrays get up to ten axes here, on which jaxlib 0.10.2's CPU library crashes.
-    # That of 0.10.0 also refuses a sum over two mapped axes with a reshape after it, in any code.
+    # That of 0.10.0 refuses over eight, which the dense deformable kernels reach at three levels.
     without_library = {"xla_cpu_experimental_ynn_fusion_type": ""}
     got = nested(jaxops, **(without_library if jax.__version__ == "0.10.0" else {}))
     assert_close(got, nested(jaxops.reference, **without_library))
