@@ -201,7 +201,7 @@ def is_refused(function, *arguments):
     try:
         jax.block_until_ready(function(*arguments))
     except (ValueError, jax.errors.JaxRuntimeError) as error:
-        if not re.search(r"INVALID_ARGUMENT: jaxops_\w+: ", str(error)):
+        if not re.search(r"INVALID_ARGUMENT: (Buffer Definition Event: )?jaxops_\w+: ", str(error)):
             raise
         return True
     return False
