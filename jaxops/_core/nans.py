@@ -24,5 +24,5 @@ def where(op: str, is_bad: jax.Array, array: jax.Array) -> jax.Array:
     """`jnp.where(is_bad, jnp.nan, array)`, whose constant alone would raise the alarm."""
     with blamed_on(op):
         # A product, since under vmap JAX 0.10.0 cannot select constants by a sharded scalar.
-        nans = jax.lax.bitcast_convert_type(is_bad * _BITS, np.float32)
+        nans = jax.lax.bitcast_convert_type(jnp.asarray(is_bad, np.int32) * _BITS, np.float32)
     return jnp.where(is_bad, nans.astype(array.dtype), array)
