@@ -87,8 +87,9 @@ def advice(machine: Machine) -> list[str]:
             f"JAX sees no GPU. Check {variables}nvidia-smi, and that the plugin's version is "
             "jaxlib's."
         )
-    for capability in sorted(set(machine.capabilities)) if machine.architectures else ():
-        if not any(_serves(built, capability) for built in machine.architectures or ()):
+    built = machine.architectures
+    for capability in sorted(set(machine.capabilities)):
+        if built and not any(_serves(architecture, capability) for architecture in built):
             remedy = f"Rebuild jaxops with CUDAARCHS={capability}."
             found.append(
                 f"This build has no kernels for sm_{capability}. "

@@ -117,8 +117,8 @@ def infer(
     logits: jax.Array, scene: Scene, iterations: int, normalization: str, return_logits: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the overflow flags."""
-    op = binary.plan(_OP, logits, scene, iterations, not return_logits)
-    if op and normalization == "row":
+    softmax = not return_logits
+    if normalization == "row" and (op := binary.plan(_OP, logits, scene, iterations, softmax)):
         lattices = build_lattices(_OP, scene._replace(bilateral=op.layout, gaussian=op.gaussian))
         result = binary.infer(op, logits, scene, lattices)
     else:

@@ -1,4 +1,4 @@
-"""An Orbax checkpoint of every layer in both frameworks, with its arguments and its result."""
+"""An Orbax checkpoint of every layer in both frameworks, with its result on a seeded input."""
 
 import functools
 import shutil
