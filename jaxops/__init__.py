@@ -43,6 +43,7 @@ from jaxops.lattice.ops import (
     permutohedral_lattice,
 )
 from jaxops.lattice.records import CRFParams, PermutohedralLattice
+from jaxops.sparse.fused import sparse_conv3d_norm
 from jaxops.sparse.norm import sparse_batch_norm
 from jaxops.sparse.ops import (
     devoxelize,
@@ -108,6 +109,7 @@ __all__ = [
     "sparse_add",
     "sparse_batch_norm",
     "sparse_conv3d",
+    "sparse_conv3d_norm",
     "sparse_conv3d_transpose",
     "sparse_from_dense",
     "sparse_global_pool",

@@ -19,7 +19,10 @@ def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
 
 
 def differentiable(
-    forward: Callable[..., Any], backward: Callable[..., Arrays], saves: bool = False
+    forward: Callable[..., Any],
+    backward: Callable[..., Arrays],
+    saves: bool = False,
+    in_steps: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Returns `f(options, *operands)`, where `options` is static and operands may be `None`.
 
@@ -29,6 +32,8 @@ def differentiable(
             each operand; the gradient of one that is not wanted is `None`. Gradients may come in
             any dtype, and are cast to their operands' after a sum over the axes that those share.
         saves: Whether the further results of `forward` follow the operands into `backward`.
+        in_steps: What replaces `forward` under differentiation. It returns the result, and a tuple
+            of further arrays for `backward`.
     """
     function = jax.custom_vjp(forward, nondiff_argnums=(0,))
 
@@ -37,6 +42,9 @@ def differentiable(
         # This rides in the shape of an empty array. The residuals' tree would not do: JAX reuses a
         # trace of this rule, but with the tree of whichever trace came last.
         wanted = jnp.zeros((0, *(int(bool(primal and primal.perturbed)) for primal in primals)))
+        if in_steps:
+            result, saved = in_steps(options, *operands)
+            return result, (operands, wanted, saved)
         results = forward(options, *operands)
         return results, (operands, wanted, results[1:] if saves else ())
 

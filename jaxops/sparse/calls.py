@@ -201,14 +201,19 @@ class _Contraction(NativeOp):
 
 @dataclasses.dataclass(frozen=True)
 class Convolve(_Contraction):
-    """(x, kernel, bias, table, count, order) -> y, as in xla_ffi/sparse/convolution.h."""
+    """(x, kernel, bias, table, count, order) -> y, as in xla_ffi/sparse/convolution.h.
+
+    With a `norm`, that call's operands follow from its mean on, and y is its result.
+    """
 
     target = "jaxops_sparse_conv_v1"
     flipped: bool
     transposed: bool
+    norm: "Normalise | None" = None
 
     def attributes(self) -> dict[str, int]:
-        return super().attributes() | {"flipped": self.flipped, "transposed": self.transposed}
+        own = {"flipped": self.flipped, "transposed": self.transposed}
+        return super().attributes() | own | (self.norm.attributes() if self.norm else {})
 
     def results(self, *operands: Any) -> Items:
         x, kernel, _, table = operands[:4]

@@ -51,7 +51,7 @@ def table_of(op: str, kmap: KernelMap) -> jax.Array:
     return calls.call(calls.Reverse(op, kmap._fine.capacity), kmap._table)[0]
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     op: str
     geometry: Geometry
     upwards: bool
@@ -61,9 +61,10 @@ class _Options(NamedTuple):
 
 
 def _multiply(
-    o: _Options, backwards: bool, x: jax.Array, kernel: jax.Array, bias: Any, table: Any, count: Any
+    o: Options, backwards: bool, *operands: Any, norm: calls.Normalise | None = None
 ) -> jax.Array:
     """The convolution, or with `backwards` the gradient of its input."""
+    x, kernel, bias, table, count, *of_norm = operands
     g, rows, upwards = o.geometry, o.capacities[not backwards], o.upwards != backwards
     if upwards and not g.is_symmetric:
         (table,) = calls.call(calls.Reverse(o.op, rows), table)
@@ -74,16 +75,16 @@ def _multiply(
     order = None
     if o.tensor_cores and is_large and 1 < g.taps <= calls.Schedule.max_taps:
         (order,) = calls.call(calls.Schedule(o.op, g.size), table)
-    op = calls.Convolve(o.op, o.groups, o.tensor_cores, upwards and g.is_symmetric, backwards)
-    return calls.call(op, x, kernel, bias, table, count, order)[0]
+    op = calls.Convolve(o.op, o.groups, o.tensor_cores, upwards and g.is_symmetric, backwards, norm)
+    return calls.call(op, x, kernel, bias, table, count, order, *of_norm)[0]
 
 
-def _forward(o: _Options, *operands: Any) -> jax.Array:
-    x, kernel, bias, table, _, out_count = operands
-    return _multiply(o, False, x, kernel, bias, table, out_count)
+def forward(o: Options, *operands: Any, norm: calls.Normalise | None = None) -> jax.Array:
+    x, kernel, bias, table, _, out_count, *of_norm = operands
+    return _multiply(o, False, x, kernel, bias, table, out_count, *of_norm, norm=norm)
 
 
-def _backward(o: _Options, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
+def backward(o: Options, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
     x, kernel, _, table, in_count, out_count = operands
     d_x = d_kernel = d_bias = None
     if wanted[0]:
@@ -97,17 +98,23 @@ def _backward(o: _Options, wanted: tuple[bool, ...], dy: jax.Array, *operands: A
     return d_x, d_kernel, d_bias, None, None, None
 
 
-_convolve = differentiable(_forward, _backward)
+_convolve = differentiable(forward, backward)
 
 
-def convolve(
+def arguments(
     op: str, x: SparseTensor, weights: shapes.Weights, kmap: KernelMap, precision: Any
-) -> SparseTensor:
+) -> tuple[Any, ...]:
+    """Those of `forward`."""
     kernel, bias, _, groups = weights
     is_wide = groups == 1 or min(kernel.shape[1], kernel.shape[2] // groups) >= _LEAST_GROUP_WIDTH
     allowed = checks.allows_tensor_cores(checks.resolved_precision(op, precision), kernel.dtype)
     source, output = kmap._input, kmap._output
     capacities = (source.capacity, output.capacity)
-    options = _Options(op, kmap._geometry, kmap._upwards, capacities, groups, is_wide and allowed)
-    y = _convolve(options, x.features, kernel, bias, kmap._table, source.count, output.count)
-    return maps.output(x, kmap, y)
+    options = Options(op, kmap._geometry, kmap._upwards, capacities, groups, is_wide and allowed)
+    return options, x.features, kernel, bias, kmap._table, source.count, output.count
+
+
+def convolve(
+    op: str, x: SparseTensor, weights: shapes.Weights, kmap: KernelMap, precision: Any
+) -> SparseTensor:
+    return maps.output(x, kmap, _convolve(*arguments(op, x, weights, kmap, precision)))

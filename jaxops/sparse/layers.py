@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 
 from jaxops._core import checks
-from jaxops.sparse import geometry, norm, ops, shapes
-from jaxops.sparse.records import SparseTensor
+from jaxops.sparse import fused, geometry, norm, ops, shapes
+from jaxops.sparse.records import KernelMap, SparseTensor
 
 
 def given_options(layer: Any) -> dict[str, Any]:
@@ -48,6 +48,21 @@ def convolve(
     op: Any = ops.sparse_conv3d_transpose if transposed else ops.sparse_conv3d
     options |= {"feature_group_count": layer.feature_group_count, "precision": layer.precision}
     return op(x.replace(features=features), kernel, bias, **sites, **options)
+
+
+def frozen_unit(
+    conv: Any,
+    norm_layer: Any,
+    x: SparseTensor,
+    kmap: KernelMap,
+    kernel: Any,
+    *stored: Any,
+    **after: Any,
+) -> SparseTensor:
+    """A backbone's two layers at inference. `stored` has the norm's scale, bias, mean and var."""
+    features, kernel = promote_dtype(x.features, kernel, dtype=conv.dtype)
+    after |= {"precision": conv.precision, "epsilon": norm_layer.epsilon}
+    return fused.sparse_conv3d_norm(x.replace(features=features), kernel, kmap, *stored, **after)
 
 
 def normalise(

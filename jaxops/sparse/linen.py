@@ -35,6 +35,10 @@ class _Convolution(nn.Module):
             return kernel, None
         return kernel, self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
 
+    @nn.compact
+    def _kernel(self, x: SparseTensor) -> jax.Array:
+        return self._parameters(x)[0]
+
 
 class SparseConv3d(_Convolution, kw_only=True):
     """`jaxops.sparse_conv3d`, with the parameters and the dtypes of `flax.linen.Conv`.
@@ -71,6 +75,20 @@ class SparseBatchNorm(nn.Module, kw_only=True):
     axis_name: Any = None
     param_dtype: Any = jnp.float32
 
+    @nn.nowrap
+    def _declare(self, channels: int) -> tuple[Any, ...]:
+        return (
+            self.param("scale", nn.initializers.ones, (channels,), self.param_dtype),
+            self.param("bias", nn.initializers.zeros, (channels,), self.param_dtype),
+            self.variable("batch_stats", "mean", jnp.zeros, (channels,), jnp.float32),
+            self.variable("batch_stats", "var", jnp.ones, (channels,), jnp.float32),
+        )
+
+    @nn.compact
+    def _stored(self, channels: int) -> tuple[jax.Array, ...]:
+        scale, bias, mean, var = self._declare(channels)
+        return scale, bias, mean.value, var.value
+
     @nn.compact
     def __call__(
         self,
@@ -81,11 +99,7 @@ class SparseBatchNorm(nn.Module, kw_only=True):
         relu: bool = False,
     ) -> SparseTensor:
         """`residual` and `relu` are those of `jaxops.sparse_batch_norm`."""
-        shape = (layers.input_features(self, x),)
-        scale = self.param("scale", nn.initializers.ones, shape, self.param_dtype)
-        bias = self.param("bias", nn.initializers.zeros, shape, self.param_dtype)
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        scale, bias, mean, var = self._declare(layers.input_features(self, x))
         frozen = self.use_running_average if use_running_average is None else use_running_average
         axis_name = None if self.is_initializing() else self.axis_name  # it may not be bound yet
         running = (mean.value, var.value)
@@ -113,7 +127,7 @@ class _Backbone(nn.Module, kw_only=True):
         def apply(
             unit: backbones.Unit, x: SparseTensor, kmap: KernelMap, **after: Any
         ) -> SparseTensor:
-            x = (SparseConvTranspose3d if unit.transposed else SparseConv3d)(
+            conv = (SparseConvTranspose3d if unit.transposed else SparseConv3d)(
                 unit.features,
                 unit.kernel_size,
                 use_bias=False,
@@ -121,13 +135,17 @@ class _Backbone(nn.Module, kw_only=True):
                 param_dtype=self.param_dtype,
                 precision=self.precision,
                 name=f"convs_{unit.number}",
-            )(x, kmap=kmap)
-            return SparseBatchNorm(
+            )
+            norm = SparseBatchNorm(
                 momentum=backbones.MOMENTUM,
                 axis_name=self.axis_name,
                 param_dtype=self.param_dtype,
                 name=f"norms_{unit.number}",
-            )(x, use_running_average, **after)
+            )
+            if not use_running_average:
+                return norm(conv(x, kmap=kmap), **after)
+            arrays = conv._kernel(x), *norm._stored(unit.features)
+            return layers.frozen_unit(conv, norm, x, kmap, *arrays, **after)
 
         capacities = self.capacities if capacities is None else capacities
         return self._backbone.run(backbones.Pass(apply, self.width_multiplier), x, capacities)

@@ -144,7 +144,7 @@ class SparseBatchNorm(nnx.Module):
     ) -> SparseTensor:
         """`residual` and `relu` are those of `jaxops.sparse_batch_norm`."""
         layers.input_features(self, x, self.num_features)
-        frozen = self.use_running_average if use_running_average is None else use_running_average
+        frozen = self._is_frozen(use_running_average)
         running = (self.mean[...], self.var[...])
         y, updated = layers.normalise(
             self,
@@ -161,6 +161,9 @@ class SparseBatchNorm(nnx.Module):
             self.mean[...], self.var[...] = updated
         return y
 
+    def _is_frozen(self, use_running_average: bool | None) -> bool:
+        return self.use_running_average if use_running_average is None else use_running_average
+
     def set_view(self, use_running_average: bool | None = None) -> None:
         """For `nnx.view`.
 
@@ -169,6 +172,12 @@ class SparseBatchNorm(nnx.Module):
         """
         if use_running_average is not None:
             self.use_running_average = use_running_average
+
+
+def _can_fuse(conv: Any, norm: Any) -> bool:
+    """A backbone's layers may have been replaced with others."""
+    is_ours = type(conv) in (SparseConv3d, SparseConvTranspose3d) and type(norm) is SparseBatchNorm
+    return is_ours and conv.bias is None and conv.feature_group_count == 1
 
 
 class _Backbone(nnx.Module):
@@ -219,9 +228,11 @@ class _Backbone(nnx.Module):
         def apply(
             unit: backbones.Unit, x: SparseTensor, kmap: KernelMap, **after: Any
         ) -> SparseTensor:
-            return self.norms[unit.number](
-                self.convs[unit.number](x, kmap=kmap), use_running_average, **after
-            )
+            conv, norm = self.convs[unit.number], self.norms[unit.number]
+            if not (_can_fuse(conv, norm) and norm._is_frozen(use_running_average)):
+                return norm(conv(x, kmap=kmap), use_running_average, **after)
+            stored = (variable[...] for variable in (norm.scale, norm.bias, norm.mean, norm.var))
+            return layers.frozen_unit(conv, norm, x, kmap, conv._parameters(x)[0], *stored, **after)
 
         layers.input_features(self, x, self.in_features)
         capacities = self.capacities if capacities is None else capacities

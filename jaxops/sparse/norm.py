@@ -31,14 +31,14 @@ def _moments_backward(op: str, wanted: Any, cotangent: jax.Array, *saved: Any) -
     return jnp.where(is_live, d_mean + 2 * d_var * (x - mean), 0), None
 
 
-def _backward(op: calls.Normalise, wanted: Any, dy: jax.Array, *operands: Any) -> Arrays:
-    backward = calls.NormaliseBackward(**dataclasses.asdict(op), wanted=wanted)
-    d_x, *rest = calls.call(backward, *operands, dy)
+def backward(op: calls.Normalise, wanted: Any, dy: jax.Array, *operands: Any) -> Arrays:
+    op = calls.NormaliseBackward(**dataclasses.asdict(op), wanted=wanted)
+    d_x, *rest = calls.call(op, *operands, dy)
     return d_x, None, *rest
 
 
 _moments = differentiable(_moments_forward, _moments_backward, saves=True)
-_normalise = differentiable(lambda op, *operands: calls.call(op, *operands)[0], _backward)
+_normalise = differentiable(lambda op, *operands: calls.call(op, *operands)[0], backward)
 
 
 def _pooled(x: SparseTensor, mean: jax.Array, var: jax.Array, axis_name: Any) -> list[jax.Array]:
@@ -48,10 +48,12 @@ def _pooled(x: SparseTensor, mean: jax.Array, var: jax.Array, axis_name: Any) ->
     return [centre, jax.lax.psum(share * (var + jnp.square(apart)), axis_name)]
 
 
-def _parameter(value: Any, dtype: Any) -> Any:
-    """The kernels take it in the features' dtype or in their accumulator's."""
-    is_ready = value is None or value.dtype == dtype
-    return value if is_ready else value.astype(checks.accumulator(dtype))
+def last_operands(n: shapes.Normalisation, dtype: Any) -> list[Any]:
+    """Scale, bias and residual. Kernels take them in the features' dtype or its accumulator."""
+    return [
+        value if value is None or value.dtype == dtype else value.astype(checks.accumulator(dtype))
+        for value in (n.scale, n.bias, n.residual)
+    ]
 
 
 def sparse_batch_norm(
@@ -92,8 +94,8 @@ def sparse_batch_norm(
         (2.5, 1.25)
     """
     op = "sparse_batch_norm"
-    n = shapes.normalisation(op, x, scale, bias, mean, var, epsilon, residual, relu)
-    x, dtype = n.x, n.x.features.dtype
+    x = shapes.tensor(op, x)
+    n = shapes.normalisation(op, x.features, scale, bias, mean, var, epsilon, residual, relu)
     # Then the backward kernels follow the moments back to x themselves, which saves a pass.
     has_own_moments = n.moments is None and axis_name is None
     if n.moments is not None:
@@ -109,8 +111,6 @@ def sparse_batch_norm(
         x.features,
         x.count,
         *used,
-        _parameter(n.scale, dtype),
-        _parameter(n.bias, dtype),
-        n.residual,
+        *last_operands(n, x.features.dtype),
     )
     return x.replace(features=y), moments[0], moments[1]

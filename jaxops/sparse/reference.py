@@ -338,17 +338,17 @@ def sparse_batch_norm(
     residual: jax.Array | None = None,
     relu: bool = False,
 ) -> tuple[SparseTensor, jax.Array, jax.Array]:
-    """As `jaxops.sparse_batch_norm`."""
-    n = shapes.normalisation(
-        "sparse_batch_norm", x, scale, bias, mean, var, epsilon, residual, relu
-    )
-    is_live, dtype = n.x.mask[:, None], checks.accumulator(n.x.features.dtype)
+    """See `jaxops.sparse_batch_norm`."""
+    op = "sparse_batch_norm"
+    x = shapes.tensor(op, x)
+    n = shapes.normalisation(op, x.features, scale, bias, mean, var, epsilon, residual, relu)
+    is_live, dtype = x.mask[:, None], checks.accumulator(x.features.dtype)
 
     def total(terms: jax.Array) -> jax.Array:
         own = jnp.where(is_live, terms, 0).sum(0, dtype)
         return own if axis_name is None else jax.lax.psum(own, axis_name)
 
-    values = jnp.where(is_live, n.x.features, 0).astype(dtype)
+    values = jnp.where(is_live, x.features, 0).astype(dtype)
     if n.moments is None:
         rows = jnp.maximum(total(is_live), 1)
         centre = total(values) / rows
@@ -360,7 +360,33 @@ def sparse_batch_norm(
         a.astype(dtype) for a in (n.bias, n.residual) if a is not None
     )
     y = jnp.where(is_live, jax.nn.relu(y) if n.relu else y, 0)
-    return n.x.replace(features=y.astype(n.x.features.dtype)), centre, spread
+    return x.replace(features=y.astype(x.features.dtype)), centre, spread
+
+
+def sparse_conv3d_norm(
+    x: SparseTensor,
+    kernel: jax.Array,
+    kmap: KernelMap,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    mean: jax.Array,
+    var: jax.Array,
+    *,
+    feature_group_count: int = 1,
+    precision: Any = None,
+    epsilon: float = 1e-5,
+    residual: jax.Array | None = None,
+    relu: bool = False,
+) -> SparseTensor:
+    """See `jaxops.sparse_conv3d_norm`."""
+    op = "sparse_conv3d_norm"
+    x = shapes.tensor(op, x)
+    weights = shapes.weights(op, x, kernel, None, feature_group_count)
+    kmap = geometry.given_map(op, x, kmap, None, weights.size, geometry.Options())
+    shapes.after_convolution(op, weights, kmap, scale, bias, mean, var, epsilon, residual, relu)
+    y = _convolve(op, x, weights, kmap, precision)
+    after: Any = {"epsilon": epsilon, "residual": residual, "relu": relu}
+    return sparse_batch_norm(y, scale, bias, mean, var, **after)[0]
 
 
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.primitive import whole_items
-from jaxops.sparse.records import SparseTensor, Stride
+from jaxops.sparse.records import KernelMap, SparseTensor, Stride
 
 LIMIT = 2**30  # batch indices lie in [0, LIMIT), and coordinates in [-LIMIT, LIMIT)
 MAX_ENTRIES = 2**31 - 1 - 2**20  # of a table
@@ -142,13 +142,12 @@ def _per_channel(op: str, name: str, value: Any, channels: Any) -> Any:
     return None if value is None else _shaped(op, name, _floats(op, name, value), (channels,))
 
 
-def _one_dtype(op: str, names: str, a: jax.Array, b: jax.Array) -> None:
+def _one_dtype(op: str, names: str, a: Any, b: Any) -> None:
     if a.dtype != b.dtype:
         raise TypeError(f"{op}: {names} must have one dtype, got {a.dtype} and {b.dtype}.")
 
 
 class Normalisation(NamedTuple):
-    x: SparseTensor
     scale: jax.Array | None
     bias: jax.Array | None
     moments: tuple[jax.Array, jax.Array] | None  # as given, in the accumulator's dtype
@@ -159,7 +158,7 @@ class Normalisation(NamedTuple):
 
 def normalisation(
     op: str,
-    x: Any,
+    x: jax.Array | jax.ShapeDtypeStruct,
     scale: Any,
     bias: Any,
     mean: Any,
@@ -168,19 +167,18 @@ def normalisation(
     residual: Any,
     relu: Any,
 ) -> Normalisation:
-    x = tensor(op, x)
+    """`x` has the shape and the dtype of the features that are normalised."""
     if (mean is None) != (var is None):
         raise ValueError(f"{op}: give both mean and var, or neither.")
     scale, bias, mean, var = (
-        _per_channel(op, name, value, x.features.shape[1])
+        _per_channel(op, name, value, x.shape[1])
         for name, value in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items()
     )
     if residual is not None:
-        residual = _shaped(op, "residual", _floats(op, "residual", residual), x.features.shape)
-        _one_dtype(op, "x and residual", x.features, residual)
-    dtype = checks.accumulator(x.features.dtype)
+        residual = _shaped(op, "residual", _floats(op, "residual", residual), x.shape)
+        _one_dtype(op, "x and residual", x, residual)
+    dtype = checks.accumulator(x.dtype)
     return Normalisation(
-        x,
         scale,
         bias,
         None if mean is None else (mean.astype(dtype), var.astype(dtype)),
@@ -221,6 +219,17 @@ def weights(op: str, x: SparseTensor, kernel: Any, bias: Any, groups: Any) -> We
     taps = math.prod(sides)
     within(op, "taps times channels", taps * max(ins, outs // groups))
     return Weights(kernel.reshape(taps, ins, outs), bias, tuple(sides), groups)
+
+
+def after_convolution(op: str, weights: Weights, kmap: KernelMap, *norm: Any) -> Normalisation:
+    """`norm` has the arguments of `normalisation` from the scale on."""
+    shape = (kmap._output.capacity, weights.kernel.shape[2])
+    checked = normalisation(op, jax.ShapeDtypeStruct(shape, weights.kernel.dtype), *norm)
+    if checked.moments is None:
+        raise ValueError(
+            f"{op}: mean and var are required. For the batch's own, use sparse_batch_norm."
+        )
+    return checked
 
 
 class Merge(NamedTuple):

@@ -162,6 +162,31 @@ def _batch_norm(dice):
     return Draw(arrays, options, _on_tensor("sparse_batch_norm"))
 
 
+def _frozen_unit(dice):
+    def call(module, features, coords, slip, kernel, mean, var, *, shape, geometry, **others):
+        x = _assembled(features, coords, slip, shape)
+        kmap = module.sparse_kernel_map(x, kernel_size=kernel.shape[:3], **geometry)
+        norm = others.pop("scale", None), others.pop("bias", None), mean, var
+        return module.sparse_conv3d_norm(x, kernel, kmap, *norm, **others)
+
+    rows, upwards, options = _rows(dice, 1500), dice.chance(0.3), {"relu": dice.chance()}
+    size, geometry = _geometry(dice, rows, upwards)
+    weights, dtype, rounding, channels = _weights(dice, size, options)
+    arrays, options["shape"] = _source(dice, rows, channels, dtype, geometry)
+    outs, own = weights["kernel"].shape[-1:], dice.beside(dtype)
+    arrays |= weights | {
+        "scale": dice.chance(0.8) and normal(outs, own),
+        "mean": normal(outs, own),
+        "var": uniform(outs, own, 0.5, 2),
+        "residual": dice.chance(0.7) and normal((geometry.get("capacity", rows), *outs), dtype),
+    }
+    options["geometry"] = geometry | {"transpose": upwards}
+    # A gradient would take the two separate calls, which have their own draws.
+    constant = tuple(arrays) if dice.chance(0.8) else ()
+    options["relu"] &= bool(constant)  # rounding the sums would move many across its kink
+    return Draw(arrays, options, call, constant=constant, rounding=rounding)
+
+
 def _prune(dice):
     rows = _rows(dice)
     arrays, shape = _tensor(dice, rows, _channels(dice), dice.dtype())
@@ -255,6 +280,7 @@ OPS = {
     "sparse_pool3d": _pool,
     "sparse_global_pool": _global_pool,
     "sparse_batch_norm": _batch_norm,
+    "sparse_conv3d_norm": _frozen_unit,
     "sparse_prune": _prune,
     "sparse_add": _add,
     "sparse_to_dense": _to_dense,

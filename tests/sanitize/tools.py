@@ -13,6 +13,7 @@ _TSAN_OPTIONS = (
     "halt_on_error=1 report_mutex_bugs=0 detect_deadlocks=0 "
     f"suppressions='{ROOT}/tests/sanitize/thread.supp'"
 )
+_OUR_KERNELS = "--kernel-name", "kns=jaxops", "--kernel-name", "kns=_ZN3cub"  # by mangled name
 
 
 @dataclasses.dataclass
@@ -48,11 +49,6 @@ class Tool:
 def _library(name):
     command = [os.environ.get("CXX", "g++"), f"-print-file-name={name}"]
     return subprocess.check_output(command, text=True).strip()
-
-
-def _only(*parts):
-    """Checks just the kernels whose mangled names have one of these parts."""
-    return [word for part in parts for word in ("--kernel-name", f"kns={part}")]
 
 
 def _on_gpu(tool, catches, *options, **variables):
@@ -92,7 +88,7 @@ ON_A_GPU = {
             "past_scratch": "Invalid __global__ write",
         },
         *("--padding", "256"),
-        *_only("jaxops", "cub"),
+        *_OUR_KERNELS,
     ),
     # Some results have unwritten ends, which the probes copy. It misses some of cuBLAS's writes,
     # so it would blame the kernels of XLA that read them.
@@ -100,11 +96,11 @@ ON_A_GPU = {
         "initcheck",
         {"unwritten": "Uninitialized __global__ memory read"},
         *("--check-api-memory-access", "no"),
-        *_only("jaxops", "_ZN3cub"),
+        *_OUR_KERNELS,
         JAXOPS_PROBES="fresh",
     ),
     # Its usual summary of races comes out empty in a JAX process, so ask for each hazard. With
     # any filter on names, even one that matches nothing, it crashes in programs that use cuBLAS.
     "racecheck": _on_gpu("racecheck", {"race": "hazard detected"}, "--racecheck-report", "hazard"),
-    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_only("jaxops", "cub")),
+    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_OUR_KERNELS),
 }

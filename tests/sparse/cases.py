@@ -116,7 +116,14 @@ def calls(batch):
     def batch_norm(module, x, scale):
         return module.sparse_batch_norm(x, scale, epsilon=1, residual=x.features**2, relu=True)
 
+    def frozen_unit(module, x, kernel, scale):
+        kmap = module.sparse_kernel_map(x, kernel_size=kernel.shape[:3])
+        norm = scale, None, scale / 2, 1 + scale**2
+        residual = x.features[:, np.int32([0, 1, 0])]
+        return module.sparse_conv3d_norm(x, kernel, kmap, *norm, residual=residual, relu=True)
+
     on_stacks = {
+        "sparse_conv3d_norm": (frozen_unit, kernel | {"scale": normal(3)}),
         "devoxelize": (lambda m, x, points: m.devoxelize(x, points, voxel_size=1), cloud),
         "sparse_conv3d": (lambda m, x, kernel: m.sparse_conv3d(x, kernel, strides=2), kernel),
         "sparse_conv3d_transpose": (

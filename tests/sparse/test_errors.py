@@ -19,6 +19,7 @@ GOOD = {
     "sparse_kernel_map": {"x": X, "kernel_size": 3},
     "sparse_conv3d": CONV,
     "sparse_conv3d_transpose": CONV | {"capacity": 9},
+    "sparse_conv3d_norm": CONV | dict.fromkeys(("scale", "bias", "mean", "var"), POINTS[:, 0]),
     "sparse_pool3d": {"x": X, "window_shape": 2},
     "sparse_global_pool": {"x": X, "batch_size": 1},
     "sparse_batch_norm": {"x": X},
@@ -112,6 +113,15 @@ WRONG = [
         {"x": X.replace(spatial_shape=2**30), "strides": 2},
         ValueError,
         "output's grid",
+    ),
+    ("sparse_conv3d_norm", {"kmap": None}, TypeError, "kmap must be a KernelMap"),
+    *(
+        ("sparse_conv3d_norm", {"kmap": kmap(), **changes}, ValueError, message)
+        for changes, message in (
+            ({"mean": None, "var": None}, "mean and var are required"),
+            ({"residual": X.features}, r"residual must be of shape \(2, 2\)"),
+            ({"var": POINTS[0]}, r"var must be of shape \(2,\)"),
+        )
     ),
     ("sparse_pool3d", {"window_shape": None}, ValueError, "window_shape must be"),
     ("sparse_pool3d", {"reduce": "first"}, ValueError, "reduce must be one of"),

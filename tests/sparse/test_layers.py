@@ -141,6 +141,29 @@ def test_a_backbone_is_the_same_in_both_frameworks(x):
     assert twin.required_capacities(x) == tuple(y.count for y in got[0][1:5])
 
 
+def test_a_frozen_backbone_fuses_its_own_layers_and_calls_any_others(x):
+    class Other(jaxops.nnx.SparseBatchNorm):
+        pass
+
+    options = {"width_multiplier": 1 / 8, "capacities": (999,) * 4}
+    model = nnx.view(
+        jaxops.nnx.SparseResNet21D(**options, rngs=nnx.Rngs(0)), use_running_average=True
+    )
+    run = nnx.jit(lambda model: model(x))
+    twin = jaxops.linen.SparseResNet21D(**options)
+    variables = jax.eval_shape(lambda: twin.init(jax.random.key(0), x, True))
+    assert jax.tree.structure(variables) == jax.tree.structure(
+        jax.eval_shape(twin.init, jax.random.key(0), x)
+    )
+    for lowered in (run.lower(model), jax.jit(lambda v: twin.apply(v, x, True)).lower(variables)):
+        assert "sparse_conv_v1" in lowered.as_text() and "norm_fwd" not in lowered.as_text()
+
+    fused = run(model)
+    model.norms = nnx.List(Other(n.num_features, use_running_average=True) for n in model.norms)
+    assert "norm_fwd" in run.lower(model).as_text() and fused[-1].features.any()
+    jax.tree.map(np.testing.assert_array_equal, run(model), fused)
+
+
 def test_wrong_layers_say_why(x):
     rngs = nnx.Rngs(0)
     for build, error, message in (

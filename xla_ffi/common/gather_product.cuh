@@ -23,6 +23,7 @@ JAXOPS_HD int weight_column(int row) { return (row & ~30) | (row & 6) << 2 | (ro
 template <typename T, int columns>
 class GatherProduct {
   static constexpr int kSums = columns / 2, kParts = kTileRowVectors / 2;
+  static constexpr int kWidth = sizeof(uint4) / sizeof(T);
 
  public:
   // Moves the warp's tile to registers, so that it can be filled again.
@@ -73,9 +74,22 @@ class GatherProduct {
     for (int i = 0; i < kSums; ++i) visit(i / 2 % 2, column_of(i), sums_[i]);
   }
 
+  // Calls update(column, vectors) for this lane's runs of 16 bytes of T, in both its rows.
+  template <typename Update>
+  __device__ void update_vectors(Update&& update) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 2 * kWidth) {
+      Pack<float, kWidth> vectors[] = {vector_at(i), vector_at(i + 2)};
+      update(column_of(i), vectors);
+#pragma unroll
+      for (int c = 0; c < 2 * kWidth; ++c) {
+        sums_[in_vector(i + c / kWidth * 2, c % kWidth)] = vectors[c / kWidth].at[c % kWidth];
+      }
+    }
+  }
+
   // Stores the first `width` columns of this lane's two rows, unless they are null.
   __device__ void store(T* const (&rows)[2], int width, bool in_vectors) {
-    constexpr int kWidth = sizeof(uint4) / sizeof(T);
     if (!in_vectors) {
       return for_each_sum([&](int r, int column, float sum) {
         if (rows[r] && column < width) rows[r][column] = narrow<T>(sum);
@@ -87,10 +101,7 @@ class GatherProduct {
       T* const row = opaque(rows[r] + column_of(0));
 #pragma unroll
       for (int i = 2 * r; i < kSums; i += 2 * kWidth) {
-        Pack<float, kWidth> vector;
-#pragma unroll
-        for (int c = 0; c < kWidth; ++c) vector.at[c] = sums_[i + c / 2 * 4 + c % 2];
-        if (offset_of(i) < left) store_pack(row + offset_of(i), vector);
+        if (offset_of(i) < left) store_pack(row + offset_of(i), vector_at(i));
       }
     }
   }
@@ -105,6 +116,14 @@ class GatherProduct {
     return sum / 16 * kColumnBlock + sum / 4 % 4 * 2 + sum % 2;
   }
   __device__ static int column_of(int sum) { return threadIdx.x % 4 * kColumnRun + offset_of(sum); }
+  __device__ static constexpr int in_vector(int first, int c) { return first + c / 2 * 4 + c % 2; }
+
+  __device__ Pack<float, kWidth> vector_at(int first) const {
+    Pack<float, kWidth> vector;
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) vector.at[c] = sums_[in_vector(first, c)];
+    return vector;
+  }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   template <size_t... I>

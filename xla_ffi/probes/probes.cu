@@ -4,6 +4,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "common/launch.cuh"
 #include "probes/probes.h"
@@ -23,16 +24,22 @@ std::map<const void*, Kernel>& census() {
   return by_address;
 }
 
+// Or the device's pool would return its memory to the system at every wait, which is slow.
+void keep_pooled_memory() {
+  thread_local int last_ordinal = -1;
+  int ordinal;
+  check_cuda(cudaGetDevice(&ordinal));
+  if (std::exchange(last_ordinal, ordinal) == ordinal) return;
+  uint64_t kept_bytes = uint64_t{1} << 30;
+  cudaMemPool_t pool;
+  check_cuda(cudaDeviceGetMemPool(&pool, ordinal));
+  check_cuda(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes));
+}
+
 }  // namespace
 
 void* acquire(const Device& device, int64_t bytes) {
-  // Or the pool would return its memory to the system at every wait, which is slow.
-  uint64_t kept_bytes = uint64_t{1} << 30;
-  int ordinal;
-  cudaMemPool_t pool;
-  check_cuda(cudaGetDevice(&ordinal));
-  check_cuda(cudaDeviceGetMemPool(&pool, ordinal));
-  check_cuda(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes));
+  keep_pooled_memory();
   void* allocation;
   check_cuda(cudaMallocAsync(&allocation, bytes, device.stream));
   return allocation;

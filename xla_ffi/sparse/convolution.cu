@@ -8,6 +8,7 @@
 #include "common/tile_ring.cuh"
 #include "sparse/entries.cuh"
 #include "sparse/padded.cuh"
+#include "sparse/staged_norm.cuh"
 
 namespace jaxops::sparse {
 
@@ -26,8 +27,10 @@ struct Layout {
   unsigned tiles;
   int steps, round_steps;  // a round has no more taps than `Entries` holds
   int stages, entry_bytes;
-  unsigned* drawn;  // for each item, the tiles taken beyond each block's first
-  uint4* weights;   // by kernel, group, tile of columns and step
+  unsigned* drawn;    // for each item, the tiles taken beyond each block's first
+  uint4* weights;     // by kernel, group, tile of columns and step
+  NormOperands norm;  // absent without a mean
+  int norm_offset;    // in shared memory
 };
 
 // The arrays of a block's item, which it finds once.
@@ -35,7 +38,7 @@ template <typename T>
 struct ItemArrays {
   const uint4 *x, *weights;
   const int *table, *order;
-  const T* bias;
+  const T *bias, *residual;
   T* y;
   int live_rows;
 };
@@ -73,6 +76,10 @@ __device__ __forceinline__ unsigned count_up_if(unsigned* counter, unsigned want
   return before;
 }
 
+__device__ __forceinline__ StagedNorm staged_norm(const Convolution& p, const Layout& layout) {
+  return {layout.norm, dynamic_shared<char>() + layout.norm_offset, p.out_channels()};
+}
+
 // Lanes below 16 name the warp's rows.
 template <typename T, int columns>
 __device__ __forceinline__ void store_tile(const Convolution& p, const Layout& layout,
@@ -82,13 +89,15 @@ __device__ __forceinline__ void store_tile(const Convolution& p, const Layout& l
   const int first_out = layout.column_tiles.take(tile) * columns;
   const int first_channel = layout.groups.take(tile) * p.outs + first_out;
   T* y[2];
+  const T* residuals[2];
   bool is_live[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int own = __shfl_sync(kWholeWarp, row, lane / 4 + 8 * r);
-    y[r] = in_range(own, p.rows) ? arrays.y + int64_t{own} * p.out_channels() + first_channel
-                                 : nullptr;
-    is_live[r] = own < arrays.live_rows;
+    const int64_t place = int64_t{own} * p.out_channels() + first_channel;
+    y[r] = in_range(own, p.rows) ? arrays.y + place : nullptr;
+    is_live[r] = in_range(own, arrays.live_rows);
+    residuals[r] = is_live[r] && arrays.residual ? arrays.residual + place : nullptr;
   }
   const int width = p.outs - first_out;
   if (arrays.bias) {
@@ -96,6 +105,7 @@ __device__ __forceinline__ void store_tile(const Convolution& p, const Layout& l
     product.for_each_sum(
         [&](int r, int column, float& sum) { sum += widen(bias[min(column, width - 1)]); });
   }
+  if (layout.norm.mean) staged_norm(p, layout).apply(product, first_channel, width, residuals);
   if (!__all_sync(kWholeWarp, is_live[0] && is_live[1])) {
     product.for_each_sum([&](int r, int, float& sum) { sum = is_live[r] ? sum : 0; });
   }
@@ -120,9 +130,11 @@ __global__ void __launch_bounds__(most_teams(columns) * kTeamThreads, least_bloc
               p.table.item<const int>(item),
               p.order.item<const int>(item),
               p.bias.item<const T>(item),
+              layout.norm.residual.item<const T>(item),
               p.y.own_item<T>(item),
               p.live_rows(item)};
   }
+  if (layout.norm.mean) staged_norm(p, layout).stage(item);
   const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
   const int warp = warp_index();
   char* const memory = aligned_for_tiles(dynamic_shared<char>());
@@ -279,8 +291,9 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
          columns * kTileRowVectors, 0, p, layout, p.kernels());
 
   const auto tiles = [&](int teams) { return ceil_div(p.rows, teams * kTeamRows) * matrices; };
+  const int norm_bytes = layout.norm.mean ? StagedNorm::bytes(p.out_channels()) : 0;
   const auto shared_bytes = [&](int teams, int stages) {
-    return kTileAlignment + stages * columns * kTileRowBytes +
+    return kTileAlignment + stages * columns * kTileRowBytes + norm_bytes +
            teams * kTeamWarps * (kStepsAhead * kWarpTileBytes + layout.entry_bytes);
   };
   // Fewer teams copy the weights more often, but may occupy multiprocessors that would idle.
@@ -301,17 +314,20 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
   }
   require(tiles(teams) < 1 << 30, "the result has too many elements");
   layout.tiles = tiles(teams);
+  layout.norm_offset = shared_bytes(teams, layout.stages) - norm_bytes;
   const int64_t blocks = std::max<int64_t>(least_blocks(columns) * processors / p.items, 1);
   launch(device, kernel, item_grid(std::min<int64_t>(layout.tiles, blocks), p.items),
          teams * kTeamThreads, shared_bytes(teams, layout.stages), p, layout);
 }
 
-void convolve(const Device& device, Call& call, const Convolution& p) {
+static bool convolve_in_tiles(const Device& device, Call& call, const Convolution& p,
+                              const NormOperands& norm) {
   const auto run = [&](auto element) {
     using T = decltype(element);
     constexpr int kWidth = sizeof(uint4) / sizeof(T);
     const int tap_vectors = ceil_div(p.ins, kWidth);
     Layout layout{};
+    layout.norm = norm;
     layout.x = padded_groups<T>(device, call, p.x, int64_t{p.sources} * p.groups, p.ins,
                                 tap_vectors * kWidth);
     layout.tap_vectors = Divisor(tap_vectors);
@@ -324,9 +340,18 @@ void convolve(const Device& device, Call& call, const Convolution& p) {
     layout.entry_bytes = Entries::bytes(std::min(p.taps, kMaxEntryTaps));
     launch_tiles<T>(device, call, p, layout, ceil_div(p.outs, ceil_div(p.outs, kMaxColumns)));
   };
-  if (!on_tensor_cores(p, {p.x, p.y}, convolution_kernel<float, kColumnBlock>, run)) {
-    convolve_directly(device, call, p);
-  }
+  return on_tensor_cores(p, {p.x, p.y}, convolution_kernel<float, kColumnBlock>, run);
+}
+
+void convolve(const Device& device, Call& call, const Convolution& p) {
+  if (!convolve_in_tiles(device, call, p, {})) convolve_directly(device, call, p);
+}
+
+bool convolve_and_normalise(const Device& device, Call& call, const Convolution& p,
+                            const NormOperands& norm) {
+  return p.out_channels() <= StagedNorm::kMaxChannels &&
+         p.outs * byte_width(p.dtype) % sizeof(uint4) == 0 &&
+         norm.residual.aligned(sizeof(uint4)) && convolve_in_tiles(device, call, p, norm);
 }
 
 }  // namespace jaxops::sparse

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sparse/maps.h"
+#include "sparse/norm.h"
 
 namespace jaxops::sparse {
 
@@ -91,6 +92,9 @@ struct KernelGradient : Contraction {
 
 void convolve(const Device& device, Call& call, const Convolution& p);
 void kernel_gradient(const Device& device, Call& call, KernelGradient p);
+// Only CUDA has this, and not for every call: it returns false if it has done nothing.
+bool convolve_and_normalise(const Device& device, Call& call, const Convolution& p,
+                            const NormOperands& norm);
 
 // In plain arithmetic, with no use of a row's neighbours in memory: for narrow groups, and on a GPU
 // for whatever the tensor cores cannot do.

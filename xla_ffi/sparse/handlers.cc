@@ -195,8 +195,43 @@ Contraction read_contraction(const Call& call, const Buffer& x, const Buffer& y,
   return p;
 }
 
+Norm read_rows(const Call& call, const Buffer& x, int count_slot) {
+  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
+  Norm p{};
+  p.dtype = x.dtype();
+  p.rows = checked("rows", x.item_shape(2)[0]);
+  p.channels = checked("channels", x.item_shape(2)[1]);
+  p.x = x.view(p.dtype, {p.rows, p.channels});
+  p.count = call.operand(count_slot, "count").view(DType::kInt32, {});
+  p.has_runs = call.shares_in_part();
+  return p;
+}
+
+Batched statistic(const Norm& p, const Buffer& buffer) {
+  return buffer.view(accumulator(p.dtype), {p.channels});
+}
+
+Batched parameter(const Norm& p, const Buffer& buffer) {
+  const bool is_narrow = buffer && buffer.dtype() == p.dtype;
+  return buffer.optional_view(is_narrow ? p.dtype : accumulator(p.dtype), {p.channels});
+}
+
+// Adds the operands from `slot` on: mean, var, scale?, bias?, residual?
+Norm read_norm(const Call& call, Norm p, int slot) {
+  p.mean = statistic(p, call.operand(slot, "mean"));
+  p.var = statistic(p, call.operand(slot + 1, "var"));
+  p.scale = parameter(p, call.operand(slot + 2, "scale"));
+  p.bias = parameter(p, call.operand(slot + 3, "bias"));
+  p.residual = call.operand(slot + 4, "residual").optional_view(p.dtype, {p.rows, p.channels});
+  p.epsilon = call.real_attribute("epsilon"), p.relu = call.attribute("relu", 0, 1);
+  require(p.epsilon >= 0 && p.epsilon <= 1e30, "epsilon must lie in [0, 1e30], got ", p.epsilon);
+  return p;
+}
+
+// A norm's operands may follow its own six.
 void convolution(const Device& device, Call& call) {
-  call.expect_slots(6, 1);
+  const bool has_norm{call.operand(6, "mean")};
+  call.expect_slots(has_norm ? 11 : 6, 1);
   const Buffer x = call.operand(0, "x"), table = call.operand(3, "table"), y = call.result(0, "y");
   Convolution p{};
   static_cast<Contraction&>(p) = read_contraction(call, x, y, table.item_shape(2)[1]);
@@ -211,9 +246,15 @@ void convolution(const Device& device, Call& call) {
   p.count = call.operand(4, "count").view(DType::kInt32, {});
   p.order = call.operand(5, "order").optional_view(DType::kInt32, {p.rows});
   p.y = y.view(p.dtype, {p.rows, p.out_channels()});
+  Norm norm = has_norm ? read_norm(call, read_rows(call, y, 4), 6) : Norm{};
   if (!p.y) return;
   p.items_per_kernel = p.kernel.sharing(p.items);
+  if constexpr (kIsCuda) {
+    if (has_norm && convolve_and_normalise(device, call, p, norm)) return;
+  }
   convolve(device, call, p);
+  norm.y = p.y;
+  if (has_norm) normalise(device, call, norm);
 }
 
 void convolution_kernel_gradient(const Device& device, Call& call) {
@@ -238,38 +279,7 @@ void convolution_kernel_gradient(const Device& device, Call& call) {
 }
 
 // The calls of batch norm begin with these operands: x, count.
-Norm read_rows(const Call& call) {
-  const Buffer x = call.operand(0, "x");
-  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
-  Norm p{};
-  p.dtype = x.dtype();
-  p.rows = checked("rows", x.item_shape(2)[0]);
-  p.channels = checked("channels", x.item_shape(2)[1]);
-  p.x = x.view(p.dtype, {p.rows, p.channels});
-  p.count = call.operand(1, "count").view(DType::kInt32, {});
-  p.has_runs = call.shares_in_part();
-  return p;
-}
-
-Batched statistic(const Norm& p, const Buffer& buffer) {
-  return buffer.view(accumulator(p.dtype), {p.channels});
-}
-
-Batched parameter(const Norm& p, const Buffer& buffer) {
-  const bool is_narrow = buffer && buffer.dtype() == p.dtype;
-  return buffer.optional_view(is_narrow ? p.dtype : accumulator(p.dtype), {p.channels});
-}
-
-// Further operands: mean, var, scale?, bias?, residual?
-Norm read_norm(const Call& call) {
-  Norm p = read_rows(call);
-  p.mean = statistic(p, call.operand(2, "mean")), p.var = statistic(p, call.operand(3, "var"));
-  p.scale = parameter(p, call.operand(4, "scale")), p.bias = parameter(p, call.operand(5, "bias"));
-  p.residual = call.operand(6, "residual").optional_view(p.dtype, {p.rows, p.channels});
-  p.epsilon = call.real_attribute("epsilon"), p.relu = call.attribute("relu", 0, 1);
-  require(p.epsilon >= 0 && p.epsilon <= 1e30, "epsilon must lie in [0, 1e30], got ", p.epsilon);
-  return p;
-}
+Norm read_rows(const Call& call) { return read_rows(call, call.operand(0, "x"), 1); }
 
 void moments(const Device& device, Call& call) {
   call.expect_slots(2, 2);
@@ -280,14 +290,14 @@ void moments(const Device& device, Call& call) {
 
 void norm_fwd(const Device& device, Call& call) {
   call.expect_slots(7, 1);
-  Norm p = read_norm(call);
+  Norm p = read_norm(call, read_rows(call), 2);
   p.y = call.result(0, "y").view(p.dtype, {p.rows, p.channels});
   if (p.y) normalise(device, call, p);
 }
 
 void norm_bwd(const Device& device, Call& call) {
   call.expect_slots(8, 6);
-  Norm p = read_norm(call);
+  Norm p = read_norm(call, read_rows(call), 2);
   const Shape matrix{p.rows, p.channels};
   p.has_own_moments = call.attribute("has_own_moments", 0, 1);
   p.y = call.operand(7, "dy").view(p.dtype, matrix);

@@ -7,16 +7,26 @@
 
 namespace jaxops::sparse {
 
-struct Norm {
+// What is done to x.
+struct NormOperands {
+  Batched mean, var;              // or the results of `find_moments`
+  Batched scale, bias, residual;  // each may be absent
+  double epsilon;
+  bool relu;
+};
+
+// `gain` is the scale over the root.
+template <typename Real>
+JAXOPS_HD Real before_relu(Real x, Real mean, Real gain, Real bias, Real residual) {
+  return (x - mean) * gain + bias + residual;
+}
+
+struct Norm : NormOperands {
   DType dtype;
   int rows, channels;
   bool has_runs;  // whether a buffer shares some of the batch's axes, but not all
   Batched x, count;
-  Batched mean, var;              // results of `find_moments`, and else operands
-  Batched scale, bias, residual;  // each may be absent
-  double epsilon;
-  bool relu;
-  Batched y;  // or backward its cotangent
+  Batched y;  // or backward its cotangent. It may be x itself
 
   bool has_own_moments;  // so that d_x includes what reaches x through them
   Batched d_mean, d_var;

@@ -190,7 +190,7 @@ struct Affine {
   }
 
   JAXOPS_HD Real operator()(int c, Real x, Real residual) const {
-    return (x - mean[c]) * gain[c] + bias[c] + residual;
+    return before_relu(x, mean[c], gain[c], bias[c], residual);
   }
 
   // The cotangent before the ReLU.
