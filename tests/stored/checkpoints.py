@@ -1,4 +1,4 @@
-"""An Orbax checkpoint of every layer in both frameworks, with its result on a seeded input."""
+"""An Orbax checkpoint of every layer in both frameworks, with an input and its result."""
 
 import functools
 import shutil
@@ -46,14 +46,14 @@ class Layer:
     def __init__(self, framework, name):
         arguments, options, make_inputs = LAYERS[name]
         build = functools.partial(build_layer, framework, name, *arguments, **options)
-        inputs = make_inputs()
+        self.inputs = inputs = make_inputs()
         frozen = {"use_running_average": True} if "Net" in name or "Norm" in name else {}
         if framework == "linen":
             self.types = jax.eval_shape(build().init, jax.random.key(0), *inputs)
-            self._call = lambda state: build().apply(state, *inputs, **frozen)
+            self._call = lambda state, *inputs: build().apply(state, *inputs, **frozen)
         else:
             graph, self.types = nnx.split(nnx.eval_shape(build))
-            self._call = lambda state: nnx.merge(graph, state)(*inputs, **frozen)
+            self._call = lambda state, *inputs: nnx.merge(graph, state)(*inputs, **frozen)
 
     def trained(self):
         """A state in which every number matters. It has few distinct ones, so it packs well."""
@@ -68,8 +68,10 @@ class Layer:
 
         return jax.tree.map_with_path(drawn, self.types)
 
-    def run(self, state):
-        result = jax.jit(self._call)(state)
+    def run(self, state, leaves):
+        """On inputs with these leaves."""
+        inputs = jax.tree.unflatten(jax.tree.structure(self.inputs), leaves)
+        result = jax.jit(self._call)(state, *inputs)
         result = result[-1] if isinstance(result, list) else result
         return result.features if isinstance(result, jaxops.SparseTensor) else result
 
@@ -78,8 +80,8 @@ def write(folder):
     content = {}
     for key in keys():
         layer = Layer(*key.split("-"))
-        state = layer.trained()
-        content[key] = {"state": state, "result": layer.run(state)}
+        state, inputs = layer.trained(), jax.tree.leaves(layer.inputs)
+        content[key] = {"state": state, "inputs": inputs, "result": layer.run(state, inputs)}
     with tempfile.TemporaryDirectory() as scratch:
         ocp.PyTreeCheckpointer().save(saved := Path(scratch, "saved"), jax.device_get(content))
         (saved / "commit_success.txt").write_text("")  # it names the folder
@@ -96,10 +98,10 @@ def check(folder, key):
     checkpointer = ocp.PyTreeCheckpointer()
     stored = checkpointer.metadata(folder).item_metadata.tree[key]
     assert len(jax.tree.leaves(stored["state"])) == len(jax.tree.leaves(layer.types))
-    target = {key: {"state": layer.types, "result": stored["result"]}}
+    target = {key: {**stored, "state": layer.types}}
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), target)
     restore = ocp.args.PyTreeRestore(target, as_numpy, partial_restore=True)
     restored = checkpointer.restore(folder, restore)[key]
     assert jax.tree.map(np.shape, restored["state"]) == jax.tree.map(np.shape, layer.types)
     assert 0 < restored["result"].std() < np.inf
-    assert_close(layer.run(restored["state"]), restored["result"], 1e-4)
+    assert_close(layer.run(restored["state"], restored["inputs"]), restored["result"], 1e-4)
