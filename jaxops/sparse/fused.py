@@ -26,8 +26,9 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: jax.Array, *saved
     *operands, sums = saved
     of_norm = (any(wanted[:_COUNT]), *wanted[_COUNT:])
     d_sums, _, *rest = norm.backward(options[1], of_norm, dy, sums, *operands[_COUNT:])
-    first = convolution.backward(options[0], wanted, d_sums, *operands[: _COUNT + 1])
-    return [*first, *rest]
+    if d_sums is None:
+        return [*[None] * (_COUNT + 1), *rest]
+    return [*convolution.backward(options[0], wanted, d_sums, *operands[: _COUNT + 1]), *rest]
 
 
 _convolve = differentiable(_forward, _backward, in_steps=_in_steps)

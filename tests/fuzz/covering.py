@@ -8,10 +8,15 @@ from tests.fuzz import probes
 
 MOST_PROBLEMS = 3
 _FILE = Path(__file__).with_suffix(".txt")
+# These launch no kernel of their own, but take the norm's branch in the convolution's.
+_BRANCHES = [
+    f"sparse_conv3d_norm:{seed}:{MOST_PROBLEMS}"
+    for seed in (7, 11, 12, 26, 40, 43, 63, 71, 82, 121, 131, 135)
+]
 
 
 def read():
-    return _FILE.read_text().split()
+    return sorted({*_FILE.read_text().split(), *_BRANCHES})
 
 
 def write(names):
