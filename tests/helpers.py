@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[1]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 # On the largest error in an array, relative to its largest expected value.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+# TF32 has the ten bits of float16.
+TENSOR_CORE_TOLERANCE = TOLERANCE | {"float32": TOLERANCE["float16"]}
 
 
 @dataclasses.dataclass

@@ -6,10 +6,8 @@ import pytest
 
 import jaxops
 from tests.deform.cases import make
-from tests.helpers import TOLERANCE, assert_close
+from tests.helpers import TENSOR_CORE_TOLERANCE, assert_close
 
-# TF32 has the ten bits of float16.
-TENSOR_CORE_TOLERANCE = {**TOLERANCE, "float32": TOLERANCE["float16"]}
 LAYOUTS = {
     "narrow": {"shape": (3, 9, 21, 8), "features": 6},
     "ragged": {"shape": (2, 7, 35, 88), "features": 70},

@@ -10,12 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from tests.helpers import DTYPES, TOLERANCE, assert_close
+from tests.helpers import DTYPES, TENSOR_CORE_TOLERANCE, assert_close
 from tests.sparse.cases import assert_canonical, convolution, live, normal, random_sites, tensor
 
 SHAPE = (7, 6, 8)
 SITES = random_sites(300, SHAPE)
-TF32 = TOLERANCE | {"float32": 4e-3}
 
 
 def triples(low, high):
@@ -132,7 +131,7 @@ def test_maps_equal_exact_enumeration(sites, corner, size, strides, dilation, ki
 def check_at_default_precision(case, dtype):
     with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("default"):
         case = case.astype(dtype)
-        assert_close(case.run(), case.expected(), TF32[dtype])
+        assert_close(case.run(), case.expected(), TENSOR_CORE_TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxops
-from tests.helpers import DTYPES, TOLERANCE, assert_close
+from tests.helpers import DTYPES, TENSOR_CORE_TOLERANCE, assert_close
 from tests.sparse.cases import assert_canonical, live, tensor
 
 CONVOLUTIONS = (
@@ -99,7 +99,7 @@ def test_float32(vectors, name, module):
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_convolutions_at_default_precision(vectors, name, dtype):
-    tolerance = (TOLERANCE | {"float32": 4e-3, "float64": 1e-12})[dtype]
+    tolerance = (TENSOR_CORE_TOLERANCE | {"float64": 1e-12})[dtype]
     with jax.enable_x64(dtype == "float64"):
         case = vectors[name]
         check(case, lambda a: call(case, jaxops, a, precision="default"), dtype, tolerance)
