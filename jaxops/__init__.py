@@ -19,7 +19,7 @@ from jaxops.convex.ops import (
     rotated_box_nms,
     rotated_boxes_to_polygons,
 )
-from jaxops.convex.shapes import NMSResult
+from jaxops.convex.records import NMSResult
 from jaxops.deform.ops import deform_aggregate2d, deform_conv2d, deform_kernel2d
 from jaxops.depth.cameras import pose_matrix
 from jaxops.depth.ops import (

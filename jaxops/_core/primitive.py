@@ -101,6 +101,15 @@ def if_wanted(items: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     return [item if want else None for item, want in zip(items, wanted, strict=True)]
 
 
+def by_axis(axes: str, **values: Sequence[int]) -> dict[str, int]:
+    """Attributes such as `stride_x`, from a value for each of the axes' letters."""
+    return {
+        f"{name}_{axis}": side
+        for name, sides in values.items()
+        for axis, side in zip(axes, sides, strict=True)
+    }
+
+
 def real_attribute(value: float) -> int:
     """A number as an attribute: the bits of a float64."""
     return int(np.float64(value).view(np.int64))

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 
 from jaxops._core import checks
 from jaxops.convex import geometry, shapes
-from jaxops.convex.shapes import BOXES, SETS, Candidates, Kind, NMSResult, Pair
+from jaxops.convex.records import NMSResult
+from jaxops.convex.shapes import BOXES, SETS, Candidates, Kind, Pair
 
 
 def convex_hull(points: jax.Array) -> tuple[jax.Array, jax.Array]:

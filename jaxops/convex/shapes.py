@@ -24,23 +24,6 @@ class Kind(NamedTuple):
 SETS, BOXES, POINTS = Kind(2, "P, 2"), Kind(1, "5"), Kind(1, "2")
 
 
-class NMSResult(NamedTuple):
-    """What survives non-maximum suppression.
-
-    Attributes:
-        indices: int32 `(..., K)`: those kept, by falling score, then -1. Gather with `take_rows`.
-        count: int32 `(...)`: how many are not -1.
-        overflow: bool `(...)`: whether more than K survived.
-    """
-
-    indices: jax.Array
-    count: jax.Array  # type: ignore[assignment]
-    overflow: jax.Array
-
-
-jax.export.register_namedtuple_serialization(NMSResult, serialized_name="jaxops.NMSResult")
-
-
 class Pair(NamedTuple):
     """Two geometry arguments with one dtype, and their masks."""
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxops._core import checks
-from jaxops._core.primitive import Shape
+from jaxops._core.primitive import Shape, by_axis
 
 Pair = tuple[int, int]
 Padding = str | int | tuple[int | Pair, int | Pair]
@@ -38,13 +38,10 @@ class Plan:
 
     def attributes(self) -> dict[str, int]:
         """The geometry as the FFI targets take it."""
-        attributes = {"offset_groups": self.offset_groups, "scope_groups": self.scope_groups}
-        for axis, suffix in enumerate("yx"):
-            attributes[f"taps_{suffix}"] = self.kernel_size[axis]
-            attributes[f"stride_{suffix}"] = self.strides[axis]
-            attributes[f"dilation_{suffix}"] = self.dilation[axis]
-            attributes[f"low_{suffix}"], attributes[f"high_{suffix}"] = self.padding[axis]
-        return attributes
+        low, high = zip(*self.padding, strict=True)
+        window = {"taps": self.kernel_size, "stride": self.strides, "dilation": self.dilation}
+        groups = {"offset_groups": self.offset_groups, "scope_groups": self.scope_groups}
+        return groups | by_axis("yx", **window, low=low, high=high)
 
 
 class Operands(NamedTuple):

@@ -23,8 +23,6 @@ from jaxops._core.primitive import (
 from jaxops._core.sums import sums_bytes
 from jaxops.depth.shapes import MODES, PADDINGS, Sampler
 
-Wanted = tuple[bool, ...]
-
 
 @dataclasses.dataclass(frozen=True)
 class Entropy(NativeOp):
@@ -73,7 +71,7 @@ class _EntropyBackward(Entropy):
         return None
 
 
-def _entropy_backward(op: Entropy, _: Wanted, dy: jax.Array, *operands: Any) -> Arrays:
+def _entropy_backward(op: Entropy, _: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
     return [*call(_EntropyBackward(**vars(op)), *operands, dy), None, None]
 
 
@@ -104,7 +102,7 @@ class Sample(NativeOp):
 @dataclasses.dataclass(frozen=True)
 class _SampleBackward(Sample):
     target = "jaxops_depth_sample_bwd_v1"
-    wanted: Wanted
+    wanted: tuple[bool, ...]
 
     def results(self, *operands: Any) -> Items:
         return if_wanted([operands[0].widened(), *operands[1:3]], self.wanted)
@@ -115,7 +113,7 @@ class _SampleBackward(Sample):
         return sums_bytes(math.prod(batch), math.prod(operands[1].shape), operands[2])
 
 
-def _sample_backward(op: Sample, wanted: Wanted, dy: jax.Array, *operands: Any) -> Arrays:
+def _sample_backward(op: Sample, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
     return call(_SampleBackward(op.name, op.sampler, wanted), *operands, dy)
 
 
@@ -138,13 +136,15 @@ class Photometric(NativeOp):
 @dataclasses.dataclass(frozen=True)
 class _PhotometricBackward(Photometric):
     target = "jaxops_depth_photometric_bwd_v1"
-    wanted: Wanted
+    wanted: tuple[bool, ...]
 
     def results(self, *operands: Any) -> Items:
         return if_wanted(operands[:2], self.wanted)
 
 
-def _photometric_backward(op: Photometric, wanted: Wanted, dy: jax.Array, *images: Any) -> Arrays:
+def _photometric_backward(
+    op: Photometric, wanted: tuple[bool, ...], dy: jax.Array, *images: Any
+) -> Arrays:
     return call(_PhotometricBackward(**vars(op), wanted=wanted), *images, dy)
 
 
@@ -168,13 +168,15 @@ class Smoothness(NativeOp):
 @dataclasses.dataclass(frozen=True)
 class _SmoothnessBackward(NativeOp):
     target = "jaxops_depth_smoothness_bwd_v1"
-    wanted: Wanted
+    wanted: tuple[bool, ...]
 
     def results(self, *operands: Any) -> Items:
         return if_wanted(operands[:2], self.wanted)
 
 
-def _smoothness_backward(op: Smoothness, wanted: Wanted, dy: jax.Array, *operands: Any) -> Arrays:
+def _smoothness_backward(
+    op: Smoothness, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any
+) -> Arrays:
     return call(_SmoothnessBackward(op.name, wanted), *operands, dy)
 
 

@@ -42,9 +42,8 @@ def pose_matrix(
     rotation = _rotation((-axis_angle if invert else axis_angle).astype(dtype))
     shift = translation.astype(dtype)[..., None]
     top = jnp.concatenate([rotation, -_product(rotation, shift) if invert else shift], -1)
-    return jnp.pad(top, [(0, 0)] * (top.ndim - 2) + [(0, 1), (0, 0)]) + np.diag(
-        [0, 0, 0, 1]
-    ).astype(dtype)
+    corner = np.diag([0, 0, 0, 1]).astype(dtype)
+    return jnp.pad(top, [(0, 0)] * (top.ndim - 2) + [(0, 1), (0, 0)]) + corner
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

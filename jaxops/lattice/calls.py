@@ -18,6 +18,7 @@ from jaxops._core.primitive import (
     NativeOp,
     Shape,
     Size,
+    by_axis,
     call,
     if_wanted,
 )
@@ -40,10 +41,6 @@ def three_axes(shape: Triple, fill: int = 1) -> Triple:
         if len(shape) > 2
         else (fill,) * (3 - len(shape)) + shape
     )
-
-
-def _by_axis(name: str, values: Triple) -> dict[str, int]:
-    return {f"{name}_{axis}": value for axis, value in zip("zyx", values, strict=True)}
 
 
 @functools.cache
@@ -86,7 +83,7 @@ class _OnLattice(NativeOp):
 
     def attributes(self) -> dict[str, int]:
         layout, (_, side_y, side_x) = self.layout, self._tiles()[0]
-        return _by_axis("extent", three_axes(layout.shape)) | {
+        return by_axis("zyx", extent=three_axes(layout.shape)) | {
             "side_y": side_y,
             "side_x": side_x,
             "axes": layout.axes,
@@ -290,7 +287,7 @@ class Window(NativeOp):
     margin: Triple
 
     def attributes(self) -> dict[str, int]:
-        return _by_axis("radius", self.radius) | _by_axis("margin", self.margin)
+        return by_axis("zyx", radius=self.radius, margin=self.margin)
 
     def results(self, *operands: Any) -> Items:
         channels, *extent = operands[0].shape

@@ -31,16 +31,10 @@ def _ints(*shape: Size) -> Item:
     return Item(shape, np.int32)
 
 
-def _by_axis(**values: Any) -> dict[str, int]:
-    return {
-        f"{name}_{axis}": side
-        for name, sides in values.items()
-        for axis, side in zip("xyz", sides, strict=True)
-    }
-
-
 def _window(g: Geometry) -> dict[str, int]:
-    return _by_axis(taps=g.size, stride=g.strides, dilation=g.dilation, padding=g.lows)
+    return primitive.by_axis(
+        "xyz", taps=g.size, stride=g.strides, dilation=g.dilation, padding=g.lows
+    )
 
 
 def _ranked_bits_bytes(batch: Shape, lines: int, length: Size) -> Size:
@@ -78,7 +72,7 @@ class Sites(NativeOp):
     capacity: Size
 
     def attributes(self) -> dict[str, int]:
-        size = _by_axis(size=self.shape or (-1, -1, -1))
+        size = primitive.by_axis("xyz", size=self.shape or (-1, -1, -1))
         return _window(self.geometry) | size | {"upwards": self.upwards}
 
     def results(self, *operands: Any) -> Items:
@@ -146,7 +140,7 @@ class Schedule(NativeOp):
     size: tuple[int, ...]
 
     def attributes(self) -> dict[str, int]:
-        return _by_axis(taps=self.size)
+        return primitive.by_axis("xyz", taps=self.size)
 
     def results(self, *operands: Any) -> Items:
         return [_ints(operands[0].shape[0])]

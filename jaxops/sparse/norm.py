@@ -1,6 +1,5 @@
 """Batch norm over the live rows. Sums over named axes happen between its two native calls."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -32,7 +31,7 @@ def _moments_backward(op: str, wanted: Any, cotangent: jax.Array, *saved: Any) -
 
 
 def backward(op: calls.Normalise, wanted: Any, dy: jax.Array, *operands: Any) -> Arrays:
-    op = calls.NormaliseBackward(**dataclasses.asdict(op), wanted=wanted)
+    op = calls.NormaliseBackward(**vars(op), wanted=wanted)
     d_x, *rest = calls.call(op, *operands, dy)
     return d_x, None, *rest
 

@@ -164,7 +164,7 @@ def sparse_tensor(
     stride: Any = 1,
     reduce: str = "mean",
 ) -> tuple[SparseTensor, jax.Array]:
-    """See `jaxops.sparse_tensor`."""
+    """`jaxops.sparse_tensor` in plain JAX."""
     op = "sparse_tensor"
     return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, stride, reduce))
 
@@ -181,7 +181,7 @@ def voxelize(
     spatial_shape: Any = None,
     reduce: str = "mean",
 ) -> tuple[SparseTensor, jax.Array]:
-    """See `jaxops.voxelize`."""
+    """`jaxops.voxelize` in plain JAX."""
     op = "voxelize"
     coords = grid.cells(shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1)))
     return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, 1, reduce))
@@ -199,7 +199,7 @@ def devoxelize(
     normalize: bool = True,
     allow_overflow: bool = False,
 ) -> jax.Array:
-    """See `jaxops.devoxelize`."""
+    """`jaxops.devoxelize` in plain JAX."""
     op = "devoxelize"
     x = shapes.tensor(op, x)
     cloud = shapes.cloud(op, points, batch_index, mask, voxel_size, origin, x.stride)
@@ -231,7 +231,7 @@ def sparse_kernel_map(
     capacity: int | None = None,
     output_shape: Any = None,
 ) -> KernelMap:
-    """See `jaxops.sparse_kernel_map`."""
+    """`jaxops.sparse_kernel_map` in plain JAX."""
     op = "sparse_kernel_map"
     size = geometry.kernel_size(op, "kernel_size", kernel_size)
     upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
@@ -253,7 +253,7 @@ def sparse_conv3d(
     feature_group_count: int = 1,
     precision: Any = None,
 ) -> SparseTensor:
-    """See `jaxops.sparse_conv3d`."""
+    """`jaxops.sparse_conv3d` in plain JAX."""
     op = "sparse_conv3d"
     x = shapes.tensor(op, x)
     weights = shapes.weights(op, x, kernel, bias, feature_group_count)
@@ -278,7 +278,7 @@ def sparse_conv3d_transpose(
     feature_group_count: int = 1,
     precision: Any = None,
 ) -> SparseTensor:
-    """See `jaxops.sparse_conv3d_transpose`."""
+    """`jaxops.sparse_conv3d_transpose` in plain JAX."""
     op = "sparse_conv3d_transpose"
     x = shapes.tensor(op, x)
     weights = shapes.weights(op, x, kernel, bias, feature_group_count)
@@ -299,7 +299,7 @@ def sparse_pool3d(
     sites: str = "floor",
     capacity: int | None = None,
 ) -> SparseTensor:
-    """See `jaxops.sparse_pool3d`."""
+    """`jaxops.sparse_pool3d` in plain JAX."""
     op = "sparse_pool3d"
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
     options = geometry.Options(strides, padding, kernel_dilation, sites, capacity)
@@ -312,7 +312,7 @@ def sparse_pool3d(
 def sparse_global_pool(
     x: SparseTensor, *, batch_size: int, reduce: str = "mean", allow_overflow: bool = False
 ) -> jax.Array:
-    """See `jaxops.sparse_global_pool`."""
+    """`jaxops.sparse_global_pool` in plain JAX."""
     op = "sparse_global_pool"
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
     batch, size = jnp.where(x.mask, x.coords[:, 0], -1), shapes.size(op, "batch_size", batch_size)
@@ -338,7 +338,7 @@ def sparse_batch_norm(
     residual: jax.Array | None = None,
     relu: bool = False,
 ) -> tuple[SparseTensor, jax.Array, jax.Array]:
-    """See `jaxops.sparse_batch_norm`."""
+    """`jaxops.sparse_batch_norm` in plain JAX."""
     op = "sparse_batch_norm"
     x = shapes.tensor(op, x)
     n = shapes.normalisation(op, x.features, scale, bias, mean, var, epsilon, residual, relu)
@@ -378,7 +378,7 @@ def sparse_conv3d_norm(
     residual: jax.Array | None = None,
     relu: bool = False,
 ) -> SparseTensor:
-    """See `jaxops.sparse_conv3d_norm`."""
+    """`jaxops.sparse_conv3d_norm` in plain JAX."""
     op = "sparse_conv3d_norm"
     x = shapes.tensor(op, x)
     weights = shapes.weights(op, x, kernel, None, feature_group_count)
@@ -390,7 +390,7 @@ def sparse_conv3d_norm(
 
 
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
-    """See `jaxops.sparse_prune`."""
+    """`jaxops.sparse_prune` in plain JAX."""
     op = "sparse_prune"
     x = shapes.tensor(op, x)
     keep = shapes.flags(op, "keep", keep, (x.capacity,)) & x.mask
@@ -401,7 +401,7 @@ def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = Non
 
 
 def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
-    """See `jaxops.sparse_add`."""
+    """`jaxops.sparse_add` in plain JAX."""
     rows, overflow = shapes.summands("sparse_add", a, b, capacity)
     y, _ = _merge(rows)
     return y.replace(overflow=y.overflow | overflow)
@@ -410,7 +410,7 @@ def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None)
 def sparse_to_dense(
     x: SparseTensor, *, batch_size: int, spatial_shape: Any = None, allow_overflow: bool = False
 ) -> jax.Array:
-    """See `jaxops.sparse_to_dense`."""
+    """`jaxops.sparse_to_dense` in plain JAX."""
     op = "sparse_to_dense"
     x = shapes.tensor(op, x)
     cells = shapes.dense_cells(op, x, batch_size, spatial_shape)
@@ -421,7 +421,7 @@ def sparse_to_dense(
 def sparse_from_dense(
     dense: jax.Array, mask: jax.Array | None = None, *, capacity: int, stride: Any = 1
 ) -> SparseTensor:
-    """See `jaxops.sparse_from_dense`."""
+    """`jaxops.sparse_from_dense` in plain JAX."""
     op = "sparse_from_dense"
     dense, mask = shapes.dense(op, dense, mask)
     rows, count, required = _kept(mask.ravel(), shapes.size(op, "capacity", capacity))

@@ -59,8 +59,8 @@ def test_any_damaged_buffer_is_refused(target):
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"stride_y": 0}, "attribute stride_y must lie in"),
-        ({"low_x": 2**40}, "attribute low_x must lie in"),
+        ({"stride_y": 0}, "stride_y must lie in"),
+        ({"low_x": 2**40}, "low_x must lie in"),
         ({"taps_x": None}, "attribute taps_x is missing"),
         ({"high_y": 2}, "must end in"),
         ({"offset_groups": 3}, "offset_groups must divide"),

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "common/portable.h"
+#include "common/pack.h"
 
 namespace jaxops {
 
@@ -53,9 +53,7 @@ JAXOPS_HD Cell<Real> pixel_cell(int row, int col, int height, int width) {
 
 // One number for each corner of a cell.
 template <typename Real>
-struct alignas(16) Corners {
-  Real at[4];
-};
+using Corners = Pack<Real, 4>;
 
 template <typename Real>
 JAXOPS_HD Corners<Real> corner_weights(Real down, Real right, Real scale) {

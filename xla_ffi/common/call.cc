@@ -62,6 +62,11 @@ const RawBuffer& Buffer::present() const {
   return *raw_;
 }
 
+DType Buffer::float_dtype() const {
+  require(is_float(dtype()), name_, " must be floating, got ", dtype());
+  return dtype();
+}
+
 int64_t Buffer::bytes() const { return raw_ ? product(raw_->shape) * byte_width(raw_->dtype) : 0; }
 
 Shape Buffer::item_shape(size_t rank) const {
@@ -101,9 +106,7 @@ Batched Buffer::optional_view(DType dtype, const Shape& item) const {
 }
 
 Batched Buffer::optional_floats(const Shape& item) const {
-  if (!raw_) return {};
-  require(is_float(dtype()), name_, " must be floating, got ", dtype());
-  return view(dtype(), item);
+  return raw_ ? view(float_dtype(), item) : Batched{};
 }
 
 Batched Buffer::optional_sum(DType dtype, const Shape& item) const {
@@ -168,10 +171,7 @@ void Call::expect_slots(int operands, int results) const {
 }
 
 int64_t Call::attribute(const char* name, int64_t least, int64_t most) const {
-  const int64_t value = attributes_(name);
-  require(least <= value && value <= most, "attribute ", name, " must lie in [", least, ", ", most,
-          "], got ", value);
-  return value;
+  return bounded(name, attributes_(name), least, most);
 }
 
 void* Call::take_scratch(int64_t count, int64_t width) {

@@ -31,6 +31,7 @@ class Buffer {
 
   explicit operator bool() const { return raw_ != nullptr; }
   DType dtype() const { return present().dtype; }
+  DType float_dtype() const;  // which refuses any other
   int64_t bytes() const;
 
   // The shape of one item, which must have this rank.
@@ -80,6 +81,9 @@ class Call {
 
   // A number, passed as the bits of a float64.
   double real_attribute(const char* name) const { return bit_cast<double>(attributes_(name)); }
+  double real_attribute(const char* name, double least, double most) const {
+    return bounded(name, real_attribute(name), least, most);
+  }
 
   // The next `count` elements of the scratch memory, uninitialised and 256 bytes from the last.
   template <typename T>

@@ -3,6 +3,7 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <type_traits>
 
 namespace jaxops {
 
@@ -13,6 +14,14 @@ void require(bool condition, const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw std::invalid_argument(message.str());
+}
+
+// Returns `value`, and refuses the call unless it lies in [least, most].
+template <typename T>
+T bounded(const char* name, T value, std::common_type_t<T> least, std::common_type_t<T> most) {
+  require(least <= value && value <= most, name, " must lie in [", least, ", ", most, "], got ",
+          value);
+  return value;
 }
 
 }  // namespace jaxops

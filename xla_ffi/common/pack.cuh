@@ -1,14 +1,10 @@
-// Several adjacent channels, moved with one instruction.
+// Moves a pack to and from a GPU's memory with one instruction.
 #pragma once
 
 #include "common/dtype.h"
+#include "common/pack.h"
 
 namespace jaxops {
-
-template <typename T, int N>
-struct alignas(std::min<size_t>(sizeof(T) * (N & -N), 16)) Pack {
-  T at[N];
-};
 
 // The machine word that holds N elements of T.
 template <typename T, int N>
@@ -124,43 +120,6 @@ __device__ __forceinline__ void atomic_add_pack(Real* address, const Pack<Real, 
   __builtin_assume(__isGlobal(address));
 #pragma unroll
   for (int i = 0; i < N; ++i) atomicAdd(address + i, values.at[i]);
-}
-
-template <typename Real, int N>
-__device__ __forceinline__ Pack<Real, N> operator*(Pack<Real, N> a, const Pack<Real, N>& b) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) a.at[i] *= b.at[i];
-  return a;
-}
-
-// sum += a * b
-template <typename Real, int N>
-__device__ __forceinline__ void add_product(Pack<Real, N>& sum, const Pack<Real, N>& a,
-                                            const Pack<Real, N>& b) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) sum.at[i] += a.at[i] * b.at[i];
-}
-
-template <typename Real, int N>
-__device__ __forceinline__ void add_product(Pack<Real, N>& sum, Real a, const Pack<Real, N>& b) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) sum.at[i] += a * b.at[i];
-}
-
-template <typename Real, int N>
-__device__ __forceinline__ Real dot(const Pack<Real, N>& a, const Pack<Real, N>& b) {
-  Real sum = a.at[0] * b.at[0];
-#pragma unroll
-  for (int i = 1; i < N; ++i) sum += a.at[i] * b.at[i];
-  return sum;
-}
-
-template <typename Real, int N>
-__device__ __forceinline__ bool any_nonzero(const Pack<Real, N>& values) {
-  bool found = false;
-#pragma unroll
-  for (int i = 0; i < N; ++i) found |= values.at[i] != 0;
-  return found;
 }
 
 // Starts bringing a line to L2, without holding a register for it.

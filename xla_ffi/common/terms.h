@@ -1,4 +1,4 @@
-// A few numbers that are summed side by side.
+// A few numbers that are summed side by side. Unlike a Pack, they may lie anywhere in a buffer.
 #pragma once
 
 #include "common/portable.h"

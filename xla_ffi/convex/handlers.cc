@@ -26,7 +26,6 @@ Layout read_layout(const Call& call) {
 }
 
 Shapes read_shapes(const Buffer& data, Layout layout, DType dtype) {
-  require(is_float(dtype), "coordinates must be floating, got ", dtype);
   const Shape shape = data.item_shape(layout.several + (layout.boxes ? 1 : 2));
   const int64_t count = layout.several ? shape[0] : 1;
   const int64_t points = layout.boxes ? 4 : shape[layout.several];
@@ -44,7 +43,7 @@ Shapes read_shapes(const Buffer& data, const Buffer& mask, Layout layout, DType 
   return shapes;
 }
 
-DType dtype_of(const Call& call) { return call.operand(0, "the first operand").dtype(); }
+DType dtype_of(const Call& call) { return call.operand(0, "the first operand").float_dtype(); }
 
 Singles read_singles(const Call& call, bool boxes) {
   const Buffer data = call.operand(0, boxes ? "boxes" : "points");
@@ -174,8 +173,7 @@ void nms(const Device& device, Call& call) {
     p.label_words = words;
     p.labels = labels.view(DType::kInt32, {p.shapes.count, words});
   }
-  p.threshold = call.real_attribute("threshold");
-  require(0 <= p.threshold && p.threshold <= 1, "threshold must lie in [0, 1], got ", p.threshold);
+  p.threshold = call.real_attribute("threshold", 0, 1);
   const Buffer indices = call.result(0, "indices");
   const int64_t most = indices.item_shape(1)[0];
   require(most <= kMaxShapes, "at most ", kMaxShapes, " indices may be asked for, got ", most);

@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<V>())
         store_pack(y.at(place.pixel(p, row + b, col), tap), values);
       }
     };
+    if (V::kFixed) expect_pixels(p, x, own_row, col);
     Channels<V> sums[kTeamPixels] = {};
     for (int first = 0; first < p.taps; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, p.taps - first);
@@ -91,7 +92,7 @@ void forward(const Device& device, const Problem& p, const Batched& out) {
       return (threads >> tiling.lanes_log2) * kTeamRecords * sizeof(TapRecord<V>);
     };
     while (shared() > kSharedBudget) threads /= 2;
-    tiling.set_walk(p, threads, V::kScoped ? 4 * kTileHeight : kTileHeight);
+    tiling.set_walk(p, threads, (V::kScoped ? 4 : V::kFixed ? 2 : 1) * kTileHeight);
     launch(device, forward_kernel<V>, item_grid(tiling.blocks(), p.items), threads, shared(), p,
            tiling, out);
   });

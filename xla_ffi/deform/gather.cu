@@ -10,9 +10,12 @@
 namespace jaxops::deform {
 namespace {
 
-constexpr int kThreads = 128;
+// The usual variant has the fewest warps to hide a miss in L1, so its blocks are twice as wide.
+template <typename V>
+constexpr int kWider = V::kFixed && V::kWidth > 1;
+template <typename V>
+constexpr int kThreads = 128 << kWider<V>;
 constexpr int kSummingTileHeight = 64;  // tall, so that few blocks add to d_kernel
-constexpr int kRowsAhead = 7;
 constexpr int kMostCleared = 1024;  // vectors for a thread: beyond, too few blocks would share them
 
 template <typename V>
@@ -28,7 +31,7 @@ __device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Pl
                                 typename V::Real* d_kernel) {
   // Threads this far apart hold the same channels.
   const int period_log2 = tiling.lanes_log2 + tiling.chunks_log2, period = 1 << period_log2;
-  __shared__ Channels<V> partial[kThreads];
+  __shared__ Channels<V> partial[kThreads<V>];
 #pragma unroll
   for (int k = 0; k < kTapsPerRound; ++k) {
     __syncthreads();
@@ -37,8 +40,8 @@ __device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Pl
     if (threadIdx.x >= period || !place.has_channels || k >= count) continue;
     Channels<V> total{};
 #pragma unroll 4
-    for (int thread = threadIdx.x; thread < kThreads; thread += period) {
-      add_product(total, typename V::Real{1}, partial[thread]);
+    for (int thread = threadIdx.x; thread < kThreads<V>; thread += period) {
+      add_product(total, 1, partial[thread]);
     }
     atomic_add_pack(d_kernel + int64_t{k} * p.channels + place.channel, total);
   }
@@ -47,18 +50,18 @@ __device__ void add_kernel_sums(const Problem& p, const Tiling& tiling, const Pl
 // Zeroes a buffer a little at a time, while the memory has nothing else to do.
 struct Clearing {
   uint4* data;
-  unsigned per_block;  // in runs of kThreads vectors
+  unsigned per_block;  // in runs of a vector for each thread
   int64_t vectors;
 
-  __device__ void run(unsigned index) const {
+  __device__ void run(unsigned index, int threads) const {
     const int64_t place =
-        ((grid_item() * gridDim.x + blockIdx.x) * per_block + index) * kThreads + threadIdx.x;
+        ((grid_item() * gridDim.x + blockIdx.x) * per_block + index) * threads + threadIdx.x;
     if (index < per_block && place < vectors) __stcs(data + place, uint4{});
   }
 };
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
+__global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kWider<V> : 6)
     gather_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                   const Tiling tiling, const PerTapResult d_offsets, const PerTapResult d_mask,
                   const Clearing clearing) {
@@ -93,9 +96,15 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
       }
     }
 
-    expect_pixels(p, x, row + own + kRowsAhead, col);
+    expect_pixels(p, x, row + own, col);
+    if constexpr (kWider<V>) {  // the next step's cotangent, and every third of its offsets
+      const auto next = place.pixel(p, place.real_row(p, row + own + tiling.step(kThreads<V>)),
+                                    place.real_col(p, col));
+      if (V::kDisplaced) prefetch(taps.offset_address(next, min(place.lane / 2 * 3, p.taps - 1)));
+      prefetch(d_out.at(next));
+    }
 #pragma unroll
-    for (int b = 0; b < kTeamPixels; ++b) clearing.run(cleared++);
+    for (int b = 0; b < kTeamPixels; ++b) clearing.run(cleared++, kThreads<V>);
 
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
@@ -175,21 +184,24 @@ __global__ void __launch_bounds__(kThreads, V::kFixed || V::kScoped ? 4 : 6)
       }
       __syncwarp();
 
+      // All lanes make every turn, or nvcc would check before each shuffle that they are together.
 #pragma unroll 1
-      for (unsigned s = place.lane; own_covered && s < kTeamPixels * count; s += lanes) {
+      for (unsigned base = 0; base < kTeamPixels * count; base += lanes) {
+        const bool wanted = own_covered && base + place.lane < kTeamPixels * count;
+        const unsigned s = wanted ? base + place.lane : place.lane;
         const int k = s / kTeamPixels;
         const CellRecord<V> image = slots[s].record.image();
         const Tap<Real> tap{image.cell(), {}, image.scale, image.poisoned()};
         const Interpolated<Real> d = image_gradient(tap, slots[s].dots, live >> k & 1);
         const int64_t index = taps.offset_index(place.pixel(p, row + own, col), first + k);
-        d_mask.put<V, 1>(item, index, {d.value});
-        if (V::kDisplaced) d_offsets.put<V, 2>(item, index, {d.row_slope, d.col_slope});
+        d_mask.put<V, 1>(item, index, {d.value}, wanted);
+        if (V::kDisplaced) d_offsets.put<V, 2>(item, index, {d.row_slope, d.col_slope}, wanted);
       }
     }
   });
 
   JAXOPS_ROLLED
-  while (cleared < clearing.per_block) clearing.run(cleared++);
+  while (cleared < clearing.per_block) clearing.run(cleared++, kThreads<V>);
   if (V::kFixed && g.d_kernel) {
     add_kernel_sums(p, tiling, place, kernel_sums, end_tap - first_tap,
                     g.d_kernel.item<Real>(item) + int64_t{first_tap} * p.channels);
@@ -208,12 +220,13 @@ void other_gradients(const Device& device, const Problem& p, const Gradients& g,
     using V = decltype(variant);
     Tiling tiling = Tiling::of_channels<V>(p, kLeastSummingLanesLog2, true);
     tiling.passes = Divisor(V::kFixed ? ceil_div(p.taps, kTapsPerRound) : 1);
-    tiling.set_walk(p, kThreads, V::kFixed ? kSummingTileHeight : kTileHeight);
-    const size_t shared = (kThreads >> tiling.lanes_log2) * kTeamRecords * sizeof(Slot<V>);
+    tiling.set_walk(p, kThreads<V>, V::kFixed ? kSummingTileHeight : kTileHeight,
+                    kTileWidthLog2 + kWider<V>);
+    const size_t shared = (kThreads<V> >> tiling.lanes_log2) * kTeamRecords * sizeof(Slot<V>);
     if (V::kFixed)
-      tiling.fit_waves(p, kThreads, resident_blocks(gather_kernel<V>, kThreads, shared));
+      tiling.fit_waves(p, kThreads<V>, resident_blocks(gather_kernel<V>, kThreads<V>, shared));
     const int64_t vectors = g.stale_bytes / sizeof(uint4);
-    const int64_t per_block = ceil_div(vectors, tiling.blocks() * p.items * kThreads);
+    const int64_t per_block = ceil_div(vectors, tiling.blocks() * p.items * kThreads<V>);
     Clearing clearing{};
     if (g.d_x.aligned(sizeof(uint4)) && g.stale_bytes % sizeof(uint4) == 0 &&
         per_block <= kMostCleared) {
@@ -221,7 +234,7 @@ void other_gradients(const Device& device, const Problem& p, const Gradients& g,
     } else {
       device.zero(g.d_x.data, g.stale_bytes);
     }
-    launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads, shared, p, g,
+    launch(device, gather_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads<V>, shared, p, g,
            tiling, PerTapResult(device, p, tiling, g.d_offsets, p.offset_groups),
            PerTapResult(device, p, tiling, g.d_mask, p.offset_groups), clearing);
   });

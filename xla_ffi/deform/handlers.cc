@@ -50,7 +50,6 @@ DType shared_dtype(std::initializer_list<Batched> buffers) {
 Problem read_sampling(const Call& call) {
   const Buffer x = call.operand(0, "x");
   const Shape image = x.item_shape(3);
-  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
   require(image[2] > 0 && image[2] <= kMaxSize, "x must have from 1 to ", kMaxSize,
           " channels, got ", image[2]);
   Problem p{};
@@ -68,7 +67,7 @@ Problem read_sampling(const Call& call) {
   p.offset_width = Divisor(p.run);
   p.scope_width = p.column_width = Divisor(p.channels);
   p.pixels = int64_t{p.rows.out_size} * p.cols.out_size;
-  p.x = x.view(x.dtype(), image);
+  p.x = x.view(x.float_dtype(), image);
   p.offsets = call.operand(1, "offsets")
                   .optional_floats({p.rows.out_size, p.cols.out_size, p.offset_groups * taps * 2});
   p.mask = call.operand(2, "mask").optional_floats(

@@ -77,7 +77,7 @@ struct Gradients {
   int64_t kernel_items;   // how many kernels d_kernel holds
   Batched clean_columns;  // kColumns: the columns again, with 0 for poisoned taps
 
-  // How many partial sums of each kernel the scratch has room for, in float64: see depthwise.py.
+  // How many partial sums of each kernel the scratch has room for, in float64: see calls.py.
   int64_t sums_per_kernel() const {
     return kernel_items && kernel_items < 64 ? 64 / kernel_items : 1;
   }

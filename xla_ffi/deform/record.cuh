@@ -56,18 +56,18 @@ class Plane {
   Index pixel_, row_;  // in vectors
 };
 
-// Starts fetching two pixels, to the left and the right of an output pixel's window. If a tile's
-// threads do so for rows further down, few of their taps wait for memory.
+// Starts fetching two pixels, to the left and the right of a window some rows below an output
+// pixel's. If a tile's threads all do so, few of their taps wait for memory.
 template <typename V, typename Element>
 __device__ __forceinline__ void expect_pixels(const Problem& p, const Plane<V, Element>& x,
                                               int out_row, int out_col) {
-  constexpr int kAside = 4;
+  constexpr int kAside = 4, kRowsAhead = 7;
   const auto inside = [](const Axis& axis, int out, int aside) {
     const int middle = axis.position(min(out, axis.out_size - 1), axis.taps / 2);
     return max(min(middle, axis.size - 1 - aside) + aside, 0);
   };
   const typename V::Index line =
-      typename V::Index(inside(p.rows, out_row, 0) + 1) * p.cols.size + 1;
+      typename V::Index(inside(p.rows, out_row + kRowsAhead, 0) + 1) * p.cols.size + 1;
 #pragma unroll
   for (int aside = -kAside; V::kDisplaced && aside <= kAside; aside += 2 * kAside)
     asm volatile("prefetch.global.L1 [%0];"

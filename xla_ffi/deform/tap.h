@@ -58,6 +58,11 @@ class TapLocator {
     return (pixel * p_.scope_groups + scope_group_) * p_.taps + tap;
   }
 
+  JAXOPS_HD const char* offset_address(int64_t pixel, int tap) const {
+    return static_cast<const char*>(offsets_.data) +
+           offset_index(pixel, tap) * (2 * byte_width(offsets_.dtype));
+  }
+
   // `displaced` and `scoped` say whether there are offsets and kernel offsets. Kernels pass
   // constants, and as Side the type of p.side_dtype.
   template <typename Real, typename Side = AnyFloats>

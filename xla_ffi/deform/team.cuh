@@ -19,7 +19,11 @@ __device__ __forceinline__ Real team_sums(const Corners<Real>& v, int lane, int 
       (odd ? v.at[3] : v.at[2]) + __shfl_xor_sync(kWholeWarp, odd ? v.at[2] : v.at[3], 1);
   const Real sum = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, 2);
   const Real other = __shfl_xor_sync(kWholeWarp, sum, 4);
-  return lanes_log2 > 2 ? sum + other : sum;
+  // A mask, since nvcc would turn a choice into two copies of the shuffles around it.
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  int kept = lanes_log2 > 2 ? -1 : 0;
+  asm("" : "+r"(kept));
+  return sum + bit_cast<Real>(bit_cast<Bits>(other) & kept);
 }
 
 // A gradient with one or two numbers for each tap of each group. Where a group spans several
@@ -39,16 +43,18 @@ struct PerTapResult {
                      tiling.chunk_blocks.value() << tiling.chunks_log2 > groups) {}
 
   template <typename V, int N>
-  __device__ void put(int64_t item, int64_t index, const Pack<typename V::Real, N>& values) const {
+  __device__ void put(int64_t item, int64_t index, const Pack<typename V::Real, N>& values,
+                      bool wanted = true) const {
     if (!buffer) return;
     typename V::Real* const address = buffer.own_item<typename V::Real>(item) + index * N;
     if constexpr (V::kWidth > 1) {
-      has_parts ? atomic_add_pack(address, values) : store_pack(address, values);
+      atomic_add_pack(address, values, wanted && has_parts);
+      if (wanted && !has_parts) store_pack(address, values);
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const Pack<typename V::Real, 1> one{values.at[i]};
-        has_parts ? atomic_add_pack(address + i, one) : store_pack(address + i, one);
+        if (wanted) has_parts ? atomic_add_pack(address + i, one) : store_pack(address + i, one);
       }
     }
   }

@@ -60,13 +60,14 @@ struct Tiling {
 
   // For kernels whose teams each walk down one column of the tile. Tiles are as tall as they can
   // be while every multiprocessor still gets several blocks.
-  void set_walk(const Problem& p, int threads, int max_height) {
+  void set_walk(const Problem& p, int threads, int max_height,
+                int least_width_log2 = kTileWidthLog2) {
     const int blocks_wanted =
         kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
     const int pixels_log2 = ceil_log2(threads) - lanes_log2 - chunks_log2;
     const int rows = rows_covered(p);
     const int tile_width_log2 =
-        std::min({std::max(kTileWidthLog2, pixels_log2 - ceil_log2(ceil_div(rows, kTeamPixels))),
+        std::min({std::max(least_width_log2, pixels_log2 - ceil_log2(ceil_div(rows, kTeamPixels))),
                   ceil_log2(p.cols.out_size), pixels_log2});
     const int step = kTeamPixels << (pixels_log2 - tile_width_log2);
     for (int most = std::max(max_height, step);; most /= 2) {
@@ -79,7 +80,7 @@ struct Tiling {
   // `resident` blocks are over soonest.
   void fit_waves(const Problem& p, int threads, int64_t resident) {
     constexpr int kRowsLostToEnds = 6, kTallest = 256;
-    const int step = kTeamPixels * (threads >> (lanes_log2 + chunks_log2 + width_log2));
+    const int step = this->step(threads);
     const auto time = [&](int tried) {
       set_tile(p, width_log2, tried);
       return ceil_div(blocks() * p.items, resident) *
@@ -89,6 +90,11 @@ struct Tiling {
     for (int tried = 2 * step; tried <= kTallest; tried += step)
       best = time(tried) < time(best) ? tried : best;
     set_tile(p, width_log2, best);
+  }
+
+  // The rows that so many threads take at once.
+  __host__ __device__ int step(int threads) const {
+    return kTeamPixels * (threads >> (lanes_log2 + chunks_log2 + width_log2));
   }
 
   int64_t blocks() const {
@@ -145,7 +151,7 @@ template <typename V, typename Visit>
 __device__ __forceinline__ void walk_tile(const Problem& p, const Tiling& t, const Place<V>& place,
                                           Visit&& visit) {
   const int slot = place.team >> t.chunks_log2;
-  const int step = kTeamPixels * (blockDim.x >> (t.lanes_log2 + t.chunks_log2 + t.width_log2));
+  const int step = t.step(blockDim.x);
   const int col = place.left + (slot & ((1 << t.width_log2) - 1));
   for (int down = 0; down < t.height; down += step) {
     const int row = place.top + down + kTeamPixels * (slot >> t.width_log2);

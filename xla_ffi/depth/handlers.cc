@@ -11,26 +11,13 @@ namespace {
 constexpr int64_t kMaxSide = kFarAway - 1;
 
 int side(const char* name, int64_t size, int64_t least = 1) {
-  require(least <= size && size <= kMaxSide, name, " must lie in [", least, ", ", kMaxSide,
-          "], got ", size);
-  return size;
+  return bounded(name, size, least, kMaxSide);
 }
 
 int count(const char* name, const Shape& shape) {
   require(product(shape) <= INT32_MAX, "an image may have at most ", INT32_MAX, " ", name, ", got ",
           product(shape));
   return product(shape);
-}
-
-DType float_dtype(const Buffer& buffer, const char* name) {
-  require(is_float(buffer.dtype()), name, " must be floating, got ", buffer.dtype());
-  return buffer.dtype();
-}
-
-double fraction(const Call& call, const char* name) {
-  const double value = call.real_attribute(name);
-  require(0 <= value && value <= 1, name, " must lie in [0, 1], got ", value);
-  return value;
 }
 
 Shape without_last(Shape shape) { return shape.pop_back(), shape; }
@@ -46,7 +33,7 @@ CrossEntropy read_entropy(const Call& call) {
   p.groups = call.items() / std::max<int64_t>(p.items_per_group, 1);
   p.rows = product(with_last(without_last(shape), p.items_per_group));
   p.classes = side("the number of classes", shape.back());
-  p.logits = logits.view(float_dtype(logits, "logits"), shape);
+  p.logits = logits.view(logits.float_dtype(), shape);
   require(is_integer(labels.dtype()), "labels must be integers, got ", labels.dtype());
   p.labels = labels.view(labels.dtype(), without_last(shape));
   p.weights = weights.optional_view(accumulator(logits.dtype()), {p.classes});
@@ -57,7 +44,7 @@ CrossEntropy read_entropy(const Call& call) {
   p.has_ignored = call.attribute("has_ignored", 0, 1);
   p.ignored = call.attribute("ignored", INT64_MIN, INT64_MAX);
   p.invalid_is_nan = call.attribute("invalid_is_nan", 0, 1);
-  p.smoothing = fraction(call, "smoothing");
+  p.smoothing = call.real_attribute("smoothing", 0, 1);
   return p;
 }
 
@@ -147,7 +134,7 @@ class SamplingCall {
 
  private:
   void expect_blendable() const {
-    require(accumulator(float_dtype(x_, "x")) == working_, "x is ", x_.dtype(),
+    require(accumulator(x_.float_dtype()) == working_, "x is ", x_.dtype(),
             ", but its coordinates are ", working_);
   }
 
@@ -171,10 +158,10 @@ Photometric read_photometric(const Call& call) {
   p.height = side("the height", shape[0], 2);
   p.width = side("the width", shape[1], 2);
   p.channels = side("the number of channels", shape[2]);
-  p.ssim_weight = fraction(call, "ssim_weight");
+  p.ssim_weight = call.real_attribute("ssim_weight", 0, 1);
   p.data_range = call.real_attribute("data_range");
   require(p.data_range > 0, "data_range must be positive, got ", p.data_range);
-  p.x = x.view(float_dtype(x, "x"), shape);
+  p.x = x.view(x.float_dtype(), shape);
   p.y = call.operand(1, "y").view(x.dtype(), shape);
   return p;
 }
@@ -209,7 +196,7 @@ Smoothness read_smoothness(const Call& call) {
   p.width = side("the width", shape[1]);
   p.channels = side("the number of channels", shape[2]);
   count("pixels", without_last(shape));
-  p.image = image.view(float_dtype(image, "image"), shape);
+  p.image = image.view(image.float_dtype(), shape);
   p.disparity = call.operand(0, "disparity").view(accumulator(image.dtype()), without_last(shape));
   return p;
 }

@@ -14,8 +14,8 @@ Tiling read_tiling(const Call& call, int size_log2, int entries) {
   for (int a = 0; a < 3; ++a) {
     tiling.extent[a] = call.attribute(kExtents[a], 1, INT32_MAX);
     tiling.along[a] = Divisor(ceil_div(tiling.extent[a], tiling.bits[a].mask + 1));
-    tiling.tiles = bounded("the number of tiles", int64_t{tiling.tiles} * tiling.along[a].value(),
-                           INT32_MAX / entries);
+    tiling.tiles = positive("the number of tiles", int64_t{tiling.tiles} * tiling.along[a].value(),
+                            INT32_MAX / entries);
     tiling.points *= tiling.extent[a];
   }
   return tiling;
@@ -41,7 +41,7 @@ Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_so
   const Buffer colours = call.operand(slot, "colours"), scales = call.operand(slot + 1, "scales");
   const DType dtype = real_dtype(scales);
   cloud.items = call.items();
-  cloud.dims = bounded("the number of features", scales.item_shape(1)[0], kMaxDims);
+  cloud.dims = positive("the number of features", scales.item_shape(1)[0], kMaxDims);
   const int axes = call.attribute("axes", 0, std::min(cloud.dims, 3));
   cloud.colours = cloud.dims - axes;
   const bool colour_first = call.attribute("colour_first", 0, 1);

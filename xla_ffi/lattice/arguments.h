@@ -11,9 +11,8 @@ inline DType real_dtype(const Buffer& buffer) {
   return buffer.dtype();
 }
 
-inline int bounded(const char* name, int64_t size, int64_t most) {
-  require(1 <= size && size <= most, name, " must lie in [1, ", most, "], got ", size);
-  return size;
+inline int positive(const char* name, int64_t size, int64_t most) {
+  return bounded(name, size, 1, most);
 }
 
 inline Batched aligned(const Batched& buffer) {

@@ -24,7 +24,7 @@ Sweep read_sweep(Call& call) {
           "expected float32 scales");
   require(gaussian.dims >= 2 && gaussian.colours == 0 && bilateral.first_colour == gaussian.dims,
           "expected two or three axes, before any colours");
-  bounded("the number of colours", bilateral.colours, 3);
+  positive("the number of colours", bilateral.colours, 3);
   p.iterations = call.attribute("iterations", 1, kMaxIterations);
   p.softmax = call.attribute("softmax", 0, 1);
   p.unary = call.operand(kUnarySlot, "unary").view(DType::kFloat32, {bilateral.tiling.points});
@@ -96,7 +96,7 @@ void binary_bwd(const Device& device, Call& call) {
   p.is_backward = true;
   p.result = read_pairs(p, call.operand(kUnarySlot + 2 + kLattices, "cotangent"));
   p.d_unary = call.result(0, "d_unary").view(DType::kFloat32, {cloud.tiling.points});
-  p.parts = bounded("the number of parts", sums.item_shape(2)[0], cloud.tiling.tiles);
+  p.parts = positive("the number of parts", sums.item_shape(2)[0], cloud.tiling.tiles);
   p.sums =
       sums.view(DType::kFloat32, {p.parts, kCoefficients + cloud.dims + p.lattices[1].cloud.dims});
   p.d_colour = call.result(2, "d_colours")

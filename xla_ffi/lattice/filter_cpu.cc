@@ -55,7 +55,7 @@ void over_points(const Lattice& lattice, const Features<Real, D>& features, int6
 template <typename Real, typename D, int kWidth>
 void splat_part(const Filtering& p, const Batched& values, const Batched& tables, int64_t item,
                 int first_pack, int end_pack, int first_vertex, int owned) {
-  using Row = Channels<Real, kWidth>;
+  using Row = Pack<Real, kWidth>;
   constexpr int kPoints = kTilePoints<D>;
   const Tiling& tiling = p.lattice.cloud.tiling;
   const Stretches<Real> stretches;
@@ -85,9 +85,9 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
       for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place], pack);
       walk_tile(
           p.lattice, item, tile,
-          [&](int entry, int) { sum.add(weights[entry], rows[entry % kPoints]); },
+          [&](int entry, int) { add_product(sum, weights[entry], rows[entry % kPoints]); },
           [&](int vertex) {
-            if (is_own(vertex)) table[vertex].add(1, sum);
+            if (is_own(vertex)) add_product(table[vertex], 1, sum);
             sum = {};
           });
     }

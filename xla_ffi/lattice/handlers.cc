@@ -46,7 +46,7 @@ Filtering read_filter(const Call& call) {
   p.lattice = read_lattice(call, 0, "capacity", true);
   const Buffer values = call.operand(kLatticeSlots, "values");
   const Cloud& cloud = p.lattice.cloud;
-  p.channels = bounded("the number of channels", values.item_shape(2)[0], kMaxChannels);
+  p.channels = positive("the number of channels", values.item_shape(2)[0], kMaxChannels);
   p.width = cloud.scales.dtype == DType::kFloat32 && p.channels > 2 ? 4 : 2;
   p.packs = ceil_div(p.channels, p.width);
   p.alpha = std::sqrt(cloud.dims + 1) * std::pow(4 * std::acos(-1.0) / 3, cloud.dims / 2.0);
@@ -98,8 +98,8 @@ Update read_update(const Call& call, const Buffer& out) {
   const Buffer weights = call.operand(3, "weights");
   Update p{};
   p.items = call.items();
-  p.classes = bounded("the number of classes", shape[0], kMaxChannels);
-  p.points = bounded("the number of points", shape[1], 1 << 30);
+  p.classes = positive("the number of classes", shape[0], kMaxChannels);
+  p.points = positive("the number of points", shape[1], 1 << 30);
   p.parts = ceil_div(p.points, std::max(32, 256 / p.classes / 32 * 32));  // unless sums fix it
   p.by_mass = call.attribute("by_mass", 0, 1);
   p.softmax = call.attribute("softmax", 0, 1);
@@ -125,7 +125,7 @@ void update_bwd(const Device& device, Call& call) {
   Update p = read_update(call, cotangent);
   const Shape shape = cotangent.item_shape(2);
   p.d_logits = call.result(0, "d_logits").optional_view(cotangent.dtype(), shape);
-  if (weighted) p.parts = bounded("the number of parts", d_weights.item_shape(3)[0], 1 << 24);
+  if (weighted) p.parts = positive("the number of parts", d_weights.item_shape(3)[0], 1 << 24);
   for (int l = 0; l < 2 && weighted; ++l)
     p.d_filtered[l] = call.result(1 + l, "a filter's gradient").view(cotangent.dtype(), shape);
   p.d_weights = d_weights.optional_view(cotangent.dtype(), {p.parts, 2, p.classes});
@@ -146,12 +146,12 @@ Window read_window(const Call& call) {
   const Shape shape = x.item_shape(4);
   Window p{};
   p.items = call.items();
-  p.channels = bounded("the number of channels", shape[0], kMaxChannels);
+  p.channels = positive("the number of channels", shape[0], kMaxChannels);
   p.colours =
-      guide ? bounded("the number of colours", guide.item_shape(4)[0], kMaxChannels) : p.channels;
-  p.pixels = bounded("the number of pixels", product({shape[1], shape[2], shape[3]}), INT32_MAX);
+      guide ? positive("the number of colours", guide.item_shape(4)[0], kMaxChannels) : p.channels;
+  p.pixels = positive("the number of pixels", product({shape[1], shape[2], shape[3]}), INT32_MAX);
   for (int a = 0; a < 3; ++a) {
-    p.extent[a] = bounded("a side", shape[1 + a], kMaxSide);
+    p.extent[a] = positive("a side", shape[1 + a], kMaxSide);
     p.radius[a] = call.attribute(kRadii[a], 0, 1 << 23);
     p.margin[a] = call.attribute(kMargins[a], 0, (p.extent[a] - 1) / 2);
   }

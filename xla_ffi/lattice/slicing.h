@@ -1,43 +1,16 @@
 // What one point reads from the tables, for one pack of channels, on either back end.
 #pragma once
 
+#include "common/pack.h"
 #include "lattice/problem.h"
 
 namespace jaxops::lattice {
-
-template <typename Real, int kWidth>
-struct alignas(sizeof(Real) * kWidth) Channels {
-  Real at[kWidth];
-
-  JAXOPS_HD void add(Real weight, const Channels& other) {
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) at[c] += weight * other.at[c];
-  }
-  JAXOPS_HD Real dot(const Channels& other) const {
-    Real sum = 0;
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) sum += at[c] * other.at[c];
-    return sum;
-  }
-  JAXOPS_HD bool any() const {
-    bool found = false;
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) found |= at[c] != 0;
-    return found;
-  }
-  static JAXOPS_HD Channels all(Real value) {
-    Channels channels;
-    JAXOPS_UNROLLED
-    for (int c = 0; c < kWidth; ++c) channels.at[c] = value;
-    return channels;
-  }
-};
 
 // An item's planar values.
 template <typename Real, int kWidth>
 class Planes {
  public:
-  using Row = Channels<Real, kWidth>;
+  using Row = Pack<Real, kWidth>;
 
   JAXOPS_HD Planes(const Filtering& p, const Batched& buffer, int64_t item)
       : channels_(buffer ? p.channels : 0),
@@ -118,7 +91,7 @@ struct PackRange {
 template <typename Real, typename D, int kWidth>
 class Slicer {
  public:
-  using Row = Channels<Real, kWidth>;
+  using Row = Pack<Real, kWidth>;
   using Values = typename Features<Real, D>::Values;
 
   JAXOPS_HD Slicer(const Filtering& p, const Features<Real, D>& features, int64_t item,
@@ -141,10 +114,10 @@ class Slicer {
       Row sum = {};
       JAXOPS_UNROLLED_IF_KNOWN
       for (int k = 0; k < features_.dims.corners(); ++k)
-        sum.add(corners.weights[k], table_(pack, corners.vertices[k]));
+        add_product(sum, corners.weights[k], table_(pack, corners.vertices[k]));
       if (__builtin_expect(corners.absence, false)) {
         sum = corners.absence == kTooFar ? values_.load(point, pack)
-                                         : Row::all(corners.absence != kMasked);
+                                         : filled<Row>(corners.absence != kMasked);
       }
       out_.store(point, pack, sum);
     }
@@ -170,13 +143,13 @@ class Slicer {
       JAXOPS_UNROLLED_IF_KNOWN
       for (int k = 0; k < dims.corners(); ++k) {
         const Row back = d_table_(pack, corners.vertices[k]);
-        sum.add(corners.weights[k], back);
+        add_product(sum, corners.weights[k], back);
         if (with_features_)
-          d_weights[k] += own.dot(back) + cotangent.dot(table_(pack, corners.vertices[k]));
+          d_weights[k] += dot(own, back) + dot(cotangent, table_(pack, corners.vertices[k]));
       }
       if (__builtin_expect(corners.absence, false)) {
-        const bool spoils = corners.absence < kTooFar && cotangent.any();
-        sum = corners.absence == kTooFar ? cotangent : Row::all(spoils ? kNaN<Real> : 0);
+        const bool spoils = corners.absence < kTooFar && any_nonzero(cotangent);
+        sum = corners.absence == kTooFar ? cotangent : filled<Row>(spoils ? kNaN<Real> : 0);
         spoilt |= spoils;
       }
       out_.store(point, pack, sum);
@@ -240,10 +213,10 @@ void dispatch_filter(const Filtering& p, Body&& body) {
 // Calls body(row), for the ops on tables alone.
 template <typename Body>
 void dispatch_row(const Filtering& p, Body&& body) {
-  if (p.lattice.cloud.scales.dtype == DType::kFloat64) return body(Channels<double, 2>{});
-  if (p.width == 4) return body(Channels<float, 4>{});
-  if (p.width == 1) return body(Channels<float, 1>{});
-  body(Channels<float, 2>{});
+  if (p.lattice.cloud.scales.dtype == DType::kFloat64) return body(Pack<double, 2>{});
+  if (p.width == 4) return body(Pack<float, 4>{});
+  if (p.width == 1) return body(Pack<float, 1>{});
+  body(Pack<float, 2>{});
 }
 
 // One pass of the blur over one pack of an item's table.
@@ -265,21 +238,19 @@ class Blur {
   }
 
  private:
-  struct alignas(8) Pair {
-    int at[2];
-  };
+  using Pair = Pack<int, 2>;
 
   // A missing neighbour reads the vertex itself, and drops it, so that no load waits on a branch.
   template <typename Read>
   JAXOPS_HD Row along(int axis, int vertex, const Read& read) const {
     const Pair pair = pairs_[axis * capacity_ + vertex];
     Row sum = {};
-    sum.add(0.5f, read(vertex));
+    add_product(sum, 0.5f, read(vertex));
     JAXOPS_UNROLLED
     for (int side = 0; side < 2; ++side) {
       const bool exists = in_range(pair.at[side], size_);
       const Row row = read(exists ? pair.at[side] : vertex);
-      if (exists) sum.add(0.25f, row);
+      if (exists) add_product(sum, 0.25f, row);
     }
     return sum;
   }

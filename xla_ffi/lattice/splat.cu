@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kTileThreads)
                  const __grid_constant__ Stretches<Real> stretches,
                  const __grid_constant__ Batched values, const __grid_constant__ Batched tables) {
   using Work = TileWork<D>;
-  using Row = Channels<Real, kWidth>;
+  using Row = Pack<Real, kWidth>;
   const int64_t item = grid_item();
   if (item >= p.lattice.cloud.items) return;
   const Work work(p, packs, item);
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kTileThreads)
     Row *end = head, sum = {};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      sum.add(weights[chunk.entry(i)], rows[chunk.entry(i) % Work::kPoints]);
+      add_product(sum, weights[chunk.entry(i)], rows[chunk.entry(i) % Work::kPoints]);
       if (chunk.ends(i)) *end++ = sum, sum = {};
     }
     // The first segment to end here gets what earlier lanes have of it.
@@ -85,13 +85,12 @@ __global__ void __launch_bounds__(kTileThreads)
       }
       sum.at[c] = __shfl_up_sync(kWholeWarp, sum.at[c], 1);
     }
-    if (end != head && lane > 0) head->add(1, sum);
+    if (end != head && lane > 0) add_product(*head, 1, sum);
     __syncwarp();
     JAXOPS_ROLLED
     for (unsigned i = lane; i < count; i += kWarpSize) {
       const unsigned vertex = i == lane ? first_vertex : vertex_of(i);
-      atomic_add_pack(table[vertex].at, bit_cast<Pack<Real, kWidth>>(Row{sums[i]}),
-                      vertex < work.size);
+      atomic_add_pack(table[vertex].at, Row{sums[i]}, vertex < work.size);
     }
     __syncwarp();
   }

@@ -36,7 +36,7 @@ class Stage {
     for (int k = 0; k < kCorners; ++k) rows[k] = rows_[segments[k]];
   }
   void add(const unsigned* segments, const float* weights, const Fields& fields) const {
-    for (int k = 0; k < kCorners; ++k) sums_[segments[k]].add(weights[k], fields);
+    for (int k = 0; k < kCorners; ++k) add_product(sums_[segments[k]], weights[k], fields);
   }
 
  private:

@@ -19,11 +19,11 @@ constexpr int kSweepPoints = kTilePoints<Dims<1>>;
 // What a sweep reads of a vertex. The mass of an absent one is its Absence.
 enum Reading { kValue, kMass, kBack, kBackMass };
 template <bool kBackward>
-using SweptRow = Channels<float, kBackward ? 4 : 2>;
+using SweptRow = Pack<float, kBackward ? 4 : 2>;
 
-using Fields = Channels<float, 2>;  // kValue and kMass, or their cotangents
+using Fields = Pack<float, 2>;  // kValue and kMass, or their cotangents
 using Splats = Terms<Fields, kLattices>;
-using Couple = Channels<float, 2>;  // a number for each class, or for each lattice
+using Couple = Pack<float, 2>;  // a number for each class, or for each lattice
 
 // One lattice of one item.
 struct ItemLattice {
@@ -156,7 +156,7 @@ struct Footing {
     stage.read(segments, rows);
     sum = {};
     JAXOPS_UNROLLED
-    for (int k = 0; k <= kDims; ++k) sum.add(weights[k], rows[k]);
+    for (int k = 0; k <= kDims; ++k) add_product(sum, weights[k], rows[k]);
     filter = filter_of(sum.at[kValue]);
   }
 
@@ -245,7 +245,7 @@ class Sweeper {
     const Logistic q(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
     if (!v.point.is_real) return;
     own(scene_.result, v.point) = !p_.softmax  ? Couple{v.bilateral.filter, v.gaussian.filter}
-                                  : v.is_bad() ? Couple::all(kNaN<float>)
+                                  : v.is_bad() ? filled<Couple>(kNaN<float>)
                                                : Couple{q.rest, q.value};
   }
 
@@ -268,7 +268,7 @@ class Sweeper {
       const Logistic logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter));
       float d_lead;
       if (is_first) {
-        d_lead = v.is_bad() && dy.any() ? kNaN<float> : dy.at[1] - dy.at[0];
+        d_lead = v.is_bad() && any_nonzero(dy) ? kNaN<float> : dy.at[1] - dy.at[0];
       } else {
         d_lead = d_probability(v.bilateral, 0, v) + d_probability(v.gaussian, 1, v);
         q = logistic.value;

@@ -1,5 +1,6 @@
 // The convolution in plain arithmetic. A task makes a run of adjacent output channels.
 #include "common/for_each.h"
+#include "common/pack.h"
 #include "sparse/convolution.h"
 
 namespace jaxops::sparse {
@@ -7,9 +8,7 @@ namespace jaxops::sparse {
 constexpr int kRun = 8;
 
 template <typename Real>
-struct alignas(16) Run {
-  Real at[kRun];
-};
+using Run = Pack<Real, kRun>;
 
 // Where the inputs of each channel of a run start in a row of x.
 struct RunInputs {
@@ -63,8 +62,7 @@ void convolve_as(const Device& device, Call& call, const Convolution& p) {
       for (int in = 0; in < p.ins; ++in) {
         const Run<Real> values = inputs.load(x + int64_t{entries[tap]} * p.in_channels() + in);
         const Run<Real> factors = own[(int64_t{tap} * p.ins + in) * runs];
-        JAXOPS_UNROLLED
-        for (int c = 0; c < kRun; ++c) sums.at[c] += values.at[c] * factors.at[c];
+        add_product(sums, values, factors);
       }
     }
     T* const y = p.y.own_item<T>(item) + int64_t{row} * p.out_channels();

@@ -157,7 +157,6 @@ void reduce(const Device& device, Call& call) {
   const Buffer x = call.operand(0, "x"), rows = call.operand(1, "rows"), y = call.result(0, "y");
   const Buffer segments = call.operand(2, "segments"), notes = call.result(1, "notes");
   const Buffer weights = call.operand(3, "weights"), chosen = call.operand(4, "chosen");
-  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
   Reduction p{};
   p.reducer = static_cast<Reducer>(call.attribute("reducer", 0, int(Reducer::kFirst)));
   require(p.reducer == Reducer::kSum ? !notes : !weights && !chosen,
@@ -168,7 +167,7 @@ void reduce(const Device& device, Call& call) {
   const Shape entries = segments ? rows.item_shape(1) : Shape{p.outputs, rows.item_shape(2)[1]};
   p.entries = checked("entries", product(entries));
   p.width = segments ? 0 : checked("entries", entries[1]);
-  p.x = x.view(x.dtype(), {p.sources, p.channels});
+  p.x = x.view(x.float_dtype(), {p.sources, p.channels});
   p.rows = rows.view(DType::kInt32, entries);
   p.segments = segments.optional_view(DType::kInt32, entries);
   p.weights = weights.optional_view(accumulator(x.dtype()), entries);
@@ -182,9 +181,8 @@ void reduce(const Device& device, Call& call) {
 
 // `x` is summed against weights to give arrays like `y`.
 Contraction read_contraction(const Call& call, const Buffer& x, const Buffer& y, int64_t taps) {
-  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
   Contraction p{};
-  p.items = call.items(), p.dtype = x.dtype(), p.taps = checked_taps(taps);
+  p.items = call.items(), p.dtype = x.float_dtype(), p.taps = checked_taps(taps);
   p.groups = call.attribute("groups", 1, kMaxChannels);
   p.ins = checked("channels", x.item_shape(2)[1], kMaxChannels) / p.groups;
   p.outs = checked("channels", y.item_shape(2)[1], kMaxChannels) / p.groups;
@@ -196,9 +194,8 @@ Contraction read_contraction(const Call& call, const Buffer& x, const Buffer& y,
 }
 
 Norm read_rows(const Call& call, const Buffer& x, int count_slot) {
-  require(is_float(x.dtype()), "x must be floating, got ", x.dtype());
   Norm p{};
-  p.dtype = x.dtype();
+  p.dtype = x.float_dtype();
   p.rows = checked("rows", x.item_shape(2)[0]);
   p.channels = checked("channels", x.item_shape(2)[1]);
   p.x = x.view(p.dtype, {p.rows, p.channels});
@@ -223,8 +220,7 @@ Norm read_norm(const Call& call, Norm p, int slot) {
   p.scale = parameter(p, call.operand(slot + 2, "scale"));
   p.bias = parameter(p, call.operand(slot + 3, "bias"));
   p.residual = call.operand(slot + 4, "residual").optional_view(p.dtype, {p.rows, p.channels});
-  p.epsilon = call.real_attribute("epsilon"), p.relu = call.attribute("relu", 0, 1);
-  require(p.epsilon >= 0 && p.epsilon <= 1e30, "epsilon must lie in [0, 1e30], got ", p.epsilon);
+  p.epsilon = call.real_attribute("epsilon", 0, 1e30), p.relu = call.attribute("relu", 0, 1);
   return p;
 }
 
