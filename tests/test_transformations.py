@@ -281,5 +281,6 @@ def test_an_export_keeps_its_gradient(case):
 def test_other_platforms_are_sent_to_the_reference(name):
     case = CASES[name]
     op = name if name in jaxops.__all__ else case.op
+    op = "sparse_kernel_map" if op == "sparse_conv3d_norm" else op  # its map is built first
     with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{op}"):
         jax.jit(case.function()).trace(case.arrays).lower(lowering_platforms=("tpu",))

@@ -106,3 +106,11 @@ def test_the_relu_passes_nan_on():
     case = CASES["one tile"]
     y = case.replace(mean=np.where(np.arange(24) == 9, np.nan, case.arrays["mean"])).value()
     np.testing.assert_array_equal(np.isnan(y.features), y.mask[:, None] & (np.arange(24) == 9))
+
+
+def test_other_platforms_are_sent_to_its_twin():
+    x, one = tensor(random_sites(9, (4, 4, 4))), np.ones(1, np.float32)
+    kmap = jaxops.sparse_kernel_map(x, kernel_size=1)
+    arguments = x, one.reshape((1,) * 5), kmap, one, one, one, one
+    with pytest.raises(NotImplementedError, match=r"jaxops\.reference\.sparse_conv3d_norm"):
+        jax.jit(jaxops.sparse_conv3d_norm).trace(*arguments).lower(lowering_platforms=("tpu",))
