@@ -1,7 +1,8 @@
 """Compares a batch of results with the reference's.
 
 Among a million problems, some lie within rounding of a kink or a tie, or are ill-conditioned. Such
-a problem passes only if the reference itself gives our answer when its input is rounded otherwise.
+a problem passes only if the reference itself gives our answer when it rounds otherwise:
+on nudged input, or in float32 like the kernels.
 """
 
 import math
@@ -60,11 +61,22 @@ def _nudged(program, problem, rng):
     return batch
 
 
+def _rounded_otherwise(program, problem):
+    """Batches of the reference's results."""
+    rng = program.rng("nudge")
+    for _ in range(-(-_MOST_NUDGES // program.problems)):
+        yield program.expected(_nudged(program, problem, rng))
+    if _coarsest(program) != "float64":
+        # A voxel's index is no input, so no nudge parts two ties that a grid makes coincide.
+        copies = {name: array[None].repeat(program.problems, 0) for name, array in problem.items()}
+        yield program.expected(copies, np.float32)
+
+
 def _excuse(program, problem, got, expected, slack, wrong):
     """What is still wrong once the reference has been nudged."""
-    rng, low, high = program.rng("nudge"), dict(expected), dict(expected)
-    for _ in range(-(-_MOST_NUDGES // program.problems)):
-        for name, others in _wide(program.expected(_nudged(program, problem, rng))).items():
+    low, high = dict(expected), dict(expected)
+    for results in _rounded_otherwise(program, problem):
+        for name, others in _wide(results).items():
             low[name] = np.fmin(low[name], np.fmin.reduce(others))
             high[name] = np.fmax(high[name], np.fmax.reduce(others))
             room = slack[name] + (high[name] - low[name]) * (slack[name] > 0)

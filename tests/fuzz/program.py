@@ -25,10 +25,6 @@ def parsed(name):
     return op, int(seed), int(most[0]) if most else _MOST_PROBLEMS
 
 
-def _widened(dtype):
-    return np.float64 if is_floating(dtype) else dtype
-
-
 class Program:
     """Problems lie along a first axis, which `vmap` maps, unless there is only one.
 
@@ -135,8 +131,8 @@ class Program:
         function = jax.vmap(functools.partial(self._results, jaxops.reference))
         return jax.jit(function, compiler_options=options)
 
-    def expected(self, batch):
-        """By `jaxops.reference`, in float64 on the CPU."""
-        wide = {name: array.astype(_widened(array.dtype)) for name, array in batch.items()}
+    def expected(self, batch, dtype=np.float64):
+        """By `jaxops.reference`, on the CPU."""
+        wide = {name: a.astype(dtype) if is_floating(a.dtype) else a for name, a in batch.items()}
         with jax.default_device(jax.devices("cpu")[0]):
             return jax.device_get(self._reference(wide))

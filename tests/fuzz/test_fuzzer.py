@@ -83,6 +83,12 @@ def test_the_command_repeats_a_program():
     assert "1 programs ran 6 problems in 2 batches" in done.stdout and "Of 5 damaged" in done.stdout
 
 
+def test_a_tie_that_only_float32_parts_is_no_disagreement(x64):
+    program = Program("dense_crf:6011")
+    batch, is_defined = program.batch(0)
+    assert judge.compare(program, batch, is_defined, program.run(batch)) > 0
+
+
 @pytest.mark.hostile
 @pytest.mark.parametrize("name", ["sparse_conv3d:168:3"], ids=["pairs that are not aligned"])
 def test_a_program_that_found_a_fault(name):
