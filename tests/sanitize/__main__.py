@@ -39,7 +39,7 @@ def check(name, builds, programs):
         if done.returncode == 0 or not re.search(report, done.stdout):
             print(f"{done.stdout}\n{name}: FAILED to catch the planted fault {fault}", flush=True)
             return False
-    done = run("tests.sanitize.replay", programs)
+    done = run("tests.sanitize.replay", programs, *tool.spared)
     (log := builds / f"{name}.log").write_text(done.stdout)
     if done.returncode:
         print(*done.stdout.splitlines()[-60:], f"{name}: FAILED; see {log}", sep="\n", flush=True)

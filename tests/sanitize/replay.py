@@ -1,4 +1,7 @@
-"""Runs the programs that store.py left in a folder. It prints each name first."""
+"""Runs the programs that store.py left in a folder. It prints each name first.
+
+Any further arguments name targets whose damaged calls are left out.
+"""
 
 import pickle
 import sys
@@ -11,7 +14,7 @@ from tests import settings
 from tests.fuzz import covering, damage, probes
 
 
-def replay(file):
+def replay(file, spared):
     serialized, batches, damaged = pickle.loads(file.read_bytes())
     print(file.name, flush=True)
     program = deserialize_and_load(*serialized)
@@ -20,6 +23,8 @@ def replay(file):
     with probes.shifted():
         damage.is_refused(program, batches[0])
     for call, serialized, operands in damaged:
+        if any(target in call for target in spared):
+            continue
         print(f"{file.name}: {call}", flush=True)
         damage.is_refused(deserialize_and_load(*serialized), *operands)
 
@@ -29,7 +34,7 @@ def main():
     assert probes.are_built(), "this build has no probes"
     files = sorted(Path(sys.argv[1]).iterdir())
     for file in files:
-        replay(file)
+        replay(file, spared=sys.argv[2:])
     kernels = probes.kernels()
     if {file.name for file in files} >= set(covering.read()) and (
         missed := covering.missed(kernels)

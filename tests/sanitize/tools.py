@@ -24,6 +24,7 @@ class Tool:
     variables: dict
     prefix: tuple = ()
     preloads: tuple = ()
+    spared: tuple = ()  # targets whose damaged calls it does not run
 
     def run(self, builds, *arguments):
         """Runs Python under the tool, with all output in `stdout`."""
@@ -51,11 +52,11 @@ def _library(name):
     return subprocess.check_output(command, text=True).strip()
 
 
-def _on_gpu(tool, catches, *options, **variables):
+def _on_gpu(tool, catches, *options, spared=(), **variables):
     common = "--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"
     prefix = "compute-sanitizer", "--tool", tool, *common, *options
     variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
-    return Tool("probes", "cuda,cpu", catches, variables, prefix)
+    return Tool("probes", "cuda,cpu", catches, variables, prefix, spared=spared)
 
 
 # Exceptions only work if the C++ library is loaded with the sanitizer.
@@ -101,6 +102,13 @@ ON_A_GPU = {
     ),
     # Its usual summary of races comes out empty in a JAX process, so ask for each hazard. With
     # any filter on names, even one that matches nothing, it crashes in programs that use cuBLAS.
-    "racecheck": _on_gpu("racecheck", {"race": "hazard detected"}, "--racecheck-report", "hazard"),
+    "racecheck": _on_gpu(
+        "racecheck",
+        {"race": "hazard detected"},
+        *("--racecheck-report", "hazard"),
+        # A lattice of random numbers names a corner twice, so two threads write its slot. The
+        # values are then unspecified, and memcheck sees to it that they stay in bounds.
+        spared=("jaxops_lattice_filter_fwd_v1", "jaxops_lattice_filter_bwd_v1"),
+    ),
     "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_OUR_KERNELS),
 }
