@@ -17,6 +17,7 @@ pytestmark = pytest.mark.torch
 def torch():
     torch = importlib.import_module("torch")
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on more, spconv's CPU code gets some rows wrong, and not repeatably
     with torch.no_grad():
         yield torch
 
