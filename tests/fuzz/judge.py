@@ -47,12 +47,11 @@ def _is_near(got, expected, slack):
     )
 
 
-def _nudged(program, problem, rng):
-    """A batch of copies of one problem, rounded otherwise. The hostile values stay exact."""
+def _nudged(program, copies, rng):
+    """Each copy of a problem, rounded otherwise. The hostile values stay exact."""
     step = _NUDGE * np.finfo(np.float64 if _coarsest(program) == "float64" else np.float32).eps
-    batch = {}
-    for name, array in problem.items():
-        batch[name] = array = array[None].repeat(program.problems, 0)
+    batch = dict(copies)
+    for name, array in copies.items():
         if is_floating(array.dtype):
             exact = np.isin(array, np.array(program.specs[name].defined, array.dtype))
             array = array.astype(np.float64)
@@ -64,16 +63,16 @@ def _nudged(program, problem, rng):
 def _rounded_otherwise(program, problem):
     """Batches of the reference's results."""
     rng = program.rng("nudge")
+    copies = {name: array[None].repeat(program.problems, 0) for name, array in problem.items()}
     for _ in range(-(-_MOST_NUDGES // program.problems)):
-        yield program.expected(_nudged(program, problem, rng))
+        yield program.expected(_nudged(program, copies, rng))
     if _coarsest(program) != "float64":
         # A voxel's index is no input, so no nudge parts two ties that a grid makes coincide.
-        copies = {name: array[None].repeat(program.problems, 0) for name, array in problem.items()}
         yield program.expected(copies, np.float32)
 
 
 def _excuse(program, problem, got, expected, slack, wrong):
-    """What is still wrong once the reference has been nudged."""
+    """What is still wrong once the reference has rounded otherwise."""
     low, high = dict(expected), dict(expected)
     for results in _rounded_otherwise(program, problem):
         for name, others in _wide(results).items():
@@ -88,7 +87,7 @@ def _excuse(program, problem, got, expected, slack, wrong):
 
 
 def compare(program, batch, is_defined, results):
-    """Raises on a disagreement. Returns how many problems needed the nudged reference."""
+    """Raises on a disagreement. Returns how many problems needed an excuse."""
     with np.errstate(all="ignore"):
         got, expected = _wide(results), _wide(program.expected(batch))
         assert jax.tree.map(np.shape, got) == jax.tree.map(np.shape, expected)
