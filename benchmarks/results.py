@@ -73,16 +73,16 @@ def mean_speed_up(rows: list[Result]) -> float | None:
 
 
 def merged(kept: Run | None, new: Run) -> Run:
-    """The new rows, and those of the kept ones that it did not measure again. No kernel times."""
-    rows = {}
+    """The new rows, with the kept rows and peers that it did not time again. No kernel times."""
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for row in [*(kept["rows"] if kept else []), *new["rows"]]:
         figures = {
             name: {k: float(f"{v:.4g}") for k, v in measured.items() if k != "kernels"}
             for name, measured in row["figures"].items()
         }
-        ratio = round(row["time_per_element_ratio"], 3)
-        rows[*_key(row), row["variant"]] = row | {
-            "time_per_element_ratio": ratio,
-            "figures": figures,
+        key = (*_key(row), row["variant"])
+        rows[key] = row | {
+            "time_per_element_ratio": round(row["time_per_element_ratio"], 3),
+            "figures": rows.get(key, {}).get("figures", {}) | figures,
         }
     return new | {"rows": list(rows.values())}

@@ -52,6 +52,13 @@ def test_a_partial_run_replaces_only_its_rows(add):
     assert "mean of the speed-ups is 2.0." in page and "Recorded" not in page
 
 
+def test_a_run_without_peers_keeps_theirs(add):
+    add(row(1, reference=2, conv=3), device="card")
+    assert "| **0.500** | 2.00 | 4.0 | 3.00 |" in add(row(0.5), device="card")
+    assert "| **0.500** | 1.00 | 2.0 | 3.00 |" in add(row(0.5, reference=1), device="card")
+    assert "Reference" not in add(row(0.5), device="card", flags=["--replace"])
+
+
 def test_two_devices_are_never_mixed(add, tmp_path, capsys):
     before = add(row(1))
     with pytest.raises(SystemExit):
