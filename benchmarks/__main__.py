@@ -20,6 +20,7 @@ import benchmarks
 import jaxops
 from benchmarks import timing
 from benchmarks.case import Case, Size
+from benchmarks.precompile import Task, precompiled
 
 _ROW = "{:<24} {:<9} {:<8} {:>9} {:>9} {:>9}  {}"
 
@@ -59,21 +60,24 @@ def format_row(row: dict[str, Any]) -> str:
     )
 
 
-def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    rows = []
-    per_element: dict[str, float] = {}
+def variants(case: Case, dtype: str, options: argparse.Namespace) -> list[str | None]:
     wanted = {
         None: True,
         "neighbour": options.neighbours,
         "crowded": options.crowds and case.can_crowd,
         "tenfold": options.growth and case.can_grow and dtype == case.dtypes[0],
     }
-    for variant in filter(wanted.__getitem__, wanted):
-        size = Size.of(variant, jax.default_backend() == "cpu", options.scans)
-        problem = case.problem(dtype, size)
+    return [variant for variant in wanted if wanted[variant]]
+
+
+def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    rows = []
+    per_element: dict[str, float] = {}
+    for variant in variants(case, dtype, options):
+        problem = case.problem(dtype, Size.of(variant, options.scans))
         for pass_ in case.passes:
             peers = options.peers and not variant
-            figures = timing.measure(problem, dtype, pass_, options.seconds, peers)
+            figures = timing.measure(problem, dtype, pass_, options.seconds, peers, options.check)
             row = {"case": case.name, "dtype": dtype, "pass": pass_, "variant": variant}
             cost = figures["jaxops"]["wall_ms"] / problem.elements
             row |= {"time_per_element_ratio": cost / per_element.setdefault(pass_, cost)}
@@ -88,10 +92,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["*"], help="names, or patterns like 'unet_*'")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
+    parser.add_argument("--check", action=switch, default=True, help="compare with the reference")
     parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
     parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
     parser.add_argument("--growth", action=switch, default=True, help="time ten times the size")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile jaxops's side")
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()
 
@@ -102,16 +108,26 @@ def main() -> None:
 
     if options.scans and not options.scans.is_file():
         parser.error(f"--scans: {options.scans} is not a file")
+    if options.jobs < 1:
+        parser.error(f"--jobs must be at least 1, not {options.jobs}")
 
     report: dict[str, Any] = describe_machine() | {"rows": []}
     print(f"{report['device']}, jax {jax.__version__}; times in ms")
-    print(_ROW.format("case", "dtype", "pass", "wall", "device", "temp MiB", "peers (wall)"))
+    chosen: list[tuple[str, Case, str]] = []
     for name in dict.fromkeys(itertools.chain(*matches.values())):
         family, case = cases[name]
         if case.needs_scans and not options.scans:
             print(f"{name:<24} not run: it needs --scans (see docs/performance.md)")
-            continue
-        for dtype in case.dtypes:
+        else:
+            chosen += [(family, case, dtype) for dtype in case.dtypes]
+    tasks = [
+        Task(family, case.name, dtype, variant)
+        for family, case, dtype in chosen
+        for variant in variants(case, dtype, options)
+    ]
+    with precompiled(tasks, options.scans, options.jobs):
+        print(_ROW.format("case", "dtype", "pass", "wall", "device", "temp MiB", "peers (wall)"))
+        for family, case, dtype in chosen:
             report["rows"] += [{"family": family} | row for row in run_case(case, dtype, options)]
             if options.json:
                 options.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -80,8 +80,8 @@ class Size:
     growth: int = 1  # times the pixels, pairs or voxels of one item
 
     @classmethod
-    def of(cls, variant: str | None, small: bool, scans: Path | None) -> "Size":
-        growth = 10 if variant == "tenfold" else 1
+    def of(cls, variant: str | None, scans: Path | None) -> "Size":
+        small, growth = jax.default_backend() == "cpu", 10 if variant == "tenfold" else 1
         return cls(small, variant == "neighbour", scans, variant == "crowded", growth)
 
 

@@ -159,16 +159,16 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
 
 
 def measure(
-    problem: Problem, dtype: str, pass_: Pass, seconds: float, peers: bool
+    problem: Problem, dtype: str, pass_: Pass, seconds: float, peers: bool, check: bool = True
 ) -> dict[str, dict[str, Any]]:
     """The figures of each contender that can run here, by name."""
     ours = Compiled(problem.ours, pass_)
-    reference = problem.reference and Compiled(problem.reference, pass_)
-    if problem.reference and (invariant := problem.invariant):
+    reference = (check or peers) and problem.reference and Compiled(problem.reference, pass_)
+    if check and problem.reference and (invariant := problem.invariant):
         pair = (problem.ours, problem.reference)
         checked = [Compiled(_followed_by(invariant, contender), pass_) for contender in pair]
         _check(checked[0], checked[1], dtype, problem)
-    elif reference:
+    elif check and reference:
         _check(ours, reference, dtype, problem)
     figures = {"jaxops": ours.measure(seconds)}
     if not peers:

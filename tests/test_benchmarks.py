@@ -28,6 +28,32 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     assert "| `wide_dw` | float32 | fwd+bwd |" in (tmp_path / "figures.md").read_text()
 
 
+def test_jobs_compile_the_programs_that_are_then_timed():
+    flags = ["--no-peers", "--no-check", "--no-crowds", "--seconds", "0.01", "--jobs", "2"]
+    done = run_python("-m", "benchmarks", "wide_dw", *flags, JAX_LOG_COMPILES="1")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("fwd+bwd") == 2  # the case and its neighbour
+    assert done.stderr.count("cache hit for 'jit_with_gradients'") == 2
+
+
+def test_a_task_that_fails_ahead_is_named_and_the_run_goes_on():
+    program = """
+from benchmarks.precompile import Task, precompiled
+with precompiled([Task("deform", "wide_dw", "float7", "crowded")], None, jobs=2):
+    print("timing")
+"""
+    done = run_python("-c", program)
+    assert done.stdout == "timing\n"
+    assert "wide_dw float7 crowded was not compiled ahead: TypeError" in done.stderr
+
+
+def test_without_check_and_peers_the_reference_is_never_traced():
+    ours = JaxContender(lambda a: a["x"] * 2, {"x": jnp.ones(4)})
+    problem = Problem(4, ours, JaxContender(lambda a: pytest.fail("traced"), ours.arrays), {})
+    figures = timing.measure(problem, "float32", "fwd", 0.01, peers=False, check=False)
+    assert list(figures) == ["jaxops"]
+
+
 def test_a_reference_may_work_in_float64():
     narrow = JaxContender(
         lambda a: a["x"] + 1e9 - a["y"], {"x": jnp.ones(1), "y": jnp.full(1, 1e9)}
