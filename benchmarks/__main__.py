@@ -121,8 +121,8 @@ def main() -> None:
         else:
             chosen += [(family, case, dtype) for dtype in case.dtypes]
     tasks = [
-        Task(family, case.name, dtype, variant)
-        for family, case, dtype in chosen
+        Task(case, dtype, variant)
+        for _, case, dtype in chosen
         for variant in variants(case, dtype, options)
     ]
     with precompiled(tasks, options.scans, options.jobs):

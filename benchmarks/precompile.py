@@ -1,7 +1,6 @@
 """Compiles our side of the cases in many processes, which exit before anything is timed."""
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import sys
@@ -15,14 +14,13 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from benchmarks import timing
-from benchmarks.case import Size
+from benchmarks.case import Case, Size
 
 _GPU_SHARE = 0.75  # of its memory, for all workers. Their contexts take more on top.
 
 
 class Task(NamedTuple):
-    family: str
-    case: str
+    case: Case
     dtype: str
     variant: str | None
 
@@ -41,11 +39,10 @@ def _start_worker(folder: str, jobs: int) -> None:
 
 
 def _compile(task: Task, scans: Path | None) -> None:
-    cases = importlib.import_module(f"benchmarks.{task.family}").CASES
-    (case,) = (case for case in cases if case.name == task.case)
+    case, dtype, variant = task
     # A step is mostly XLA's convolutions, and tuning those needs the whole GPU.
     if passes := [pass_ for pass_ in case.passes if pass_ != "step"]:
-        problem = case.problem(task.dtype, Size.of(task.variant, scans))
+        problem = case.problem(dtype, Size.of(variant, scans))
         for pass_ in passes:
             timing.Compiled(problem.ours, pass_)
 
@@ -63,10 +60,10 @@ def precompiled(tasks: list[Task], scans: Path | None, jobs: int) -> Iterator[No
     with tempfile.TemporaryDirectory(prefix="jaxops-programs-") as folder:
         spawn = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(jobs, spawn, _start_worker, (folder, jobs)) as pool:
-            futures = {task: pool.submit(_compile, task, scans) for task in tasks}
-        for task, future in futures.items():
+            futures = [pool.submit(_compile, task, scans) for task in tasks]
+        for (case, dtype, variant), future in zip(tasks, futures, strict=True):
             if error := future.exception():
-                name = " ".join(filter(None, task[1:]))
+                name = " ".join(filter(None, (case.name, dtype, variant)))
                 print(f"{name} was not compiled ahead: {error!r:.200}", file=sys.stderr)
         _use_cache(folder)
         yield

@@ -38,8 +38,10 @@ def test_jobs_compile_the_programs_that_are_then_timed():
 
 def test_a_task_that_fails_ahead_is_named_and_the_run_goes_on():
     program = """
+from benchmarks.deform import CASES
 from benchmarks.precompile import Task, precompiled
-with precompiled([Task("deform", "wide_dw", "float7", "crowded")], None, jobs=2):
+(case,) = (case for case in CASES if case.name == "wide_dw")
+with precompiled([Task(case, "float7", "crowded")], None, jobs=2):
     print("timing")
 """
     done = run_python("-c", program)
