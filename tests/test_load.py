@@ -128,3 +128,9 @@ assert abs(jax.jit(jaxops.dense_crf)(*scan((32, 32, 32))).mean() - 0.5) < 1e-5
 """
     done = run_python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.large
+def test_a_kernel_with_no_room_to_load_says_so_and_spares_the_others():
+    done = run_python("-m", "tests.full_gpu")
+    assert done.returncode == 0, done.stderr

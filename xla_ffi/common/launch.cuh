@@ -4,8 +4,6 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 #include "common/device.h"
 #include "common/error.h"
@@ -16,10 +14,10 @@ namespace jaxops {
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
 
+[[noreturn]] void throw_cuda_error(cudaError_t status);
+
 inline void check_cuda(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch on this thread would report it again
-  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess) throw_cuda_error(status);
 }
 
 // A property of the device that XLA made current for this call.

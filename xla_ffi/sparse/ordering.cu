@@ -15,6 +15,9 @@ namespace jaxops::sparse {
 // CUB says how much memory it needs when it is given none.
 template <typename Algorithm>
 static void run_in_scratch(Call& call, const Algorithm& algorithm) {
+  // CUB keeps its first answer to this for good, even an error that a full GPU caused.
+  int ptx_version;
+  check_cuda(cub::PtxVersionUncached(ptx_version));
   size_t bytes = 0;
   check_cuda(algorithm(nullptr, bytes));
   check_cuda(algorithm(call.scratch<char>(bytes), bytes));
