@@ -21,6 +21,7 @@ import jaxops
 from benchmarks import timing
 from benchmarks.case import Case, Size
 from benchmarks.precompile import Task, precompiled
+from examples.command_line import positive_int
 
 _ROW = "{:<24} {:<9} {:<8} {:>9} {:>9} {:>9}  {}"
 
@@ -97,7 +98,9 @@ def main() -> None:
     parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
     parser.add_argument("--growth", action=switch, default=True, help="time ten times the size")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
-    parser.add_argument("--jobs", type=int, default=1, help="processes that compile jaxops's side")
+    parser.add_argument(
+        "--jobs", type=positive_int, default=1, help="processes that compile jaxops's side"
+    )
     parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
     options = parser.parse_args()
 
@@ -108,8 +111,6 @@ def main() -> None:
 
     if options.scans and not options.scans.is_file():
         parser.error(f"--scans: {options.scans} is not a file")
-    if options.jobs < 1:
-        parser.error(f"--jobs must be at least 1, not {options.jobs}")
 
     report: dict[str, Any] = describe_machine() | {"rows": []}
     print(f"{report['device']}, jax {jax.__version__}; times in ms")
