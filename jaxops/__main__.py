@@ -66,6 +66,9 @@ def main() -> int:
             print(f"  {family:<12} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
     if not devices:
         print("\nJAX has neither a CPU nor a CUDA device. Unset JAX_PLATFORMS.")
+    if fault := machine.flax_fault():
+        faults += 1
+        print(f"\nFlax layers FAILED. {fault}")
     for advice in machine.advice(found):
         print(f"\n{advice}")
     return int(faults > 0 or not devices)

@@ -89,6 +89,22 @@ def vjp(function, arrays):
     return jax.vjp(first, floats(arrays), has_aux=True)
 
 
+def with_structures_rebuilt(pull_back, forward, arguments):
+    """Takes the numberings, orders and lists among the residuals from a second forward pass.
+
+    XLA may do the same, since it takes a custom call to be a pure function. `forward(arguments)`
+    gives what `jax.vjp` does.
+    """
+    residuals, structure = jax.tree.flatten(pull_back)
+    # Tables of floats are saved as bytes.
+    is_structure = [np.dtype(jnp.result_type(a)).name in ("int32", "uint16") for a in residuals]
+    if not any(is_structure):
+        return pull_back
+    others = jax.tree.leaves(forward(jax.lax.optimization_barrier(arguments))[1])
+    choices = zip(is_structure, residuals, others, strict=True)
+    return structure.unflatten(other if swap else own for swap, own, other in choices)
+
+
 def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
     """Compares trees of arrays. Non-finite values must be the same ones in the same places."""
     assert jax.tree.structure(got) == jax.tree.structure(expected)

@@ -14,6 +14,9 @@ def apply():
         f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
     )
     jax.config.update("jax_default_matmul_precision", "highest")
+    # Users may set these, and code that passes under them passes without them.
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 def apply_for_fuzzing():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 
 import jax
 import pytest
@@ -28,7 +29,7 @@ def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
     def refuse(module, x):
         raise NotImplementedError("no kernels")
 
-    families = {"wrong": lambda module, x: x + (module is jaxops), "refused": refuse}
+    families = {"wrong": lambda module, x: x + float(module is jaxops), "refused": refuse}
     monkeypatch.setattr(command, "_FAMILIES", families)
     monkeypatch.setattr("sys.argv", ["jaxops"])
     assert command.main() == 1
@@ -36,6 +37,14 @@ def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
         "the result is off by 1",
         "no kernels",
     }
+
+
+def test_a_flax_that_cannot_be_imported_fails_it(monkeypatch, capsys):
+    monkeypatch.setattr(command, "_FAMILIES", {})
+    monkeypatch.setattr("sys.argv", ["jaxops"])
+    monkeypatch.setitem(sys.modules, "jaxops.nnx", None)  # which makes importing it fail
+    assert command.main() == 1
+    assert "jaxops.nnx cannot be imported with jax" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])

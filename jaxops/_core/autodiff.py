@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.primitive import Arrays, vary_alike
+from jaxops._core.promotion import standard_promotion
 
 
 def _like_primal(gradient: jax.Array, primal: jax.Array) -> jax.Array:
@@ -37,6 +38,7 @@ def differentiable(
     """
     function = jax.custom_vjp(forward, nondiff_argnums=(0,))
 
+    @standard_promotion
     def forward_rule(options: Hashable, *primals: Any) -> tuple[Any, Any]:
         operands = [primal and primal.value for primal in primals]
         # This rides in the shape of an empty array. The residuals' tree would not do: JAX reuses a
@@ -48,6 +50,7 @@ def differentiable(
         results = forward(options, *operands)
         return results, (operands, wanted, results[1:] if saves else ())
 
+    @standard_promotion
     def backward_rule(options: Hashable, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
         operands, marks, saved = residuals
         wanted = tuple(map(bool, marks.shape[1:]))

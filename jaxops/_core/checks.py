@@ -30,6 +30,16 @@ def would_wrap(value: Any) -> bool:
     return narrowed and not limits.min <= value.min() <= value.max() <= limits.max
 
 
+def would_narrow(value: Any) -> bool:
+    """Whether these are NumPy float64 numbers that JAX, without x64, would round to float32."""
+    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
+    return is_double and jax.dtypes.canonicalize_dtype(np.float64) != np.float64
+
+
+def is_concrete(value: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
 def array(op: str, name: str, value: Any) -> jax.Array:
     if not hasattr(value, "dtype") or not hasattr(value, "shape"):
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}.")

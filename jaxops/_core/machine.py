@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import importlib.metadata
+import importlib.util
 import os
 import re
 
@@ -36,6 +37,22 @@ def devices(platform: str) -> list[jax.Device]:
         return jax.local_devices(backend=platform)
     except (RuntimeError, AssertionError):  # the second, if JAX_PLATFORMS leaves no back end
         return []
+
+
+def flax_fault() -> str | None:
+    """What to mend if Flax is installed and the layers cannot be imported with it."""
+    if importlib.util.find_spec("flax") is None:
+        return None
+    for module in ("jaxops.linen", "jaxops.nnx"):
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # a Flax that does not suit this JAX may raise anything
+            return (
+                f"{module} cannot be imported with jax {jax.__version__}: {type(error).__name__}: "
+                f'{error}\nRun pip install --upgrade "flax>=0.12" "jax!=0.12.2", or if that does '
+                "not help, install the jax that this Flax was released with."
+            )
+    return None
 
 
 def inspect() -> Machine:

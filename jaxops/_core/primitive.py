@@ -21,6 +21,7 @@ from jax.sharding import PartitionSpec
 
 from jaxops._core import nans, native
 from jaxops._core.checks import accumulator
+from jaxops._core.promotion import standard_promotion
 
 Size = Any  # an int, or a symbolic dimension under `jax.export`
 Shape = tuple[Size, ...]
@@ -95,6 +96,15 @@ def call(op: Op, *operands: jax.Array | None, rank: int = 1) -> list[Any]:
     results = _call_p.bind(*arrays, op=op, slots=slots, rank=rank, split=0)
     types = op.results(*_items(arrays, slots, rank))
     return _spread(results, [item is not None for item in types])
+
+
+def items_bytes(batch: Shape, item_bytes: Size, parts: int) -> Size:
+    """Scratch memory for every item, which a handler takes in so many aligned parts.
+
+    It counts whole rows, so that a symbolic batch is never multiplied by more than an int32 holds.
+    """
+    rows = (item_bytes + SCRATCH_ALIGNMENT - 1) // SCRATCH_ALIGNMENT
+    return SCRATCH_ALIGNMENT * (math.prod(batch) * rows + parts)
 
 
 def if_wanted(items: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
@@ -236,6 +246,7 @@ def _automatic_devices(ctx: Any) -> int:
     return getattr(context, "num_devices", 1)
 
 
+@standard_promotion
 def _lower_function(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """Lowers JAX code in place of the primitive, leaving its sharding to the compiler."""
     mesh = ctx.avals_out[0].sharding.mesh

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 
 
+@standard_promotion
 def take_rows(x: jax.Array, index: jax.Array, *, fill_value: Any = 0) -> jax.Array:
     """Gathers rows of `x`, and fills where the index is -1, which JAX's own indexing would wrap.
 

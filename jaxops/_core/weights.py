@@ -40,10 +40,23 @@ class Reader:
             raise ValueError(
                 f"{op}: no key starts with {self._prefix!r}. The first are {list(state)[:5]}."
             )
+        self._names = {key: self._prefix + key for key in self.keys}
         self._unread, self._faults = set(self.keys), list[str]()
 
+    def adopt(self, key: str, suffix: str) -> None:
+        """Reads a missing key from beside the layer: from its own name followed by `suffix`."""
+        name = self._prefix.removesuffix(".") + suffix
+        if key not in self.keys and name in self._state:
+            self.keys.append(key)
+            self._names[key] = name
+
+    def require(self, condition: Any, remedy: str) -> None:
+        """Refuses a layer whose options give other results than the original's."""
+        if not condition:
+            raise ValueError(f"{self.op}: {remedy}")
+
     def shape(self, key: str) -> tuple[int, ...]:
-        return np.shape(self._state[self._prefix + key]) if key in self.keys else ()
+        return np.shape(self._state[self._names[key]]) if key in self.keys else ()
 
     def in_features(self, layer: Any, key: str, axis: int, groups: int = 1) -> int:
         """That of an NNX layer. A Linen layer has none yet, so an axis of a weight says."""
@@ -54,12 +67,12 @@ class Reader:
 
     def read(self, key: str, shape: tuple[int, ...], *also: tuple[int, ...]) -> np.ndarray:
         """The array, which may `also` have other shapes of that size. After a fault, ones."""
-        name = repr(self._prefix + key)
+        name = repr(self._names.get(key, self._prefix + key))
         self._unread.discard(key)
         if key not in self.keys:
             self._faults.append(f"{name} is missing")
             return np.ones(shape)
-        array = np.asarray(self._state[self._prefix + key])
+        array = np.asarray(self._state[self._names[key]])
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"{self.op}: {name} must be floating, got {array.dtype}.")
         if array.shape not in (shape, *also):

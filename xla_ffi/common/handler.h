@@ -27,15 +27,21 @@ std::vector<Target>& targets();
 const xla::ffi::Ffi* bind(const char* name, Handler* handler);
 XLA_FFI_Error* invoke(const xla::ffi::Ffi* bound, XLA_FFI_CallFrame* frame);
 
-template <Handler* handler>
+// `kLine` gives each name of a handler an entry point of its own.
+template <Handler* handler, int kLine>
 bool add_target(const char* name) {
   static const xla::ffi::Ffi* const bound = bind(name, handler);
   targets().push_back({name, [](XLA_FFI_CallFrame* frame) { return invoke(bound, frame); }});
   return true;
 }
 
-// Exported programs store the name: keep a released target as it is, and add a new version.
-#define JAXOPS_TARGET(name, handler) \
-  [[maybe_unused]] static const bool handler##_added = ::jaxops::add_target<handler>(name)
+#define JAXOPS_JOIN_(a, b) a##b
+#define JAXOPS_JOIN(a, b) JAXOPS_JOIN_(a, b)
+
+// Exported programs store the name: a released target keeps its meaning, and a changed one gets a
+// new version. One handler may serve several versions.
+#define JAXOPS_TARGET(name, handler)                                 \
+  [[maybe_unused]] static const bool JAXOPS_JOIN(added_, __LINE__) = \
+      ::jaxops::add_target<handler, __LINE__>(name)
 
 }  // namespace jaxops
