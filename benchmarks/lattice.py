@@ -1,6 +1,7 @@
 """The lattice ops, on a CT scan's shape and on a photograph."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,19 +33,25 @@ def _photograph(size: Size) -> jax.Array:
 
 
 def _problem(
-    function: Callable[[Any, Arrays], Any],
+    function: Callable[..., Any],
     arrays: Arrays,
     size: Size,
     constants: tuple[str, ...] = (),
-    has_ties: bool = True,
+    has_lattice: bool = True,
 ) -> Problem:
+    # The reference's time follows its capacity, so it is spared the worst case.
+    points = math.prod(next(iter(arrays.values())).shape[1:-1])
+    options = {"capacity": max(2**22, points // 2)} if has_lattice else {}
     ours, reference = (
-        JaxContender(functools.partial(function, module), arrays, constants, squared=True)
-        for module in (jaxops, jaxops.reference)
+        JaxContender(call, arrays, constants, squared=True)
+        for call in (
+            functools.partial(function, jaxops),
+            functools.partial(function, jaxops.reference, **options),
+        )
     )
     if size.crowded:  # in float32, its sums over millions of points are up to a quarter off
         reference = reference.in_float64()
-    return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_ties)
+    return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_lattice)
 
 
 def _crf(size: Size, logits: jax.Array, image: jax.Array, *given: float) -> Problem:
@@ -60,7 +67,7 @@ def _crf(size: Size, logits: jax.Array, image: jax.Array, *given: float) -> Prob
         "image": image,
         "params": jax.tree.map(jnp.float32, params),
     }
-    return _problem(lambda ops, a: ops.dense_crf(**a), arrays, size, ("image",))
+    return _problem(lambda ops, a, **kw: ops.dense_crf(**a, **kw), arrays, size, ("image",))
 
 
 def _crf_scan(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
@@ -79,7 +86,7 @@ def _filter(size: Size, values: jax.Array, colours: jax.Array, spatial_sigma: fl
         colours, spatial_sigma = jnp.full_like(colours, 0.1), _WIDE
     places = jnp.stack(jnp.indices(values.shape[1:-1], jnp.float32), -1)[None] / spatial_sigma
     arrays = {"values": values, "features": jnp.concatenate([places, colours], -1)}
-    return _problem(lambda ops, a: ops.permutohedral_filter(**a), arrays, size)
+    return _problem(lambda ops, a, **kw: ops.permutohedral_filter(**a, **kw), arrays, size)
 
 
 def _filter_scan(dtype: str, size: Size) -> Problem:
@@ -96,7 +103,7 @@ def _exact(dtype: str, size: Size) -> Problem:
     x = _uniform(0, _sides(_SMALL, (24, 32, 48), size), 1)
     arrays = {"x": x, "spatial_sigma": jnp.float32(2), "color_sigma": jnp.float32(0.2)}
     return _problem(
-        lambda ops, a: ops.bilateral_filter(**a, kernel_size=11), arrays, size, has_ties=False
+        lambda ops, a: ops.bilateral_filter(**a, kernel_size=11), arrays, size, has_lattice=False
     )
 
 

@@ -16,8 +16,6 @@ from jax.experimental.compilation_cache import compilation_cache
 from benchmarks import timing
 from benchmarks.case import Case, Size
 
-_GPU_SHARE = 0.75  # of its memory, for all workers. Their contexts take more on top.
-
 
 class Task(NamedTuple):
     case: Case
@@ -33,8 +31,9 @@ def _use_cache(folder: str) -> None:
     compilation_cache.reset_cache()
 
 
-def _start_worker(folder: str, jobs: int) -> None:
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(_GPU_SHARE / jobs)
+def _start_worker(folder: str) -> None:
+    # A smaller share of the GPU for each would make XLA rematerialise, and so change the programs.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     _use_cache(folder)
 
 
@@ -59,7 +58,7 @@ def precompiled(tasks: list[Task], scans: Path | None, jobs: int) -> Iterator[No
         return
     with tempfile.TemporaryDirectory(prefix="jaxops-programs-") as folder:
         spawn = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(jobs, spawn, _start_worker, (folder, jobs)) as pool:
+        with ProcessPoolExecutor(jobs, spawn, _start_worker, (folder,)) as pool:
             futures = [pool.submit(_compile, task, scans) for task in tasks]
         for (case, dtype, variant), future in zip(tasks, futures, strict=True):
             if error := future.exception():

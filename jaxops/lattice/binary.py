@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import nans
-from jaxops.lattice import calls, filtering
+from jaxops._core.invalid import mark_invalid
+from jaxops.lattice import calls, filtering, memory
 from jaxops.lattice.records import CRFParams, Lattices
 from jaxops.lattice.shapes import Scene
 
@@ -25,14 +26,17 @@ def plan(
     ):
         return None
     bilateral, gaussian = (x._replace(is_sorted=False) for x in (scene.bilateral, scene.gaussian))
-    op = calls.Binary(name, bilateral, False, gaussian, iterations, softmax)
+    saved_rows = memory.saved_rows((bilateral, gaussian), iterations)
+    op = calls.Binary(
+        name, bilateral, False, gaussian, iterations, softmax, saved_rows, saves=False
+    )
     return op if op.is_tiled_alike() else None
 
 
 def _messages(params: CRFParams) -> jax.Array:
     """`(3, 2)`: what is added to the logits, as a constant and for each filter of class 1."""
     matrix = jnp.eye(2, dtype=np.float32) if params.compatibility is None else params.compatibility
-    by_class = jnp.stack(params[:2])[:, :, None] * matrix
+    by_class = jnp.stack(params[:2])[:, :, None] * matrix[None]
     return jnp.concatenate([by_class[:, 0].sum(0)[None], by_class[:, 1] - by_class[:, 0]])
 
 
@@ -51,13 +55,15 @@ def infer(op: calls.Binary, logits: jax.Array, scene: Scene, lattices: Lattices)
     messages = _messages(scene.params)
     coefficients = messages[:, 1] - messages[:, 0]
     operands = [array for lattice in lattices for array in filtering.operands(lattice)]
-    result = calls.binary_crf(op, *operands, _lead(op.name, unary), coefficients[None])[0]
+    origins = filtering.origins_of(lattices[0])
+    result = calls.binary_crf(op, *operands, _lead(op.name, unary), coefficients[None], origins)
 
     if not op.softmax:
         bilateral, gaussian = jnp.split(result, 2, -1)
-        result = unary + (messages[0] + bilateral * messages[1] + gaussian * messages[2])
+        constant, by_bilateral, by_gaussian = messages[:, None, None]
+        result = unary + (constant + bilateral * by_bilateral + gaussian * by_gaussian)
     if mask is not None:
         result = jnp.where(mask, result, jax.nn.softmax(given) if op.softmax else given)
     if mask is not None or not op.softmax:  # or the kernel has done so
-        result = filtering.spoil(op.name, result, filtering.bad_points(*lattices).swapaxes(1, 2))
+        result = mark_invalid(op.name, result, filtering.bad_points(*lattices).swapaxes(1, 2))
     return result.reshape(logits.shape).astype(logits.dtype)

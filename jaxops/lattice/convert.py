@@ -25,14 +25,16 @@ def _bilateral(layer: Any, reader: Reader) -> Variables:
     if not (np.isfinite(sigmas) & (sigmas > 0)).all():
         raise ValueError(f"{op}: the sigmas must be finite and not 0, got {sigmas}.")
 
-    if layer.method == "exact":
-        theirs = tuple(np.maximum(shapes.default_window(op, spatial), _LEAST_WINDOW).tolist())
-        ours = shapes.check_window(op, layers.bilateral_window(layer), shape[0])
-        if (ours, layer.padding) != (theirs, "SAME"):
-            raise ValueError(
-                f'{op}: to give their results, the layer needs kernel_size={theirs}, padding="SAME"'
-                f". It has {ours} and {layer.padding!r}."
-            )
+    reader.require(
+        layer.method == "exact", 'their trainable filters are exact: pass method="exact".'
+    )
+    theirs = tuple(np.maximum(shapes.default_window(op, spatial), _LEAST_WINDOW).tolist())
+    ours = shapes.check_window(op, layers.bilateral_window(layer), shape[0])
+    if (ours, layer.padding) != (theirs, "SAME"):
+        raise ValueError(
+            f'{op}: to give their results, the layer needs kernel_size={theirs}, padding="SAME"'
+            f". It has {ours} and {layer.padding!r}."
+        )
     log_colour = np.full(initial["log_color_sigma"].shape, np.log(sigmas[-1]))
     return {"params": {"log_spatial_sigma": np.log(sigmas[:-1]), "log_color_sigma": log_colour}}
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.invalid import mark_invalid
 from jaxops.lattice import binary, calls, filtering
 from jaxops.lattice.records import Lattices
 from jaxops.lattice.shapes import Scene
@@ -19,15 +20,18 @@ _FEW_CLASSES = 4  # which are mixed without a matrix product
 
 
 def build_lattices(op: str, scene: Scene) -> Lattices:
-    params, rows = scene.params, scene.spacing.shape[0]
-    by_colour = filtering.per(op, 1, params.bilateral_color_sigma)
-    by_place = filtering.per(op, scene.spacing, params.bilateral_spatial_sigma)
-    scales = jnp.concatenate([by_place, jnp.zeros_like(by_place, shape=(rows, 1)) + by_colour], 1)
+    params, axes = scene.params, scene.spacing.shape[1]
+    by_colour = filtering.per(op, 1, params.bilateral_color_sigma[None])
+    by_place = filtering.per(op, scene.spacing, params.bilateral_spatial_sigma[None])
+    # A sum and not a concatenation, since only `by_place` has the batch and its sharding.
+    scales = jnp.pad(by_place, ((0, 0), (0, by_colour.size))) + jnp.pad(
+        by_colour, ((0, 0), (axes, 0))
+    )
     bilateral = filtering.build(op, scene.bilateral, scene.image, scales, scene.mask)
     mask = ~bilateral._arrays["not_finite"]
     if scene.mask is not None:
         mask &= jax.lax.collapse(scene.mask, 1)
-    scales = filtering.per(op, scene.spacing, params.gaussian_spatial_sigma)
+    scales = filtering.per(op, scene.spacing, params.gaussian_spatial_sigma[None])
     return bilateral, filtering.build(op, scene.gaussian, None, scales, mask)
 
 
@@ -41,7 +45,7 @@ def _mixed(message: jax.Array, matrix: jax.Array) -> jax.Array:
     if len(matrix) > _FEW_CLASSES:
         return jnp.einsum("ab,nap->nbp", matrix, message, precision=jax.lax.Precision.HIGHEST)
     return functools.reduce(
-        jnp.add, (message[:, a, None] * row[:, None] for a, row in enumerate(matrix))
+        jnp.add, (message[:, a, None] * row[None, :, None] for a, row in enumerate(matrix))
     )
 
 
@@ -69,7 +73,8 @@ def _iterate(
 
 def _saves_too_much(planes: jax.Array, lattices: Lattices, iterations: int) -> bool:
     batch, classes, points = planes.shape
-    rows = 2 * points + sum(lattice.capacity for lattice in lattices)
+    filters = (calls.Filter.plan(_OP, lattice._layout, planes) for lattice in lattices)
+    rows = 2 * points + sum(native.layout.capacity for native in filters if native.keeps_table)
     return (
         not isinstance(batch, int)
         or iterations * batch * classes * rows * planes.itemsize > _MOST_SAVED_BYTES
@@ -108,9 +113,7 @@ def _infer_any(
     if mask is not None:
         state = jnp.where(mask, state, given)
         state = state if return_logits else _softmax(state)
-    return filtering.from_planes(
-        filtering.spoil(_OP, state, filtering.bad_points(*lattices)), logits
-    )
+    return filtering.from_planes(mark_invalid(_OP, state, filtering.bad_points(*lattices)), logits)
 
 
 def infer(

@@ -1,9 +1,10 @@
 """Builds a lattice and filters on it, between the native calls and the public ops.
 
-The kernels give finite results even for a bad point or an overflowed item. `spoil` puts the NaN
-there last, so that no arithmetic in between can turn a cotangent of 0 into NaN.
+The kernels give finite results even for a bad point or an overflowed item. `mark_invalid` puts the
+NaN there last, so that no arithmetic in between can turn a cotangent of 0 into NaN.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -12,27 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import nans
-from jaxops._core.autodiff import differentiable
+from jaxops._core.buffers import unshared
+from jaxops._core.invalid import mark_invalid
 from jaxops._core.primitive import call
 from jaxops.lattice import calls
 from jaxops.lattice.records import Layout, PermutohedralLattice
-
-_spoil = differentiable(
-    lambda op, y, bad: nans.where(op, bad, y),
-    lambda op, wanted, dy, y, bad: [nans.where(op, bad & (dy != 0), dy), None],
-)
-
-
-def spoil(op: str, y: jax.Array, bad: jax.Array) -> jax.Array:
-    """NaN where `bad`, which sends NaN back unless its cotangent is 0."""
-    return _spoil(op, y, bad)
 
 
 def per(op: str, top: Any, sigma: jax.Array) -> jax.Array:
     """`top / sigma`, or NaN unless both are positive."""
     good = (sigma > 0) & (top > 0)
-    return spoil(op, jnp.where(good, top, 1) / jnp.where(good, sigma, 1), ~good)
+    return mark_invalid(op, jnp.where(good, top, 1) / jnp.where(good, sigma, 1), ~good)
 
 
 def to_planes(array: jax.Array, dtype: Any) -> jax.Array:
@@ -56,14 +47,31 @@ def build(
         mask = jnp.ones_like(given, bool, given.shape[:-1])
     mask = None if mask is None else jax.lax.collapse(mask, 1)
     if math.prod(layout.shape):
+        features = jax.lax.stop_gradient((arrays["colours"], scales))
+        if arrays["colours"] is not None:
+            search = calls.Origins(op, first_colour=0 if layout.colour_first else layout.axes)
+            (arrays["origins"],) = call(search, *features, mask)
         native = calls.Build(op, layout, scales.dtype == np.float64)
-        results = call(native, *jax.lax.stop_gradient((arrays["colours"], scales)), mask)
+        results = call(native, *features, mask, arrays.get("origins"))
         arrays |= zip((*calls.STRUCTURE, "not_finite"), results, strict=True)
     else:
         arrays["counts"] = jnp.zeros((given.shape[0], 2), np.int32)
         arrays["not_finite"] = jnp.zeros((given.shape[0], 0), bool)
     vertices, left_out = arrays["counts"][:, 0], arrays["counts"][:, 1]
     return PermutohedralLattice(vertices, vertices > layout.capacity, left_out, arrays, layout)
+
+
+def origins_of(lattice: PermutohedralLattice) -> jax.Array | None:
+    return lattice._arrays.get("origins")
+
+
+def as_record(lattice: PermutohedralLattice) -> PermutohedralLattice:
+    """A lattice of colours alone, with the leaves that exported programs expect, and its own."""
+    arrays = dict(lattice._arrays)
+    found = arrays.pop("origins", None)
+    colours = arrays["colours"]
+    arrays["colours"] = unshared(colours) if found is None else colours - found[:, None]
+    return dataclasses.replace(lattice, _arrays=arrays)
 
 
 def dtype_of(lattice: PermutohedralLattice) -> np.dtype:
@@ -83,8 +91,8 @@ def operands(lattice: PermutohedralLattice) -> list[Any]:
 def unnormalised(op: str, lattice: PermutohedralLattice, planes: jax.Array) -> jax.Array:
     if 0 in planes.shape[1:]:
         return planes
-    native = calls.Filter(op, lattice._layout, planes.dtype == np.float64)
-    return calls.lattice_filter(native, *operands(lattice), planes)[0]
+    native = calls.Filter.plan(op, lattice._layout, planes)
+    return calls.lattice_filter(native, *operands(lattice), planes, origins_of(lattice))[0]
 
 
 def unless_zero(mass: jax.Array) -> jax.Array:
@@ -112,4 +120,4 @@ def apply(
         planes = factor * unnormalised(op, lattice, factor * planes)
     else:
         planes = unnormalised(op, lattice, planes)
-    return from_planes(spoil(op, planes, bad_points(lattice)), values)
+    return from_planes(mark_invalid(op, planes, bad_points(lattice)), values)

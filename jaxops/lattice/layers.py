@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.lattice import ops, shapes
 from jaxops.lattice.records import CRFParams
 
@@ -54,6 +55,7 @@ def crf_parameters(layer: Any, initial: CRFParams) -> Parameters:
     }
 
 
+@standard_promotion
 def crf(
     layer: Any,
     parameters: Parameters,
@@ -101,6 +103,7 @@ def bilateral_window(layer: Any) -> Any:
     return layer.kernel_size
 
 
+@standard_promotion
 def bilateral(layer: Any, parameters: Parameters, x: Any, guide: Any, return_overflow: bool) -> Any:
     return ops.bilateral_filter(
         x,

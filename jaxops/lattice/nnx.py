@@ -14,7 +14,7 @@ class _Learnt(nnx.Module):
     def _declare(self, initial: layers.Parameters, dtype: Any) -> None:
         self.param_dtype, self._names = dtype, tuple(initial)
         for name, value in initial.items():
-            setattr(self, name, nnx.Param(jnp.asarray(value, dtype)))
+            setattr(self, name, nnx.Param(jnp.array(value, dtype)))
 
     def _parameters(self) -> layers.Parameters:
         return {name: getattr(self, name)[...] for name in self._names}

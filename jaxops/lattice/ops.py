@@ -4,9 +4,9 @@ Arrays are `(B, *S, C)`, and items never interact. Arithmetic is float32, or flo
 the two data arrays is, and the result has the first argument's dtype. On a GPU the ops that use a
 lattice add with atomics, so their last bits may differ between runs.
 
-`capacity` limits the vertices of each item's lattice. It defaults to `max(2**22, N // 2)` for N
-points, and is never more than they could need. An item that needs more is all NaN, and its
-`overflow` is true; `return_overflow=True` gives `(result, overflow)`.
+`capacity` limits the vertices of each item's lattice. By default it has room for all that there can
+be, and a lower one saves memory. An item that needs more is all NaN, and its `overflow` is true;
+`return_overflow=True` gives `(result, overflow)`.
 """
 
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.lattice import calls, crf, filtering, shapes
+from jaxops._core.promotion import standard_promotion
+from jaxops.lattice import crf, exact, filtering, shapes
 from jaxops.lattice.records import CRFParams, PermutohedralLattice
 
 
+@standard_promotion
 def permutohedral_lattice(
     features: jax.Array, mask: jax.Array | None = None, *, capacity: int | None = None
 ) -> PermutohedralLattice:
@@ -30,9 +32,10 @@ def permutohedral_lattice(
         >>> lattice.num_vertices.tolist(), lattice.overflow.tolist()
         ([3], [False])
     """
-    return _lattice("permutohedral_lattice", features, mask, capacity)
+    return filtering.as_record(_lattice("permutohedral_lattice", features, mask, capacity))
 
 
+@standard_promotion
 def permutohedral_filter(
     values: jax.Array,
     features: jax.Array | PermutohedralLattice,
@@ -45,7 +48,8 @@ def permutohedral_filter(
     """Approximates A v = Σ_j exp(-|f_i - f_j|² / 2) v_j in linear time, with exact gradients.
 
     A point with a feature beyond ±2²⁰ keeps its value, and one with a non-finite feature gives NaN.
-    Neither affects the others.
+    Neither affects the others. An axis on which all points are far from 0, as in map coordinates,
+    is moved there first.
 
     Args:
         values: `(B, *S, C)`.
@@ -76,6 +80,7 @@ def permutohedral_filter(
     return (result, features.overflow) if return_overflow else result
 
 
+@standard_promotion
 def dense_crf(
     logits: jax.Array,
     image: jax.Array,
@@ -97,7 +102,8 @@ def dense_crf(
     Args:
         logits: `(B, *S, K)`, with one to three spatial axes and K at least 2. -inf is allowed.
         image: `(B, *S, F)`, floating or integer.
-        params: The weights, sigmas and compatibility.
+        params: The weights, sigmas and compatibility. The colour sigma is in the image's own units:
+            the default suits standardised images, and 8-bit photographs want 3 to 20.
         spacing: The size of a voxel: a scalar, `(n,)` or `(B, n)`, for n spatial axes.
         mask: bool `(B, *S)`. Where it is false, the voxel takes no part and keeps its logits.
         num_iterations: 0 or more.
@@ -131,6 +137,7 @@ def dense_crf(
     return (result, overflow) if return_overflow else result
 
 
+@standard_promotion
 def dense_crf_num_vertices(
     image: jax.Array,
     params: CRFParams = CRFParams(),
@@ -141,7 +148,7 @@ def dense_crf_num_vertices(
 ) -> jax.Array:
     """int32 `(B, 2)`: the vertices of the bilateral and Gaussian lattices of `dense_crf`.
 
-    A count above the capacity says only that the lattice overflowed.
+    They are exact. If a `capacity` is given and is too small, the count is that capacity plus 1.
 
     It has no gradient.
 
@@ -156,6 +163,7 @@ def dense_crf_num_vertices(
     return jnp.stack([lattice.num_vertices for lattice in lattices], 1)
 
 
+@standard_promotion
 def bilateral_filter(
     x: jax.Array,
     spatial_sigma: Any,
@@ -178,12 +186,13 @@ def bilateral_filter(
         method: "exact" sums over a window, and repeats bit for bit. "lattice" approximates, in a
             time that does not grow with the sigmas.
         kernel_size: For "exact": an odd int, or one for each axis. It defaults to
-            `ceil(5 spatial_sigma) | 1`, so a traced sigma needs it.
+            `max(3, ceil(5 spatial_sigma) | 1)`, so a traced sigma needs it.
         padding: For "exact": "SAME" leaves outside taps out; "EDGE" and "REFLECT" are NumPy's.
         capacity: For "lattice": the most vertices of one item.
         return_overflow: Also return bool `(B,)`: which items needed more.
 
-    The result has the shape and dtype of `x`.
+    The result has the shape and dtype of `x`. A pixel whose colour is NaN or infinite, such as a
+    hole in a depth map, is NaN in the result, and does not affect the others.
 
     Examples:
         >>> x = jnp.array([0.0, 0.1, 5, 5.1]).reshape(1, 4, 1)
@@ -207,7 +216,7 @@ def bilateral_filter(
     )
     if given.layout is None:
         result, overflow = (
-            _exact(given, by_place, by_colour, padding),
+            exact.apply(given, by_place, by_colour, padding),
             jnp.zeros_like(given.x, bool, given.x.shape[:1]),
         )
     else:
@@ -226,37 +235,3 @@ def _lattice(
 ) -> PermutohedralLattice:
     features, mask, layout = shapes.check_features(op, features, mask, capacity, *values)
     return filtering.build(op, layout, features, jnp.ones((1, layout.dims), features.dtype), mask)
-
-
-def _exact(
-    given: shapes.Bilateral, by_place: jax.Array, by_colour: jax.Array, padding: str
-) -> jax.Array:
-    x, guide = given.x, given.guide
-    if 0 in x.shape[1:]:
-        return x
-    if guide is not None and not guide.shape[-1]:
-        guide, by_colour = jnp.zeros_like(x[..., :1]), jnp.zeros(1, by_place.dtype)
-    extent = calls.three_axes(x.shape[1:-1])
-    radius = calls.three_axes(tuple(size // 2 for size in given.window), 0)
-    margin = (0, 0, 0) if padding == "SAME" else radius
-
-    def planes(array: jax.Array) -> jax.Array:
-        array = jnp.moveaxis(array.astype(by_place.dtype), -1, 1).reshape(
-            x.shape[0], array.shape[-1], *extent
-        )
-        return (
-            array
-            if padding == "SAME"
-            else jnp.pad(array, [(m, m) for m in (0, 0, *margin)], padding.lower())
-        )
-
-    scales = jnp.concatenate([jnp.pad(by_place, (3 - len(by_place), 0)), by_colour])[None]
-    sums = calls.window_sums(
-        calls.Window("bilateral_filter", radius, margin),
-        planes(x),
-        None if guide is None else planes(guide),
-        scales,
-    )
-    sums = sums[:, :, *(slice(m, m + n) for m, n in zip(margin, extent, strict=True))]
-    total, mass = jnp.split(jax.lax.collapse(sums, 2), [x.shape[-1]], 1)
-    return filtering.from_planes(total / mass, x)

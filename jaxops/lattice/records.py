@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     axes: int = 0
     colour_first: bool = False
     is_sorted: bool = True  # as filters need it; see xla_ffi/lattice/problem.h
+    has_half_lists: bool = False  # of neighbours: see memory.py
 
 
 @jax.tree_util.register_pytree_node_class
@@ -44,7 +45,7 @@ class PermutohedralLattice:
     """What `permutohedral_lattice` builds. Gradients flow through it to its features.
 
     Attributes:
-        num_vertices: int32 `(B,)`; after an overflow, some number above the capacity.
+        num_vertices: int32 `(B,)`; after an overflow, one more than the capacity.
         overflow: bool `(B,)`.
         num_out_of_range: int32 `(B,)`: the unmasked points left out, for a feature beyond ±2²⁰ or
             one that is not finite.

@@ -12,19 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core.promotion import standard_promotion
 from jaxops.lattice import shapes
 from jaxops.lattice.records import CRFParams, Layout, PermutohedralLattice
 
 _LAST = np.iinfo(np.int32).max  # a key that sorts after every real one
 
 
+@standard_promotion
 def permutohedral_lattice(
     features: jax.Array, mask: jax.Array | None = None, *, capacity: int | None = None
 ) -> PermutohedralLattice:
     """`jaxops.permutohedral_lattice` in plain JAX, for this module's filter."""
-    return _lattice(*shapes.check_features("permutohedral_lattice", features, mask, capacity))
+    return _given(*shapes.check_features("permutohedral_lattice", features, mask, capacity))
 
 
+@standard_promotion
 def permutohedral_filter(
     values: jax.Array,
     features: jax.Array | PermutohedralLattice,
@@ -40,13 +43,14 @@ def permutohedral_filter(
         values, features, mask, normalization, capacity, return_overflow
     )
     if not isinstance(features, PermutohedralLattice):
-        features = _lattice(*shapes.check_features(op, features, mask, capacity, values))
+        features = _given(*shapes.check_features(op, features, mask, capacity, values))
     elif "weights" not in features._arrays:
         raise TypeError(f"{op}: build the lattice with jaxops.reference too.")
     result = _finished(_filter(features, normalization)(_rows(values, features)), values, features)
     return (result, features.overflow) if return_overflow else result
 
 
+@standard_promotion
 def dense_crf(
     logits: jax.Array,
     image: jax.Array,
@@ -81,7 +85,8 @@ def dense_crf(
 
     def iterate(_: Any, z: jax.Array) -> jax.Array:
         q = jax.nn.softmax(z)
-        message = params.bilateral_weight * bilateral(q) + params.gaussian_weight * gaussian(q)
+        message = params.bilateral_weight[None, None] * bilateral(q)
+        message += params.gaussian_weight[None, None] * gaussian(q)
         if params.compatibility is not None:
             message = jnp.matmul(message, params.compatibility, precision=jax.lax.Precision.HIGHEST)
         return unary + message
@@ -92,6 +97,7 @@ def dense_crf(
     return (result, lattices[0].overflow | lattices[1].overflow) if return_overflow else result
 
 
+@standard_promotion
 def dense_crf_num_vertices(
     image: jax.Array,
     params: CRFParams = CRFParams(),
@@ -105,6 +111,7 @@ def dense_crf_num_vertices(
     return jnp.stack([lattice.num_vertices for lattice in _crf_lattices(scene)], 1)
 
 
+@standard_promotion
 def bilateral_filter(
     x: jax.Array,
     spatial_sigma: Any,
@@ -130,15 +137,13 @@ def bilateral_filter(
         return_overflow,
     )
     values = x.astype(color_sigma.dtype)
-    colours = _in_sigmas(values if guide is None else guide, color_sigma)
+    colours = values if guide is None else guide
     if layout is None:
-        result = (
-            _exact(values, colours, _per(1, spatial_sigma), window, padding).astype(x.dtype)
-            if x.size
-            else x
-        )
+        by_place, colours = _per(1, spatial_sigma), _in_sigmas(colours, color_sigma)
+        result = _exact(values, colours, by_place, window, padding).astype(x.dtype) if x.size else x
         overflow = jnp.zeros(x.shape[:1], bool)
     else:
+        colours = _in_sigmas(_recentred(colours, color_sigma, None), color_sigma)
         lattice = _lattice(
             jnp.concatenate([colours, _places(x, _per(1, spatial_sigma)[None])], -1), None, layout
         )
@@ -153,9 +158,25 @@ def _per(top: Any, sigma: jax.Array) -> jax.Array:
     return jnp.where((sigma > 0) & (top > 0), top / sigma, jnp.nan)
 
 
+def _recentred(colours: jax.Array, sigma: Any, mask: jax.Array | None) -> jax.Array:
+    """Moves each axis on which all live points are over 2^19 sigmas to one side of 0."""
+    fixed, points = jax.lax.stop_gradient(colours), tuple(range(1, colours.ndim - 1))
+    is_live = jnp.isfinite(fixed).all(-1) & (True if mask is None else mask)
+    far = 2**19 * jnp.broadcast_to(jax.lax.stop_gradient(sigma), colours.shape[-1:])
+    for side in (1, -1):
+        least = (side * fixed).min(points, keepdims=True, where=is_live[..., None], initial=np.inf)
+        moves = (least > jax.lax.broadcast_to_rank(far, least.ndim)) & jnp.isfinite(least)
+        colours -= jnp.where(moves, side * least, 0)
+    return colours
+
+
+def _given(features: jax.Array, mask: jax.Array | None, layout: Layout) -> PermutohedralLattice:
+    return _lattice(_recentred(features, 1, mask), mask, layout)
+
+
 def _in_sigmas(colours: jax.Array, sigma: jax.Array) -> jax.Array:
     """One that is not finite stays out of the product, or 0 times it would be sigma's gradient."""
-    is_finite = jnp.isfinite(colours)
+    is_finite, sigma = jnp.isfinite(colours), jax.lax.broadcast_to_rank(sigma, colours.ndim)
     return jnp.where(is_finite, jnp.where(is_finite, colours, 0) * _per(1, sigma), colours)
 
 
@@ -170,10 +191,11 @@ def _places(like: jax.Array, scales: jax.Array) -> jax.Array:
 
 def _crf_lattices(scene: shapes.Scene) -> tuple[PermutohedralLattice, PermutohedralLattice]:
     image, params = scene.image, scene.params
-    places = _places(image, _per(scene.spacing, params.bilateral_spatial_sigma))
+    places = _places(image, _per(scene.spacing, params.bilateral_spatial_sigma[None]))
+    image = _recentred(image, params.bilateral_color_sigma, scene.mask)
     features = jnp.concatenate([places, _in_sigmas(image, params.bilateral_color_sigma)], -1)
     mask = jnp.isfinite(features).all(-1) & (True if scene.mask is None else scene.mask)
-    places = _places(image, _per(scene.spacing, params.gaussian_spatial_sigma))
+    places = _places(image, _per(scene.spacing, params.gaussian_spatial_sigma[None]))
     return _lattice(features, scene.mask, scene.bilateral), _lattice(places, mask, scene.gaussian)
 
 
@@ -187,14 +209,17 @@ def _simplices(features: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         tail += c[j - 1]
     u = jnp.stack([tail, *coordinates[::-1]])
     q = jnp.ceil(u - 0.5).astype(jnp.int32)
-    r, k = u - q, jnp.arange(size, dtype=jnp.int32)[:, None]
-    ahead = sum((r[i] > r) | ((r[i] == r) & (i < k)) for i in range(size))
-    turns, p = jnp.divmod(ahead + q.sum(0, dtype=jnp.int32), size)
-    q, r = q - turns, r + turns
-    y = functools.reduce(jnp.add, (jnp.where(p[j] == k, r[j], 0) for j in range(size)))
+    r, k = u - q.astype(u.dtype), jnp.arange(size, dtype=jnp.int32)[:, None]
+    ahead = sum(
+        ((own > r) | ((own == r) & (i < k))).astype(jnp.int32) for i, own in enumerate(r[:, None])
+    )
+    turns, p = jnp.divmod(ahead + q.sum(0, jnp.int32, keepdims=True), size)
+    q, r = q - turns, r + turns.astype(r.dtype)
+    y = functools.reduce(jnp.add, (jnp.where(p[j, None] == k, r[j, None], 0) for j in range(size)))
     weights = jnp.concatenate([1 - y[:1] + y[-1:], (y[:-1] - y[1:])[::-1]])
     return [
-        (size * (q[j] - (p[j] > size - 1 - k)) + k).astype(jnp.int32) for j in range(size - 1)
+        size * (q[j, None] - (p[j, None] > size - 1 - k).astype(jnp.int32)) + k
+        for j in range(size - 1)
     ], weights
 
 
@@ -266,7 +291,11 @@ def _lattice(features: jax.Array, mask: jax.Array | None, layout: Layout) -> Per
     count, left_out, *arrays = jax.vmap(functools.partial(_build, layout.capacity))(features, mask)
     names = ("vertices", "weights", "after", "before", "joins", "far", "bad")
     return PermutohedralLattice(
-        count, count > layout.capacity, left_out, dict(zip(names, arrays, strict=True)), layout
+        jnp.minimum(count, layout.capacity + 1),
+        count > layout.capacity,
+        left_out,
+        dict(zip(names, arrays, strict=True)),
+        layout,
     )
 
 
@@ -322,9 +351,9 @@ def _exact(
         [(r, r) for r in (0, *radii, 0)],
         "constant" if padding == "SAME" else padding.lower(),
     )
-    padded = [
-        jnp.pad(array, widths, mode) for array in (x, colours, jnp.ones((1, *shape, 1), bool))
-    ]
+    is_real = jnp.isfinite(colours).all(-1, keepdims=True)
+    x, colours = jnp.where(is_real, x, 0), jnp.where(is_real, colours, 0)
+    padded = [jnp.pad(array, widths, mode) for array in (x, colours, is_real)]
 
     @jax.checkpoint
     def sums(corner: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -336,10 +365,10 @@ def _exact(
             value, colour, inside = (
                 jax.lax.dynamic_slice(a, start, (a.shape[0], *shape, a.shape[-1])) for a in padded
             )
-            distance = (((tap - np.array(radii)) * by_place) ** 2).sum() + (
+            distance = (((tap - np.array(radii)).astype(x.dtype) * by_place) ** 2).sum() + (
                 (colour - colours) ** 2
             ).sum(-1, keepdims=True)
-            h = jnp.where(inside, jnp.exp(-distance / 2), 0)
+            h = jnp.where(inside & is_real, jnp.exp(-distance / 2), 0)
             total, mass = total + h * value, mass + h
         return total, mass
 
@@ -348,4 +377,4 @@ def _exact(
     (total, mass), _ = jax.lax.scan(
         lambda held, corner: (jax.tree.map(jnp.add, held, sums(corner)), None), zeros, corners
     )
-    return total / mass
+    return jnp.where(is_real, total / jnp.where(is_real, mass, 1), jnp.nan)

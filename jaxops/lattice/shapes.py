@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.primitive import Shape, whole_items
+from jaxops.lattice import memory, origins
 from jaxops.lattice.records import CRFParams, Layout, PermutohedralLattice
 
 MAX_DIMS = 32
@@ -42,7 +43,7 @@ class Bilateral(NamedTuple):
 def check_features(
     op: str, features: Any, mask: Any, capacity: Any, *others: jax.Array
 ) -> tuple[jax.Array, jax.Array | None, Layout]:
-    features = _real_array(op, "features", features)
+    given, features = features, _real_array(op, "features", features)
     if (
         features.ndim < 3
         or not isinstance(features.shape[-1], int)
@@ -52,8 +53,9 @@ def check_features(
             op, "features", f"(B, *S, D), with D from 1 to {MAX_DIMS}", features.shape
         )
     layout = _layout(op, features.shape[1:-1], features.shape[-1], capacity)
-    mask = _check_mask(op, mask, features.shape[:-1])
-    return features.astype(checks.working_dtype(features, *others)), mask, layout
+    checked_mask = _check_mask(op, mask, features.shape[:-1])
+    features = _real_array(op, "features", origins.before_narrowing(given, 1, mask))
+    return features.astype(checks.working_dtype(features, *others)), checked_mask, layout
 
 
 def check_filter(
@@ -69,8 +71,7 @@ def check_filter(
             )
         points = (*features.num_vertices.shape, *features._layout.shape)
     else:
-        features = _real_array(op, "features", features)
-        points = features.shape[:-1]
+        points = _real_array(op, "features", features).shape[:-1]
     if values.ndim < 3 or values.shape[:-1] != points:
         first = (
             values.ndim > 2
@@ -90,6 +91,7 @@ def check_filter(
 def check_scene(
     op: str, image: Any, params: Any, spacing: Any, mask: Any, capacity: Any, *others: jax.Array
 ) -> Scene:
+    given_image, given_params, given_spacing = image, params, 1.0 if spacing is None else spacing
     image = _check_image(op, "image", _real_array(op, "image", image))
     if not isinstance(params, CRFParams):
         raise TypeError(f"{op}: params must be a jaxops.CRFParams, got {type(params).__name__}.")
@@ -106,22 +108,32 @@ def check_scene(
             op, "gaussian_spatial_sigma", params.gaussian_spatial_sigma, axes, dtype
         ),
     )
-    spacing = _positive(
-        op, "spacing", 1.0 if spacing is None else spacing, dtype, (), (axes,), (batch, axes)
-    )
+    spacing = _positive(op, "spacing", given_spacing, dtype, (), (axes,), (batch, axes))
     spacing = spacing if spacing.ndim == 2 else jnp.broadcast_to(spacing, (1, axes))
     pair = (
         capacity
         if isinstance(capacity, tuple | list) and len(capacity) == 2
         else (capacity, capacity)
     )
-    layouts = (
-        _layout(op, tuple(shape), axes + extra, limit)._replace(axes=axes)
-        for extra, limit in zip((colours, 0), pair, strict=True)
-    )
-    return Scene(
-        image.astype(dtype), _check_mask(op, mask, image.shape[:-1]), spacing, params, *layouts
-    )
+    bound = _grid_bound(shape, given_spacing, given_params.gaussian_spatial_sigma)
+    layouts = [
+        _layout(op, tuple(shape), axes + colours, pair[0])._replace(axes=axes),
+        _layout(op, tuple(shape), axes, pair[1], bound)._replace(axes=axes),
+    ]
+    checked_mask = _check_mask(op, mask, image.shape[:-1])
+    image = origins.before_narrowing(given_image, given_params.bilateral_color_sigma, mask)
+    image = _real_array(op, "image", image).astype(dtype)
+    return Scene(image, checked_mask, spacing, params, *layouts)
+
+
+def _grid_bound(shape: list[int], spacing: Any, sigma: Any) -> float:
+    """On the vertices of the Gaussian lattice, which does not depend on the image."""
+    if not checks.is_concrete((spacing, sigma)):
+        return math.inf
+    with np.errstate(all="ignore"):
+        steps = np.asarray(spacing, np.float64) / np.asarray(sigma, np.float64)
+        bound = memory.grid_vertices(shape, np.atleast_2d(steps).max(0, initial=0))
+    return math.inf if math.isnan(bound) else bound
 
 
 def check_crf(
@@ -138,8 +150,7 @@ def check_crf(
     """The weights come as `(K,)`."""
     op = "dense_crf"
     logits = _check_image(op, "logits", checks.float_array(op, "logits", logits))
-    image = _real_array(op, "image", image)
-    _check_alike(op, "logits", logits, "image", image)
+    _check_alike(op, "logits", logits, "image", _real_array(op, "image", image))
     classes = logits.shape[-1]
     if classes < 2:
         remedy = " For one logit z, pass the two classes [0, z]." if classes else ""
@@ -188,7 +199,7 @@ def check_bilateral(
     capacity: Any,
     return_overflow: Any,
 ) -> Bilateral:
-    op = "bilateral_filter"
+    op, given_guide = "bilateral_filter", guide
     x = _check_image(op, "x", checks.float_array(op, "x", x))
     if guide is not None:
         guide = _real_array(op, "guide", guide)
@@ -202,7 +213,9 @@ def check_bilateral(
         check_sigma(op, "spatial_sigma", spatial_sigma, len(shape), dtype),
         check_sigma(op, "color_sigma", color_sigma, colours, dtype),
     )
-    guide = None if guide is None else guide.astype(dtype)
+    if guide is not None:
+        guide = origins.before_narrowing(given_guide, color_sigma, None)
+        guide = _real_array(op, "guide", guide).astype(dtype)
     if method == "lattice":
         layout = _layout(op, shape, len(shape) + colours, capacity)
         return Bilateral(x, guide, *sigmas, (), layout._replace(axes=len(shape), colour_first=True))
@@ -231,12 +244,14 @@ def check_method(op: str, method: Any, kernel_size: Any, padding: Any, capacity:
 
 
 def default_window(op: str, spatial_sigma: Any) -> int | tuple[int, ...]:
-    if not is_concrete(spatial_sigma):
+    if not checks.is_concrete(spatial_sigma):
         raise ValueError(f"{op}: a traced spatial_sigma needs an explicit kernel_size.")
     with np.errstate(over="ignore"):
         sides = np.ceil(np.float32(5) * np.asarray(spatial_sigma).astype(np.float32))
     if not (sides <= MAX_TAPS).all():
         raise ValueError(f"{op}: spatial_sigma {spatial_sigma} needs an explicit kernel_size.")
+    # A window of one pixel would filter nothing, and so give the sigmas no gradient.
+    sides = np.maximum(sides, 3)
     return tuple(int(side) | 1 for side in sides) if sides.ndim else int(sides) | 1
 
 
@@ -260,10 +275,6 @@ def check_sigma(op: str, name: str, value: Any, length: int, dtype: Any) -> jax.
     return jnp.broadcast_to(_positive(op, name, value, dtype, (), (length,)), (length,))
 
 
-def is_concrete(value: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-
-
 def _real_array(op: str, name: str, value: Any) -> jax.Array:
     array = checks.array(op, name, value)
     return whole_items(array if array.dtype.kind in "iu" else checks.float_array(op, name, array))
@@ -281,7 +292,7 @@ def _parameter(op: str, name: str, value: Any, dtype: Any, *shapes: Shape) -> ja
 
 def _positive(op: str, name: str, value: Any, dtype: Any, *shapes: Shape) -> jax.Array:
     array = _parameter(op, name, value, dtype, *shapes)
-    if is_concrete(value) and not (np.asarray(value) > 0).all():
+    if checks.is_concrete(value) and not (np.asarray(value) > 0).all():
         raise ValueError(f"{op}: {name} must be positive, got {value}.")
     return array
 
@@ -329,7 +340,7 @@ def _check_mask(op: str, mask: Any, shape: Shape) -> jax.Array | None:
     return whole_items(mask)
 
 
-def _layout(op: str, shape: Shape, dims: int, capacity: Any) -> Layout:
+def _layout(op: str, shape: Shape, dims: int, capacity: Any, bound: float = math.inf) -> Layout:
     if dims > MAX_DIMS:
         raise ValueError(
             f"{op}: spatial axes and channels may make at most {MAX_DIMS} features, got "
@@ -341,9 +352,7 @@ def _layout(op: str, shape: Shape, dims: int, capacity: Any) -> Layout:
             f"{op}: an item's points times (features + 1) must be static and under 2**31, got "
             f"{shape} points with {dims} features. Split it."
         )
-    limit = (
-        max(2**22, points // 2)
-        if capacity is None
-        else checks.positive_int(op, "capacity", capacity)
-    )
+    if capacity is None:
+        return memory.default_layout(shape, dims, bound)
+    limit = checks.positive_int(op, "capacity", capacity)
     return Layout(shape, dims, max(min(limit, points * (dims + 1)), 1))

@@ -1,11 +1,13 @@
 """Random calls of the lattice ops. Their sigmas are not round, so that grids make no near ties."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
 
 import jaxops
+from jaxops.lattice import memory
 from tests.helpers import Case
 
 PARAMS = jaxops.CRFParams._fields
@@ -80,6 +82,11 @@ def scan(sides, classes=2):
     """The arguments of a CRF on a volume of noise."""
     logits, image = (jax.random.uniform(jax.random.key(c), (1, *sides, c)) for c in (classes, 1))
     return logits, image, jaxops.CRFParams(3.0, 1.0, 5.0, 0.5, 5.0)
+
+
+def short_of_memory(large_bytes=1):
+    """A context in which tables of over so many bytes count as large."""
+    return mock.patch.object(memory, "LARGE_BYTES", large_bytes)
 
 
 def only(case, *names):

@@ -69,12 +69,49 @@ def test_a_bad_value_stays_in_its_channel_and_its_reach():
     assert_close(got[~spoilt], clean[~spoilt])
 
 
-def test_a_bad_pixel_stays_in_its_window():
-    case = cases.bilateral((1, 9, 9, 1))
+def test_a_bad_value_under_a_good_guide_stays_in_its_window():
+    case = cases.bilateral((1, 9, 9, 1), colours=1)
     case.arrays["x"][0, 4, 5] = NAN
     expected = np.zeros((9, 9), bool)
     expected[3:6, 4:7] = True
     np.testing.assert_array_equal(np.isnan(case.value())[0, ..., 0], expected)
+
+
+@pytest.mark.parametrize("hole", [NAN, INF])
+@pytest.mark.parametrize(
+    "options", [{}, {"padding": "REFLECT"}, {"padding": "EDGE"}, {"method": "lattice"}]
+)
+def test_holes_in_a_depth_map_do_not_spread(hole, options):
+    is_hole = np.random.default_rng(0).random((1, 120, 160, 1)) < 0.02
+    depth = np.where(is_hole, hole, 2).astype(np.float32)
+    assert_close(jaxops.bilateral_filter(depth, 3.0, 0.1, **options), np.where(is_hole, NAN, 2))
+
+
+@pytest.mark.parametrize("colours", [None, 2])
+def test_holes_take_no_part_in_the_gradient_unless_they_are_used(colours):
+    case = cases.bilateral((1, 9, 10, 3), colours)
+    is_hole = np.random.default_rng(0).random((1, 9, 10)) < 0.2
+    case.arrays["guide" if colours else "x"][is_hole, 1] = NAN
+    dy = case.cotangent() * ~is_hole[..., None]
+    got = case.run(dy)
+    assert all(np.isfinite(got[name]).all() for name in case.arrays)
+    assert_close(got, case.expected(dy), BACKWARD)
+    assert np.isnan(case.run()["color_sigma"]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_features_in_map_coordinates(dtype):
+    """In float64 they are finer than float32 could hold there."""
+    rng, step = np.random.default_rng(0), 1 if dtype == np.float32 else 0.01
+    values, near = (
+        rng.random((2, 200, 1), np.float32),
+        step * rng.integers(5 / step, size=(2, 200, 2)),
+    )
+    near[:, 0] = 0
+    far = (near * [1, -1] + [701362, -4485513]).astype(dtype)
+    expected = jaxops.permutohedral_filter(values, np.float32(near * [1, -1]))
+    assert_close(jaxops.permutohedral_filter(values, far), expected)
+    assert_close(jaxops.permutohedral_filter(values, jaxops.permutohedral_lattice(far)), expected)
 
 
 @pytest.mark.parametrize("slack", [-1, 0, 1])

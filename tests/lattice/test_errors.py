@@ -131,6 +131,7 @@ SCENE = [z(6, 1), *unsorted(3), None, *unsorted(2), z(6), z(3)]
 TABLES = [z(3, 9, 4, dtype=np.uint8)] * 2
 SWEEPS = LAYOUT | {"axes": 2, "gaussian_capacity": 9, "iterations": 2, "softmax": 1}
 TARGETS = {
+    "origins": ([z(6, 1), z(3), z(6, dtype=bool)], [z(3)], {"first_colour": 2}),
     "build": ([*CLOUD, z(6, dtype=bool)], [*STRUCTURE, z(6, dtype=bool)], LAYOUT | {"sorted": 1}),
     "binary_fwd": (SCENE, [z(6, 2), *TABLES], SWEEPS),
     "binary_bwd": (

@@ -98,3 +98,9 @@ def test_wrong_layers_are_refused(layer, arguments, options, message):
         getattr(jaxops.nnx, layer)(*arguments, **options)(LOGITS, IMAGE)
     with pytest.raises(ValueError, match=f"{layer}: .*{message}"):
         getattr(jaxops.linen, layer)(*arguments, **options).init(jax.random.key(0), LOGITS, IMAGE)
+
+
+def test_a_narrow_bilateral_filter_still_learns():
+    layer = jaxops.nnx.BilateralFilter(0.2, 0.5)
+    gradients = nnx.grad(lambda layer: (layer(IMAGE) ** 2).sum())(layer)
+    assert all(np.all(gradient != 0) for gradient in jax.tree.leaves(gradients))

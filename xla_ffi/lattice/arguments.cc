@@ -28,17 +28,21 @@ void read_arrays(Lattice& lattice, const Find& find) {
   lattice.starts =
       find(1, "starts").view(DType::kUInt16, {tiles, lattice.is_sorted ? entries / kChunk : 1});
   lattice.vertices = find(2, "vertices").view(DType::kInt32, {tiles, entries});
-  lattice.neighbours = aligned(
-      find(3, "neighbours").view(DType::kInt32, {lattice.cloud.dims + 1, lattice.capacity, 2}));
+  const Buffer neighbours = find(3, "neighbours");
+  lattice.pairs = bounded("the number of pairs of neighbours", neighbours.item_shape(3)[1],
+                          ceil_div(lattice.capacity, 2), int64_t{lattice.capacity});
+  lattice.neighbours =
+      aligned(neighbours.view(DType::kInt32, {lattice.cloud.dims + 1, lattice.pairs, 2}));
   lattice.counts = find(4, "counts").view(DType::kInt32, {kCounts});
 }
 
 }  // namespace
 
-Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_sorted) {
+Lattice read_layout(const Call& call, LatticeSlots slots, bool is_sorted) {
   Lattice lattice{};
   Cloud& cloud = lattice.cloud;
-  const Buffer colours = call.operand(slot, "colours"), scales = call.operand(slot + 1, "scales");
+  const Buffer colours = call.operand(slots.first, "colours"),
+               scales = call.operand(slots.first + 1, "scales");
   const DType dtype = real_dtype(scales);
   cloud.items = call.items();
   cloud.dims = positive("the number of features", scales.item_shape(1)[0], kMaxDims);
@@ -59,8 +63,10 @@ Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_so
     cloud.axis[j] = axis;
     cloud.bits[j] = cloud.tiling.bits[axis];
   }
-  lattice.capacity = call.attribute(capacity, 1, int64_t{cloud.tiling.tiles} * lattice.entries);
+  lattice.capacity =
+      call.attribute(slots.capacity, 1, int64_t{cloud.tiling.tiles} * lattice.entries);
   cloud.scales = scales.view(dtype, {cloud.dims});
+  cloud.origins = call.operand(slots.origins, "origins").optional_view(dtype, {cloud.dims});
   require(bool(colours) == (cloud.colours > 0), "expected ", cloud.colours, " colours");
   cloud.colour = colours.optional_view(dtype, {cloud.tiling.points, cloud.colours});
   return lattice;
@@ -70,9 +76,10 @@ void read_results(const Call& call, Lattice& lattice) {
   read_arrays(lattice, [&](int i, const char* name) { return call.result(i, name); });
 }
 
-Lattice read_lattice(const Call& call, int slot, const char* capacity, bool is_sorted) {
-  Lattice lattice = read_layout(call, slot, capacity, is_sorted);
-  read_arrays(lattice, [&](int i, const char* name) { return call.operand(slot + 2 + i, name); });
+Lattice read_lattice(const Call& call, LatticeSlots slots, bool is_sorted) {
+  Lattice lattice = read_layout(call, slots, is_sorted);
+  read_arrays(lattice,
+              [&](int i, const char* name) { return call.operand(slots.first + 2 + i, name); });
   return lattice;
 }
 

@@ -25,13 +25,20 @@ constexpr const char* kExtents[] = {"extent_z", "extent_y", "extent_x"};
 // A lattice takes this many operands: colours?, scales, and then its five arrays.
 constexpr int kLatticeSlots = 7;
 
-// All but the arrays, from the two operands that begin at `slot`.
-Lattice read_layout(const Call& call, int slot, const char* capacity, bool is_sorted);
+// Where a call has a lattice.
+struct LatticeSlots {
+  int first;             // of its operands
+  int origins;           // an operand that may be absent, as it is from every call of version 1
+  const char* capacity;  // the attribute
+};
+
+// All but the arrays.
+Lattice read_layout(const Call& call, LatticeSlots slots, bool is_sorted);
 
 // Its arrays are the five results from 0 on, if it is being built.
 void read_results(const Call& call, Lattice& lattice);
 
-Lattice read_lattice(const Call& call, int slot, const char* capacity, bool is_sorted);
+Lattice read_lattice(const Call& call, LatticeSlots slots, bool is_sorted);
 
 // Scratch memory for each item.
 Batched scratch_items(Call& call, const Shape& bytes);

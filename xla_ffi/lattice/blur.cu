@@ -14,13 +14,18 @@ __global__ void __launch_bounds__(kThreads)
                 const __grid_constant__ Batched from, const __grid_constant__ Batched to) {
   const int64_t item = unsigned(grid_item()) / p.packs;
   if (item >= p.lattice.cloud.items) return;
-  const int size = p.lattice.size(item), pack = grid_item() - item * p.packs;
-  const Blur<Row> blur(p, axes, item, p.own_pack<const Row>(from, item, pack), size);
+  const int size = kClears ? p.lattice.size(item) : p.vertices_to_blur(item),
+            pack = grid_item() - item * p.packs;
+  const Blur<Row> blur(p, axes, item, p.pack<Row>(from, item, pack), size);
   Row* const rows = p.own_pack<Row>(to, item, pack);
   JAXOPS_ROLLED
   for (int64_t vertex = blockIdx.x * kThreads + threadIdx.x; vertex < size;
        vertex += gridDim.x * kThreads) {
-    rows[vertex] = kClears ? Row{} : blur(vertex);
+    if constexpr (kClears) {
+      rows[vertex] = {};
+    } else {
+      blur(vertex, rows);
+    }
   }
 }
 

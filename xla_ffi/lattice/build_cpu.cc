@@ -1,18 +1,20 @@
-// Builds a lattice on the CPU: parallel over tiles, and then over vertices.
+// Builds a lattice on the CPU, in the phases of numbering.h. Each is parallel over tiles.
+#include <numeric>
+
 #include "common/for_each.h"
 #include "lattice/numbering.h"
 
 namespace jaxops::lattice {
 namespace {
 
-constexpr int kTilesPerTask = 4, kTilesPerLinkTask = 8;
+constexpr int kTilesPerTask = 4, kTilesPerShare = 8;
 
+// Leaves each segment with its first entry, or its Absence.
 template <typename Real, typename D>
 void build_tile(const Building& p, const Features<Real, D>& features, int64_t item, int number) {
   constexpr int kPoints = kTilePoints<D>, kMostEntries = kPoints * (D::kMost + 1);
   constexpr int kSlotsLog2 = ceil_log2(kMostEntries * 5 / 4), kSlots = 1 << kSlotsLog2;
   const Tile<D> tile(p.lattice.cloud, number);
-  const Numbering<Real, D> numbering(p, features, item);
   const D dims = features.dims;
   const int64_t first = int64_t{number} * features.entries();
   int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
@@ -29,7 +31,7 @@ void build_tile(const Building& p, const Features<Real, D>& features, int64_t it
   const auto find_segment = [&](const Key<D>& key, int entry) {
     for (int slot = key.hash(dims) >> (64 - kSlotsLog2);; slot = (slot + 1) % kSlots) {
       int16_t& segment = segment_in_slot[slot];
-      if (segment < 0) return segment = new_segment(entry, numbering.insert(key, first + entry));
+      if (segment < 0) return segment = new_segment(entry, entry);
       const int leader = leaders[segment];
       if (key.equals(simplices[leader % kPoints].key(leader / kPoints), dims)) return segment;
     }
@@ -53,7 +55,9 @@ void build_tile(const Building& p, const Features<Real, D>& features, int64_t it
       ++sizes[segment_of[entry]];
     }
   }
-  numbering.count_left_out(left_out);
+  const VertexTable table(p, item);
+  table.count_left_out(left_out);
+  table.add_segments(segments);
 
   uint16_t* const order = p.lattice.order.own_item<uint16_t>(item) + first;
   if (!p.lattice.is_sorted) {
@@ -73,6 +77,61 @@ void build_tile(const Building& p, const Features<Real, D>& features, int64_t it
   }
 }
 
+// A task takes the same fraction of an item's tiles, of its slots and of its vertices.
+struct Share {
+  int64_t item, index, shares;
+
+  template <typename Body>
+  void over(int64_t count, const Body& body) const {
+    for (int64_t i = index * count / shares; i < (index + 1) * count / shares; ++i) body(i);
+  }
+
+  // Calls body(segment, its word in `vertices`) for those of a tile that are not absent.
+  template <typename Body>
+  void over_segments(const Lattice& lattice, int tile, const Body& body) const {
+    int* const vertices = lattice.vertices.own_item<int>(item);
+    const int first = tile * lattice.entries, end = first + count_segments(lattice, item, tile);
+    for (int segment = first; segment < end; ++segment) {
+      if (vertices[segment] >= 0) body(segment, vertices[segment]);
+    }
+  }
+};
+
+template <typename Body>
+void for_each_share(const Device& device, const Cloud& cloud, const Body& body) {
+  const int64_t shares = ceil_div(cloud.tiling.tiles, kTilesPerShare);
+  for_each_stretch(device, cloud.items, shares, 1,
+                   [&](int64_t item, int64_t index, int64_t) { body(Share{item, index, shares}); });
+}
+
+void clear_tables(const Device& device, const Building& p) {
+  for_each_share(device, p.lattice.cloud, [&](const Share& share) {
+    const VertexTable table(p, share.item);
+    share.over(table.slots_needed(), [&](int slot) { table.clear(slot); });
+  });
+}
+
+void rank_owners(const Device& device, const Building& p) {
+  const Cloud& cloud = p.lattice.cloud;
+  for_each_share(device, cloud, [&](const Share& share) {
+    const VertexTable table(p, share.item);
+    share.over(cloud.tiling.tiles, [&](int tile) {
+      int owned = 0;
+      share.over_segments(p.lattice, tile, [&](int segment, int slot) {
+        if (table.is_owner(slot, segment)) table.set_rank(slot, tile, owned++);
+      });
+      table.of_tile(tile) = owned;
+    });
+    share.over(table.link_words(), [&](int64_t word) { table.reset_links(word); });
+  });
+  for (int64_t item = 0; item < cloud.items; ++item) {
+    const VertexTable table(p, item);
+    std::exclusive_scan(&table.of_tile(0), &table.of_tile(0) + cloud.tiling.tiles,
+                        &table.of_tile(0), 0);
+    table.publish_size();
+  }
+}
+
 template <typename Real, typename D>
 void build_all(const Device& device, const Building& p) {
   const Lattice& lattice = p.lattice;
@@ -83,24 +142,30 @@ void build_all(const Device& device, const Building& p) {
                      const Features<Real, D> features(cloud, stretches, item);
                      for (int tile = begin; tile < end; ++tile) build_tile(p, features, item, tile);
                    });
-
-  // Each task takes the same share of the tiles and of the vertices.
-  const int64_t tasks = ceil_div(cloud.tiling.tiles, kTilesPerLinkTask);
-  for_each_stretch(device, cloud.items, tasks, 1, [&](int64_t item, int64_t task, int64_t) {
-    const int size = lattice.size(item);
-    if (size < 0) return;
-    const Features<Real, D> features(cloud, stretches, item);
-    const Numbering<Real, D> numbering(p, features, item);
-    for (int64_t tile = task * cloud.tiling.tiles / tasks;
-         tile < (task + 1) * cloud.tiling.tiles / tasks; ++tile) {
-      int* const vertices = lattice.vertices.own_item<int>(item) + tile * lattice.entries;
-      for (int i = count_segments(lattice, item, tile); i-- > 0;) {
-        if (vertices[i] >= 0) vertices[i] = numbering.vertex_in(vertices[i]);
-      }
-    }
-    for (int vertex = task * size / tasks; vertex < (task + 1) * size / tasks; ++vertex) {
-      for (int axis = 0; axis < features.dims.corners(); ++axis) numbering.link(vertex, axis);
-    }
+  clear_tables(device, p);
+  for_each_share(device, cloud, [&](const Share& share) {
+    const Features<Real, D> features(cloud, stretches, share.item);
+    const Numbering<Real, D> numbering(p, features, share.item);
+    share.over(cloud.tiling.tiles, [&](int tile) {
+      share.over_segments(lattice, tile, [&](int segment, int& word) {
+        word = numbering.insert(segment, tile * lattice.entries + word);
+      });
+    });
+  });
+  rank_owners(device, p);
+  for_each_share(device, cloud, [&](const Share& share) {
+    const Features<Real, D> features(cloud, stretches, share.item);
+    const Numbering<Real, D> numbering(p, features, share.item);
+    share.over(cloud.tiling.tiles, [&](int tile) {
+      share.over_segments(lattice, tile, [&](int, int& word) {
+        word = numbering.overflows() ? 0 : numbering.vertex_in(word);
+      });
+    });
+    const bool is_one_way = lattice.is_one_way(numbering.size());
+    share.over(numbering.size(), [&](int place) {
+      for (int axis = 0; axis < features.dims.corners(); ++axis)
+        numbering.link(place, axis, is_one_way);
+    });
   });
 }
 

@@ -35,15 +35,16 @@ struct Tiling {
   int points, tiles;
 };
 
-// Feature j is a scale times either a point's index along an axis, or one of its colours.
+// Feature j is (v - origin j) * scale j, where v is a point's index along an axis or a colour.
 struct Cloud {
   int64_t items;
   Tiling tiling;
   int dims, colours, first_colour;  // the colours are adjacent features
   int axis[kMaxDims];               // or -1 for a colour
   PlaceBits bits[kMaxDims];
-  Batched colour;  // (points, colours), or absent
-  Batched scales;  // (dims)
+  Batched colour;   // (points, colours), or absent
+  Batched scales;   // (dims)
+  Batched origins;  // (dims), or absent for zeros
 
   JAXOPS_HD bool is_colour(int j) const { return axis[j] < 0; }
 };
@@ -105,8 +106,12 @@ class Features {
         stretches_(stretches),
         colour_(opaque(cloud.colour.item<const Real>(item))) {
     const Real* const scales = cloud.scales.item<const Real>(item);
+    const Real* const origins = cloud.origins.item<const Real>(item);
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims.count(); ++j) scales_.at[j] = scales[j];
+    for (int j = 0; j < dims.count(); ++j) {
+      scales_.at[j] = scales[j];
+      origins_.at[j] = origins ? origins[j] : 0;
+    }
   }
 
   JAXOPS_HD Values unscaled(const Tile<D>& tile, const Point& point) const {
@@ -127,9 +132,14 @@ class Features {
 
   JAXOPS_HD Real scale(int j) const { return scales_.at[j]; }
 
+  // Apart from `unscaled`, so that a GPU thread need not wait there for its loads.
+  JAXOPS_HD Real centred(const Values& values, int j) const {
+    return values.at[j] - origins_.at[j];
+  }
+
   JAXOPS_HD Simplex<Real, D> simplex(Values values) const {
     JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims.count(); ++j) values.at[j] *= scale(j);
+    for (int j = 0; j < dims.count(); ++j) values.at[j] = centred(values, j) * scale(j);
     return {values.at, stretches_, dims};
   }
 
@@ -145,8 +155,9 @@ class Features {
     Real zero = 0;  // or NaN
     JAXOPS_UNROLLED_IF_KNOWN
     for (int j = 0; j < dims.count(); ++j) {
-      near &= std::abs(values.at[j] * scale(j)) <= Real{kMaxFeature};
-      zero += 0 * (values.at[j] * scale(j));
+      const Real feature = centred(values, j) * scale(j);
+      near &= std::abs(feature) <= Real{kMaxFeature};
+      zero += 0 * feature;
     }
     return near ? 0 : zero == 0 ? kTooFar : kNotFinite;
   }
@@ -170,7 +181,7 @@ class Features {
   const Cloud& cloud_;
   const Stretches<Real>& stretches_;
   const Real* colour_;
-  Values scales_;
+  Values scales_, origins_;
 };
 
 // Calls body(real, dims).

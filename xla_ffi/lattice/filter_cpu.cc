@@ -1,4 +1,4 @@
-// The filter on the CPU. Every sum has a fixed order, whatever numbers the vertices were given.
+// The filter on the CPU. Every sum has a fixed order.
 #include <numeric>
 
 #include "common/for_each.h"
@@ -14,10 +14,10 @@ template <typename Body>
 void over_vertices(const Device& device, const Filtering& p, const Body& body) {
   int most = 0;
   for (int64_t item = 0; item < p.lattice.cloud.items; ++item)
-    most = std::max(most, p.lattice.size(item));
+    most = std::max(most, p.vertices_to_blur(item));
   for_each_stretch(device, p.lattice.cloud.items * p.packs, most, kVerticesPerTask,
                    [&](int64_t pack, int begin, int end) {
-                     const int size = p.lattice.size(pack / p.packs);
+                     const int size = p.vertices_to_blur(pack / p.packs);
                      if (begin < size)
                        body(pack / p.packs, pack % p.packs, begin, std::min(end, size), size);
                    });
@@ -110,24 +110,27 @@ void push_tile_back(const Filtering& p, const Stretches<Real>& stretches, int64_
   const Cloud& cloud = p.lattice.cloud;
   const Features<Real, D> features(cloud, stretches, item);
   const Slicer<Real, D, kWidth> slicer(p, features, item, {0, p.packs});
-  over_points(
-      p.lattice, features, item, tile,
-      [&](const Point& point, const auto& unscaled, const int* vertices) {
-        const auto d_features = slicer.push_back(point, unscaled, vertices, stretches);
-        for (int j = 0; j < features.dims.count(); ++j) {
-          d_scales[j] += chained(d_features.at[j], unscaled.at[j]);
-          if (!p.d_colour || !cloud.is_colour(j)) continue;
-          p.d_colour.own_item<Real>(item)[point.index * cloud.colours + j - cloud.first_colour] =
-              chained(d_features.at[j], features.scale(j));
-        }
-      });
+  over_points(p.lattice, features, item, tile,
+              [&](const Point& point, const auto& unscaled, const int* vertices) {
+                const auto d_features = slicer.push_back(point, unscaled, vertices, stretches);
+                for (int j = 0; j < features.dims.count(); ++j) {
+                  d_scales[j] += chained(d_features.at[j], features.centred(unscaled, j));
+                  if (!p.d_colour || !cloud.is_colour(j)) continue;
+                  Real& d_colour = p.d_colour.own_item<Real>(
+                      item)[point.index * cloud.colours + j - cloud.first_colour];
+                  d_colour = (p.adds_to_colours ? d_colour : 0) +
+                             chained(d_features.at[j], features.scale(j));
+                }
+              });
 }
 
 }  // namespace
 
 void clear(const Device& device, const Filtering& p, const Batched& table) {
+  Filtering all = p;
+  all.least_vertices = 0, all.most_vertices = INT32_MAX;
   dispatch_row(p, [&](auto row) {
-    over_vertices(device, p, [&](int64_t item, int pack, int begin, int end, int) {
+    over_vertices(device, all, [&](int64_t item, int pack, int begin, int end, int) {
       std::fill_n(p.own_pack<decltype(row)>(table, item, pack) + begin, end - begin, row);
     });
   });
@@ -138,9 +141,9 @@ void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
     over_vertices(device, p, [&](int64_t item, int pack, int begin, int end, int size) {
-      const Blur<Row> pass(p, axes, item, p.own_pack<const Row>(from, item, pack), size);
+      const Blur<Row> pass(p, axes, item, p.pack<Row>(from, item, pack), size);
       Row* const rows = p.own_pack<Row>(to, item, pack);
-      for (int vertex = begin; vertex < end; ++vertex) rows[vertex] = pass(vertex);
+      for (int vertex = begin; vertex < end; ++vertex) pass(vertex, rows);
     });
   });
 }
@@ -177,12 +180,11 @@ void slice(const Device& device, const Filtering& p) {
   });
 }
 
-void slice_backward(const Device& device, const Filtering& p, Call& call) {
-  constexpr int64_t kMostParts = 256;  // also in jaxops/lattice/calls.py
+void slice_backward(const Device& device, const Filtering& p) {
   const Cloud& cloud = p.lattice.cloud;
-  const int64_t stretch = ceil_div(cloud.tiling.tiles, kMostParts),
+  const int64_t stretch = ceil_div(cloud.tiling.tiles, kScaleSumParts),
                 parts = ceil_div(cloud.tiling.tiles, stretch);
-  double* const sums = call.scratch<double>(cloud.items * parts * cloud.dims);
+  double* const sums = p.scale_sums;
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     using Real = decltype(real);
     const Stretches<Real> stretches;
@@ -197,7 +199,7 @@ void slice_backward(const Device& device, const Filtering& p, Call& call) {
                          sums[(item * cloud.dims + j) * parts + begin / stretch] = own[j];
                      });
     for (int64_t i = 0; p.d_scales && i < cloud.items * cloud.dims; ++i) {
-      p.d_scales.own_item<Real>(0)[i] =
+      p.d_scales.own_item<Real>(0)[i] +=
           std::accumulate(sums + i * parts, sums + (i + 1) * parts, 0.0);
     }
   });

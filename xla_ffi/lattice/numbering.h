@@ -1,26 +1,105 @@
-// Gives each vertex a number, through a hash table that threads fill without locks.
+// Numbers the vertices through a hash table that threads fill without locks.
 //
 // A slot holds a vertex's *name*: its key, if that can be packed. Any other name is part of the
 // key's hash and one entry at that vertex, from which the key can be worked out again. So keys of
 // any size take one compare-and-swap, and are compared exactly.
+//
+// Which thread claims which slot is a race, and must not show in the numbers. So a vertex is
+// *owned* by the first of its segments, counting through all tiles, and vertices are numbered in
+// the order of their owners. Each of these phases ends before the next begins:
+//   1. Tiles find their segments, and add up how many there are. That bounds the vertices.
+//   2. `clear` a table of that size, so that time follows the data and not the capacity.
+//   3. Each segment finds or claims its key's slot, and `bid`s for it.
+//   4. Each tile ranks the segments that won (`set_rank`), and the links are reset.
+//   5. A prefix sum over the tiles gives each its first vertex.
+//   6. Segments trade their slots for vertices (`vertex_in`), and vertices `link` up.
 #pragma once
 
+#include "common/atomic.h"
 #include "lattice/problem.h"
 
 namespace jaxops::lattice {
 
+// One item's hash table, apart from what depends on its keys.
+class VertexTable {
+ public:
+  JAXOPS_HD VertexTable(const Building& p, int64_t item)
+      : lattice_(p.lattice),
+        most_slots_(p.most_slots),
+        names_(p.names + item * p.most_slots),
+        owners_(p.owners + item * p.most_slots),
+        claimed_slots_(p.claimed_slots + item * p.lattice.capacity),
+        use_(p.uses + item),
+        first_vertices_(p.boxes + item * p.lattice.cloud.tiling.tiles),
+        links_(p.lattice.neighbours.own_item<unsigned>(item)),
+        counts_(p.lattice.counts.own_item<int>(item)) {}
+
+  // Phase 1. Until phase 5 the count of vertices is one of segments.
+  JAXOPS_HD void add_segments(int segments) const { atomic_add(counts_ + kVertices, segments); }
+  JAXOPS_HD void count_left_out(int points) const { atomic_add(counts_ + kLeftOut, points); }
+
+  // Phase 2.
+  JAXOPS_HD int slots_needed() const {
+    const int slots = slots_for(counts_[kVertices]);
+    return slots < most_slots_ ? slots : most_slots_;
+  }
+  JAXOPS_HD void clear(int slot) const {
+    names_[slot] = 0, owners_[slot] = ~0u;
+    if (slot == 0) *use_ = {slots_needed(), 0};
+  }
+
+  // Phase 3. Slots that were claimed are listed, in any order: this reserves places in the list.
+  JAXOPS_HD int take_places(int count) const { return atomic_add(&use_->claimed, count); }
+  JAXOPS_HD void list(int place, int slot) const {
+    if (place < lattice_.capacity) claimed_slots_[place] = slot;
+  }
+  // Segments are numbered through all tiles, each of which has room for `entries`.
+  JAXOPS_HD void bid(int slot, unsigned segment) const { atomic_min(owners_ + slot, segment); }
+
+  // Phase 4. The owner's number gives way to one with its rank, which no other tile can match.
+  JAXOPS_HD bool overflows() const { return use_->claimed > lattice_.capacity; }
+  JAXOPS_HD int size() const { return overflows() ? 0 : use_->claimed; }
+  JAXOPS_HD bool is_owner(int slot, unsigned segment) const {
+    return atomic_load(owners_ + slot) == segment;
+  }
+  JAXOPS_HD void set_rank(int slot, int tile, int rank) const {
+    atomic_store(owners_ + slot, unsigned(tile * lattice_.entries + rank));
+  }
+  // How many vertices the tile owns, and after phase 5 the first of them.
+  JAXOPS_HD int& of_tile(int tile) const { return first_vertices_[tile]; }
+  // Either form of link says with all bits set that there is no neighbour.
+  JAXOPS_HD int64_t link_words() const {
+    return int64_t{size()} * (lattice_.is_one_way(size()) ? 1 : 2);
+  }
+  JAXOPS_HD void reset_links(int64_t word) const {
+    for (int axis = 0; axis <= lattice_.cloud.dims; ++axis) links(axis)[word] = ~0u;
+  }
+
+  // Phase 5.
+  JAXOPS_HD void publish_size() const {
+    counts_[kVertices] = overflows() ? lattice_.capacity + 1 : size();
+  }
+
+ protected:
+  JAXOPS_HD unsigned* links(int axis) const { return links_ + 2 * int64_t{axis} * lattice_.pairs; }
+
+  const Lattice& lattice_;
+  const int most_slots_;
+  uint64_t* const names_;
+  unsigned* const owners_;
+  int* const claimed_slots_;
+  TableUse* const use_;
+  int* const first_vertices_;
+  unsigned* const links_;
+  int* const counts_;
+};
+
+// The phases that need keys: 3 and 6.
 template <typename Real, typename D>
-class Numbering {
+class Numbering : public VertexTable {
  public:
   JAXOPS_HD Numbering(const Building& p, const Features<Real, D>& features, int64_t item)
-      : features_(features),
-        capacity_(p.lattice.capacity),
-        slots_(p.slots),
-        table_(p.table + item * p.slots),
-        vertex_in_slot_(p.vertex_in_slot + item * p.slots),
-        name_of_vertex_(p.name_of_vertex + item * capacity_),
-        neighbours_(p.lattice.neighbours.own_item<int>(item)),
-        counts_(p.lattice.counts.own_item<int>(item)) {}
+      : VertexTable(p, item), features_(features), slots_(use_->slots) {}
 
   // The search for one key's slot. A key that packs needs no entry.
   struct Search {
@@ -34,11 +113,11 @@ class Numbering {
     return {name, first_slot(name)};
   }
 
-  // Tries a few slots. One that it claims must get a vertex before the next round.
+  // Tries a few slots. One that it claims must be listed before the next round.
   JAXOPS_HD Outcome probe(Search& search) const {
     JAXOPS_ROLLED
     for (int i = 0; i < kPatience; ++i, search.slot = next_slot(search.slot)) {
-      const uint64_t found = claim(table_ + search.slot, search.name);
+      const uint64_t found = atomic_store_if_zero(names_ + search.slot, search.name);
       if (found == 0) return kClaimed;
       if (holds(found, search.name)) return kFound;
     }
@@ -47,43 +126,42 @@ class Numbering {
 
   // Whether searches go on after so many rounds. Once the lattice overflows, any slot will do.
   JAXOPS_HD bool goes_on(int rounds) const {
-    return rounds <= slots_ / kPatience && load(counts_ + kVertices) <= capacity_;
+    return rounds <= slots_ / kPatience && atomic_load(&use_->claimed) <= lattice_.capacity;
   }
 
-  // The first of so many new numbers.
-  JAXOPS_HD int take_numbers(int count) const { return add(counts_ + kVertices, count); }
-
-  JAXOPS_HD void add_vertex(const Search& search, int vertex) const {
-    vertex_in_slot_[search.slot] = vertex;
-    if (vertex >= capacity_) return;
-    name_of_vertex_[vertex] = search.name;
-    for (int axis = 0; axis < features_.dims.corners(); ++axis)
-      pair(vertex, axis)[0] = pair(vertex, axis)[1] = -1;
-  }
-
-  // All that for one key. Returns its slot.
-  int insert(const Key<D>& key, unsigned entry) const {
-    Search own = search(key, entry);
+  // All of phase 3 for one segment, which holds `entry`. Returns its slot.
+  int insert(unsigned segment, unsigned entry) const {
+    Search own = search(features_.key(entry), entry);
     Outcome outcome = probe(own);
     for (int rounds = 1; outcome == kUnfinished && goes_on(rounds); ++rounds) outcome = probe(own);
-    if (outcome == kClaimed) add_vertex(own, take_numbers(1));
+    if (outcome == kClaimed) list(take_places(1), own.slot);
+    bid(own.slot, segment);
     return own.slot;
   }
 
-  JAXOPS_HD void count_left_out(int points) const { add(counts_ + kLeftOut, points); }
+  // Only if the lattice did not overflow.
+  JAXOPS_HD int vertex_in(int slot) const {
+    const unsigned ranked = owners_[slot], entries = features_.entries();
+    return first_vertices_[ranked / entries] + ranked % entries;
+  }
 
-  // Once all are inserted:
-  JAXOPS_HD int vertex_in(int slot) const { return vertex_in_slot_[slot]; }
-
-  JAXOPS_HD void link(int vertex, int axis) const {
-    Key<D> key = key_of(name_of_vertex_[vertex]);
+  // Joins the vertex at this place in the list to its next neighbour along an axis.
+  JAXOPS_HD void link(int place, int axis, bool is_one_way) const {
+    const int own_slot = claimed_slots_[place], vertex = vertex_in(own_slot);
+    Key<D> key = key_of(names_[own_slot]);
     key.advance(axis, features_.dims);
     const uint64_t name = name_of(key, 0);
     int slot = first_slot(name);
-    for (int probes = 0; probes < slots_ && table_[slot] != 0; ++probes, slot = next_slot(slot)) {
-      if (!holds(table_[slot], name, key)) continue;
-      pair(vertex, axis)[0] = vertex_in(slot);
-      pair(vertex_in(slot), axis)[1] = vertex;
+    for (int probes = 0; probes < slots_ && names_[slot] != 0; ++probes, slot = next_slot(slot)) {
+      if (!holds(names_[slot], name, key)) continue;
+      const int next = vertex_in(slot);
+      if (is_one_way) {
+        atomic_and(links(axis) + vertex, kHasNoPrevious | next);
+        atomic_and(links(axis) + next, ~kHasNoPrevious);
+      } else {
+        links(axis)[2 * int64_t{vertex}] = next;
+        links(axis)[2 * int64_t{next} + 1] = vertex;
+      }
       return;
     }
   }
@@ -122,9 +200,6 @@ class Numbering {
   JAXOPS_HD int wrapped(unsigned slot) const {
     return slot < unsigned(slots_) ? slot : slot - slots_;
   }
-  JAXOPS_HD int* pair(int vertex, int axis) const {
-    return neighbours_ + 2 * (int64_t{axis} * capacity_ + vertex);
-  }
 
   JAXOPS_HD bool holds(uint64_t found, uint64_t name, const Key<D>& key) const {
     if (name >= kPacked) return found == name;
@@ -137,34 +212,8 @@ class Numbering {
     return holds(found, name, key_of(name));
   }
 
-  // Relaxed atomics. `claim` stores into an empty slot, and returns what was there.
-#ifdef __CUDA_ARCH__
-  static __device__ int load(const int* counter) {
-    return *static_cast<const volatile int*>(counter);
-  }
-  static __device__ int add(int* counter, int amount) { return atomicAdd(counter, amount); }
-  static __device__ uint64_t claim(uint64_t* slot, uint64_t value) {
-    return atomicCAS(reinterpret_cast<unsigned long long*>(slot), 0, value);
-  }
-#else
-  static int load(const int* counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
-  static int add(int* counter, int amount) {
-    return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
-  }
-  static uint64_t claim(uint64_t* slot, uint64_t value) {
-    uint64_t found = __atomic_load_n(slot, __ATOMIC_RELAXED);
-    if (found == 0)
-      __atomic_compare_exchange_n(slot, &found, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return found;
-  }
-#endif
-
   const Features<Real, D>& features_;
-  const int capacity_, slots_;
-  uint64_t* const table_;
-  int* const vertex_in_slot_;
-  uint64_t* const name_of_vertex_;
-  int *const neighbours_, *const counts_;
+  const int slots_;
 };
 
 // How many segments a tile has. If it is sorted, its last chunk tells.

@@ -72,14 +72,15 @@ __global__ void __launch_bounds__(kTileThreads, D::kIsKnown&& kWidth == 4 ? 4 : 
     const Values d_features =
         slicer.push_back(point, unscaled, vertices + Work::place(turn), stretches);
 #pragma unroll
-    for (int j = 0; j < dims; ++j) d_scales.at[j] += chained(d_features.at[j], unscaled.at[j]);
+    for (int j = 0; j < dims; ++j)
+      d_scales.at[j] += chained(d_features.at[j], features.centred(unscaled, j));
     if (p.d_colour && point.is_real) {
       Real* const own = p.d_colour.own_item<Real>(item) + int64_t{point.index} * cloud.colours;
 #pragma unroll
       for (int j = 0; j < dims; ++j) {
         if (!cloud.is_colour(j)) continue;
         const Real part = chained(d_features.at[j], features.scale(j));
-        if (groups.value() == 1)
+        if (groups.value() == 1 && !p.adds_to_colours)
           own[j - cloud.first_colour] = part;
         else
           atomicAdd(own + (j - cloud.first_colour), part);
@@ -103,7 +104,7 @@ void slice(const Device& device, const Filtering& p) {
   });
 }
 
-void slice_backward(const Device& device, const Filtering& p, Call&) {
+void slice_backward(const Device& device, const Filtering& p) {
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     using Real = decltype(real);
     launch_slice(device, slice_backward_kernel<Real, decltype(dims), decltype(width)::value>, p,

@@ -219,7 +219,8 @@ void dispatch_row(const Filtering& p, Body&& body) {
   body(Pack<float, 2>{});
 }
 
-// One pass of the blur over one pack of an item's table.
+// One pass of the blur over one pack of an item's table: z'(a) = z(a) / 2 + (z(next) + z(previous))
+// / 4.
 template <typename Row>
 class Blur {
  public:
@@ -227,23 +228,54 @@ class Blur {
       : axes_(axes),
         from_(from),
         size_(size),
-        capacity_(p.lattice.capacity),
+        is_one_way_(p.lattice.is_one_way(size)),
+        pairs_per_axis_(p.lattice.pairs),
         pairs_(p.lattice.neighbours.item<const Pair>(item)) {}
 
-  JAXOPS_HD Row operator()(int vertex) const {
-    const auto once = [&](int v) {
-      return along(axes_.first, v, [&](int other) { return from_[other]; });
-    };
-    return axes_.second == kNoAxis ? once(vertex) : along(axes_.second, vertex, once);
+  // A call for each vertex writes each row of `to` once. One-way links allow only one axis a pass.
+  JAXOPS_HD void operator()(int vertex, Row* to) const {
+    if (axes_.first == kNoAxis) {
+      to[vertex] = from_[vertex];
+    } else if (is_one_way_) {
+      follow_links(vertex, to);
+    } else {
+      const auto once = [&](int v) {
+        return along(axes_.first, v, [&](int other) { return from_[other]; });
+      };
+      to[vertex] = axes_.second == kNoAxis ? once(vertex) : along(axes_.second, vertex, once);
+    }
   }
 
  private:
   using Pair = Pack<int, 2>;
 
+  // A vertex does not know its previous neighbour, but it is that of its next one, whose row it
+  // therefore works out. A vertex that has no previous neighbour works out its own row too.
+  JAXOPS_HD void follow_links(int vertex, Row* to) const {
+    const unsigned* const links =
+        reinterpret_cast<const unsigned*>(pairs_ + axes_.first * pairs_per_axis_);
+    const unsigned link = links[vertex];
+    const int next = link & kNoNext;
+    const Row own = from_[vertex];
+    Row own_sum = {};
+    add_product(own_sum, 0.5f, own);
+    if (next < size_) {
+      const int third = links[next] & kNoNext;
+      const Row middle = from_[next];
+      Row sum = {};
+      add_product(own_sum, 0.25f, middle);
+      add_product(sum, 0.5f, middle);
+      if (third < size_) add_product(sum, 0.25f, from_[third]);
+      add_product(sum, 0.25f, own);
+      to[next] = sum;
+    }
+    if (link & kHasNoPrevious) to[vertex] = own_sum;
+  }
+
   // A missing neighbour reads the vertex itself, and drops it, so that no load waits on a branch.
   template <typename Read>
   JAXOPS_HD Row along(int axis, int vertex, const Read& read) const {
-    const Pair pair = pairs_[axis * capacity_ + vertex];
+    const Pair pair = pairs_[axis * pairs_per_axis_ + vertex];
     Row sum = {};
     add_product(sum, 0.5f, read(vertex));
     JAXOPS_UNROLLED
@@ -258,7 +290,8 @@ class Blur {
   const BlurAxes axes_;
   const Row* const from_;
   const int size_;
-  const int64_t capacity_;
+  const bool is_one_way_;
+  const int64_t pairs_per_axis_;
   const Pair* const pairs_;
 };
 

@@ -22,21 +22,24 @@ class Spreading {
 
   // Where the splat goes, and after `blur_all` the result.
   const Batched& table() const { return from_; }
-  const Batched& spare() const { return to_; }
 
-  void blur_all(bool reversed) {
+  // The last pass writes to `last` if that is given, which must be a third table.
+  void blur_all(bool reversed, const Batched& last = {}) {
     const int dims = p_.lattice.cloud.dims, per_pass = axes_per_pass(p_.lattice);
     const auto axis = [&](int step) {
       return step > dims ? kNoAxis : reversed ? dims - step : step;
     };
-    for (int step = 0; step <= dims; step += per_pass, std::swap(from_, to_))
+    for (int step = 0; step <= dims; step += per_pass, std::swap(from_, to_)) {
+      if (last && step + per_pass > dims) to_ = last;
       blur(device_, p_, {axis(step), per_pass == 2 ? axis(step + 1) : kNoAxis}, from_, to_);
+    }
   }
 
  private:
   // Two axes a pass save launches but cost loads, which pays while the lattice is small.
   static int axes_per_pass(const Lattice& lattice) {
-    return lattice.cloud.items * lattice.cloud.tiling.points <= 1 << 22 ? 2 : 1;
+    const bool is_small = lattice.cloud.items * lattice.cloud.tiling.points <= 1 << 22;
+    return is_small && !lattice.is_one_way(lattice.capacity) ? 2 : 1;
   }
 
   const Device& device_;

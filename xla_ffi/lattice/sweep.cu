@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
   const ItemScene& scene = shared.scene;
   const int64_t item = grid_item();
   const int tiles = p.lattices[0].cloud.tiling.tiles;
-  if (item >= p.lattices[0].cloud.items) return;
+  if (item >= p.lattices[0].cloud.items || p.skips(item)) return;
   if (threadIdx.x == 0) shared.scene = {p, item};
   JAXOPS_ROLLED
   for (int i = threadIdx.x; i < sizeof(shared.rooms) / sizeof(uint4); i += kTileThreads)

@@ -56,6 +56,7 @@ struct Stages {
 template <int kAxes, int kColours, bool kBackward>
 void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
   using Work = Sweeper<kAxes, kColours, kBackward>;
+  if (p.skips(item)) return;
   const Stretches<float> stretches;
   const ItemScene scene(p, item);
   for (int tile = begin; tile < end; ++tile) {
@@ -81,6 +82,7 @@ void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
 }
 
 void add_segments(const Sweep& p, int l, int64_t item) {
+  if (p.skips(item)) return;
   const ItemLattice lattice(p, l, item);
   for (int tile = 0; tile < p.lattices[l].cloud.tiling.tiles; ++tile) {
     const Fields* const sums = segment_sums(p, l, item, tile);

@@ -38,9 +38,8 @@ struct ItemLattice {
       : order(p.lattices[l].order.item<const uint16_t>(item)),
         counts(p.lattices[l].starts.item<const uint16_t>(item)),
         vertices(p.lattices[l].vertices.item<const int>(item)),
-        masses(p.tables[l].item<const float>(item) +
-               int64_t{p.iterations} * p.lattices[l].capacity),
-        values(masses - int64_t{p.step} * p.lattices[l].capacity),
+        masses(p.masses[l].item<const float>(item)),
+        values(p.values[l].item<const float>(item)),
         backs(p.d_tables[l].own_item<const float>(item)),
         targets(p.targets[l].own_item<float>(item)),
         size(p.lattices[l].size(item)),
@@ -90,17 +89,19 @@ struct ItemLattice {
 
 struct ItemScene {
   ItemLattice lattices[kLattices];
-  const float *colours, *unary;
+  const float *colours, *unary, *last_leads;
   Couple* result;
-  float *carried, *d_unary, *d_colours;
-  float scales[kLattices][kMaxKnownDims], coefficients[kCoefficients];
+  float *leads, *carried, *d_unary, *d_colours;
+  float scales[kLattices][kMaxKnownDims], origins[kMaxKnownDims], coefficients[kCoefficients];
 
   ItemScene() = default;
   JAXOPS_HD ItemScene(const Sweep& p, int64_t item)
       : lattices{{p, 0, item}, {p, 1, item}},
         colours(p.lattices[0].cloud.colour.item<const float>(item)),
         unary(p.unary.item<const float>(item)),
+        last_leads(p.last_leads.item<const float>(item)),
         result(p.result.item<Couple>(item)),
+        leads(p.leads.own_item<float>(item)),
         carried(p.carried.own_item<float>(item)),
         d_unary(p.d_unary.own_item<float>(item)),
         d_colours(p.d_colour.own_item<float>(item)) {
@@ -111,6 +112,11 @@ struct ItemScene {
       JAXOPS_UNROLLED
       for (int j = 0; j < kMaxKnownDims; ++j) scales[l][j] = j < cloud.dims ? given[j] : 0;
     }
+    const Cloud& bilateral = p.lattices[0].cloud;
+    const float* const origin = bilateral.origins.item<const float>(item);
+    JAXOPS_UNROLLED
+    for (int j = 0; j < kMaxKnownDims; ++j)
+      origins[j] = origin && j < bilateral.dims ? origin[j] : 0;
     const float* const given = p.coefficients.item<const float>(item);
     JAXOPS_UNROLLED
     for (int i = 0; i < kCoefficients; ++i) coefficients[i] = given[i];
@@ -232,7 +238,10 @@ class Sweeper {
   JAXOPS_HD float forward(const Stages& stages, const Given& given) const {
     Voxel v = voxel(stages, given);
     if (p_.step > 0) slice(stages, v);
-    const float q = Logistic(lead(v, p_.step, v.bilateral.filter, v.gaussian.filter)).value;
+    const float d = lead(v, p_.step, v.bilateral.filter, v.gaussian.filter), q = Logistic(d).value;
+    const bool is_far = Stages::kHasFarVoxels && p_.step > 0 && v.is_far();
+    if ((p_.stores_all_leads || (is_far && p_.leads)) && v.point.is_real)
+      own(scene_.leads, v.point) = d;
     splat(stages, v, {{{q, 1}, {q, 1}}});
     return q;
   }
@@ -300,6 +309,7 @@ class Sweeper {
     Footing<kAxes, kBackward> gaussian;
 
     JAXOPS_HD bool is_bad() const { return bilateral.is(kNotFinite) || gaussian.is(kNotFinite); }
+    JAXOPS_HD bool is_far() const { return bilateral.is(kTooFar) || gaussian.is(kTooFar); }
   };
 
   template <typename Stages>
@@ -310,8 +320,8 @@ class Sweeper {
     v.unary = given.unary;
     JAXOPS_UNROLLED
     for (int j = 0; j < kDims; ++j) {
-      v.unscaled[j] =
-          j < kAxes ? tile_.along(3 - kAxes + j, place) : given.colours[j < kAxes ? 0 : j - kAxes];
+      v.unscaled[j] = j < kAxes ? tile_.along(3 - kAxes + j, place)
+                                : given.colours[j < kAxes ? 0 : j - kAxes] - scene_.origins[j];
     }
     v.bilateral.place(stages.bilateral, place, v.unscaled, scales_[0], stretches_);
     v.gaussian.place(stages.gaussian, place, v.unscaled, scales_[1], stretches_);
@@ -340,11 +350,11 @@ class Sweeper {
   JAXOPS_HD void slice(const Stages& stages, Voxel& v) const {
     v.bilateral.slice(stages.bilateral);
     v.gaussian.slice(stages.gaussian);
-    if (!Stages::kHasFarVoxels || !(v.bilateral.is(kTooFar) || v.gaussian.is(kTooFar))) return;
-    // Its own only neighbour: no table has its last probability, so it goes through all again.
-    float q = Logistic(v.unary).value;
+    if (!Stages::kHasFarVoxels || !v.is_far()) return;
+    // It is its own only neighbour, so no table has its last probability.
+    float q = Logistic(p_.last_leads ? own(scene_.last_leads, v.point) : v.unary).value;
     JAXOPS_ROLLED
-    for (int step = 1; step < p_.step; ++step) {
+    for (int step = 1; !p_.last_leads && step < p_.step; ++step) {
       q = Logistic(lead(v, step, v.bilateral.earlier_filter(scene_.lattices[0], number_, step, q),
                         v.gaussian.earlier_filter(scene_.lattices[1], number_, step, q)))
               .value;

@@ -8,6 +8,8 @@ namespace jaxops::lattice {
 
 constexpr int kTileThreads = 128;
 
+__device__ inline unsigned lanes_below() { return (1u << threadIdx.x % kWarpSize) - 1; }
+
 template <typename D>
 struct TileWork {
   static constexpr int kPoints = kTilePoints<D>, kPointsPerThread = kPoints / kTileThreads;

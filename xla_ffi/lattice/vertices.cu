@@ -1,4 +1,6 @@
-// The second half of building a lattice on CUDA: each segment's key goes to the global hash table.
+// The second half of building a lattice on CUDA: phases 2 to 6 of numbering.h, a kernel for each.
+#include <cub/block/block_scan.cuh>
+
 #include "lattice/key_box.cuh"
 #include "lattice/numbering.h"
 
@@ -7,6 +9,20 @@ namespace {
 
 constexpr int kLeastInsertThreads = 32, kMostInsertThreads = 256;
 
+constexpr int kClearThreads = 256, kScanThreads = 512, kScanTilesPerThread = 16;
+constexpr int kAtOnce = 8;  // segments whose loads a lane has in flight
+
+// Parallel over the slots that the segments could need.
+__global__ void __launch_bounds__(kClearThreads) clear_kernel(const __grid_constant__ Building p) {
+  if (grid_item() >= p.lattice.cloud.items) return;
+  const VertexTable table(p, grid_item());
+  const unsigned slots = table.slots_needed();
+  for (unsigned slot = blockIdx.x * kClearThreads + threadIdx.x; slot < slots;
+       slot += gridDim.x * kClearThreads) {
+    table.clear(slot);
+  }
+}
+
 // Drops the first, and appends `last`.
 template <typename T, int N>
 __device__ __forceinline__ void rotate(T (&ring)[N], T last) {
@@ -14,7 +30,7 @@ __device__ __forceinline__ void rotate(T (&ring)[N], T last) {
   for (int i = 0; i < N; ++i) ring[i] = i + 1 < N ? ring[(i + 1) % N] : last;
 }
 
-// Turns the segments' cells into slots of the global table.
+// A block takes a tile, and turns its segments' cells into slots of the global table.
 template <typename Real, typename D>
 __global__ void __launch_bounds__(kMostInsertThreads, D::kIsKnown ? 4 : 1)
     insert_kernel(const __grid_constant__ Building p,
@@ -28,7 +44,8 @@ __global__ void __launch_bounds__(kMostInsertThreads, D::kIsKnown ? 4 : 1)
   int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
   const int segments = count_segments(p.lattice, item, blockIdx.x);
   using Search = typename Numbering<Real, D>::Search;
-  // All new numbers come from one counter, so a warp asks for those of several turns at once.
+  // All places in the list come from one counter, so a warp asks for those of several turns at
+  // once.
   constexpr int kTurns = 4;
   const int lane = threadIdx.x % kWarpSize;
   JAXOPS_ROLLED
@@ -71,36 +88,97 @@ __global__ void __launch_bounds__(kMostInsertThreads, D::kIsKnown ? 4 : 1)
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn)
         count += __popc(votes[turn] = __ballot_sync(kWholeWarp, claimed >> turn & 1));
-      int next = __shfl_sync(kWholeWarp, lane == 0 && count ? numbering.take_numbers(count) : 0, 0);
+      int next = __shfl_sync(kWholeWarp, lane == 0 && count ? numbering.take_places(count) : 0, 0);
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         if (claimed >> turn & 1)
-          numbering.add_vertex(searches[turn], next + __popc(votes[turn] & ((1u << lane) - 1)));
+          numbering.list(next + __popc(votes[turn] & lanes_below()), searches[turn].slot);
         next += __popc(votes[turn]);
       }
     } while (__any_sync(kWholeWarp, unfinished && numbering.goes_on(++rounds)));
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (present >> turn & 1) vertices[base + turn * blockDim.x] = searches[turn].slot;
+      if (!(present >> turn & 1)) continue;
+      vertices[base + turn * blockDim.x] = searches[turn].slot;
+      numbering.bid(searches[turn].slot, first + base + turn * blockDim.x);
     }
   }
 }
 
-// Turns the segments' slots into vertices, and finds the vertices' neighbours.
+// A warp takes a tile, and ranks the segments that own their vertices. Then all reset the links.
+__global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constant__ Building p) {
+  const int64_t item = grid_item();
+  if (item >= p.lattice.cloud.items) return;
+  const VertexTable table(p, item);
+  const int64_t thread = blockIdx.x * int64_t{kTileThreads} + threadIdx.x;
+  if (const int tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
+    const int* const vertices = p.lattice.vertices.own_item<int>(item);
+    const unsigned first = tile * p.lattice.entries,
+                   end = first + count_segments(p.lattice, item, tile);
+    int owned = 0;
+    JAXOPS_ROLLED
+    for (unsigned base = first; base < end; base += kAtOnce * kWarpSize) {
+      const auto segment = [&](int j) { return base + j * kWarpSize + threadIdx.x % kWarpSize; };
+      int slots[kAtOnce];
+      bool owns[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        slots[j] = segment(j) < end ? vertices[segment(j)] : kMasked;
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        owns[j] = slots[j] >= 0 && table.is_owner(slots[j], segment(j));
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        const unsigned owners = __ballot_sync(kWholeWarp, owns[j]);
+        if (owns[j]) table.set_rank(slots[j], tile, owned + __popc(owners & lanes_below()));
+        owned += __popc(owners);
+      }
+    }
+    if (threadIdx.x % kWarpSize == 0) table.of_tile(tile) = owned;
+  }
+  const int64_t words = table.link_words();
+  for (int64_t word = thread; word < words; word += gridDim.x * int64_t{kTileThreads})
+    table.reset_links(word);
+}
+
+// One block takes an item, and turns the tiles' counts into their prefix sums.
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ Building p) {
+  using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  if (grid_item() >= p.lattice.cloud.items) return;
+  const VertexTable table(p, grid_item());
+  const int tiles = p.lattice.cloud.tiling.tiles;
+  for (int base = 0, before = 0; base < tiles; base += kScanThreads * kScanTilesPerThread) {
+    const int first = base + threadIdx.x * kScanTilesPerThread;
+    int counts[kScanTilesPerThread], total;
+#pragma unroll
+    for (int i = 0; i < kScanTilesPerThread; ++i)
+      counts[i] = first + i < tiles ? table.of_tile(first + i) : 0;
+    Scan(storage).ExclusiveSum(counts, counts, total);
+#pragma unroll
+    for (int i = 0; i < kScanTilesPerThread; ++i) {
+      if (first + i < tiles) table.of_tile(first + i) = before + counts[i];
+    }
+    before += total;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) table.publish_size();
+}
+
+// A warp takes a tile, and turns its segments' slots into vertices. Then all threads stride over
+// the vertices and axes, and find the neighbours.
 template <typename Real, typename D>
 __global__ void __launch_bounds__(kTileThreads)
     link_kernel(const __grid_constant__ Building p,
                 const __grid_constant__ Stretches<Real> stretches) {
   const int64_t item = grid_item();
   if (item >= p.lattice.cloud.items) return;
-  const int size = p.lattice.size(item);
-  if (size < 0) return;
   const Features<Real, D> features(p.lattice.cloud, stretches, item);
   const Numbering<Real, D> numbering(p, features, item);
+  const int size = numbering.size();
   const int64_t thread = blockIdx.x * kTileThreads + threadIdx.x,
                 threads = gridDim.x * kTileThreads;
   if (const int64_t tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
-    constexpr int kAtOnce = 4;
     int* const vertices = p.lattice.vertices.own_item<int>(item) + tile * features.entries();
     const int segments = count_segments(p.lattice, item, tile);
     JAXOPS_ROLLED
@@ -111,7 +189,7 @@ __global__ void __launch_bounds__(kTileThreads)
         codes[j] = i + j * kWarpSize < segments ? vertices[i + j * kWarpSize] : kMasked;
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
-        codes[j] = codes[j] < 0 ? codes[j] : numbering.vertex_in(codes[j]);
+        codes[j] = codes[j] < 0 ? codes[j] : size == 0 ? 0 : numbering.vertex_in(codes[j]);
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
         if (codes[j] >= 0) vertices[i + j * kWarpSize] = codes[j];
@@ -121,7 +199,7 @@ __global__ void __launch_bounds__(kTileThreads)
   const int axes = features.dims.corners();
   JAXOPS_ROLLED
   for (int64_t task = thread; task < int64_t{size} * axes; task += threads)
-    numbering.link(task / axes, task % axes);
+    numbering.link(task / axes, task % axes, p.lattice.is_one_way(size));
 }
 
 }  // namespace
@@ -132,6 +210,8 @@ void number_vertices(const Device& device, const Building& p) {
     using Real = decltype(real);
     using D = decltype(dims);
     const Stretches<Real> stretches;
+    launch(device, clear_kernel, striding_grid(ceil_div(p.most_slots, kClearThreads), cloud.items),
+           kClearThreads, 0, p);
     // Inserts wait for memory, so few tiles get more threads each.
     const bool are_few =
         cloud.items * cloud.tiling.tiles < 16 * device_attribute(cudaDevAttrMultiProcessorCount);
@@ -140,6 +220,8 @@ void number_vertices(const Device& device, const Building& p) {
     const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
     const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
                                              2 * striding_grid(links, cloud.items).x);
+    launch(device, rank_kernel, item_grid(blocks, cloud.items), kTileThreads, 0, p);
+    launch(device, scan_kernel, item_grid(1, cloud.items), kScanThreads, 0, p);
     launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kTileThreads, 0, p,
            stretches);
   });

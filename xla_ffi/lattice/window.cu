@@ -37,7 +37,8 @@ class Walker {
         first(V::kKnown ? 0 : group * kGroup),
         x(p.x.item<const Real>(item)),
         guide(p.guide ? p.guide.item<const Real>(item) : x),
-        scales_(p.scales.item<const Real>(item)) {
+        scales_(p.scales.item<const Real>(item)),
+        penalties_(p.penalties_of<Real>(item)) {
     at_[2] = grid.columns.take(task);
     at_[1] = grid.pairs.take(task) * kPair;
     at_[0] = task;
@@ -75,6 +76,12 @@ class Walker {
   // on_row(r, counts, t_z, t_y). A row outside the window of pixel r does not count for it.
   template <typename OnTap, typename OnRow>
   __device__ __forceinline__ void walk(OnTap&& on_tap, OnRow&& on_row) const {
+    penalties_ ? walk_taps<true>(on_tap, on_row) : walk_taps<false>(on_tap, on_row);
+  }
+
+ private:
+  template <bool kHasHoles, typename OnTap, typename OnRow>
+  __device__ __forceinline__ void walk_taps(OnTap& on_tap, OnRow& on_row) const {
     const Real per_z = scale(0), per_y = scale(1), per_x = scale(2);
     const int left = p_.first_tap(2, at_[2], inner_), length = p_.end_tap(2, at_[2], inner_) - left;
     for (int z = p_.first_tap(0, at_[0], inner_); z < p_.end_tap(0, at_[0], inner_); ++z) {
@@ -82,8 +89,10 @@ class Walker {
       for (int y = p_.first_tap(1, at_[1], inner_); y < p_.end_tap(1, at_[1] + 1, inner_); ++y) {
         Real base[kPair], t_x = left - at_[2];
 #pragma unroll
-        for (int r = 0; r < kPair; ++r)
+        for (int r = 0; r < kPair; ++r) {
           base[r] = square((z - at_[0]) * per_z) + square((y - at_[1] - r) * per_y);
+          if (kHasHoles) base[r] += __ldg(penalties_ + pixel[r]);
+        }
         const int start = (z * p_.extent[1] + y) * p_.extent[2] + left;
 #pragma unroll 4
         for (int64_t tap = start; tap < int64_t{start} + length; ++tap, t_x += 1) {
@@ -91,6 +100,7 @@ class Walker {
 #pragma unroll
           for (int r = 0; r < kPair; ++r) {
             Real distance = base[r] + along * along, differences[kHeld];
+            if (kHasHoles) distance += __ldg(penalties_ + tap);
 #pragma unroll
             for (int i = 0; i < kHeld; ++i) {
               differences[i] = colour(first + i, tap) - own_guide_[r][i];
@@ -108,7 +118,6 @@ class Walker {
     }
   }
 
- private:
   static __device__ Real square(Real value) { return value * value; }
   __device__ Real scale(int index) const { return __ldg(scales_ + index) * Real(kToBaseTwo); }
 
@@ -120,7 +129,7 @@ class Walker {
   int pixel[kPair];
 
  private:
-  const Real* const scales_;
+  const Real *const scales_, *const penalties_;
   int at_[3];
   bool inner_;
   Real own_guide_[kPair][kHeld], colour_scales_[kHeld];

@@ -3,6 +3,9 @@
 // With h = exp(-(|t spatial|^2 + |(g_q - g_p) colour|^2) / 2) for the pixels p and q = p + t, the
 // forward pass gives the sums of h x_q and of h, and the caller divides. Backward, each pixel
 // gathers from its window, in which it is both a centre and a tap, so there are no atomics.
+//
+// The *penalties* of p and q are added to the squared distance. They are 0, or infinite for a hole,
+// which so has the weight 0 in every pair. The caller gives a hole finite values and colours.
 #pragma once
 
 #include "common/call.h"
@@ -21,12 +24,21 @@ struct Window {
   int pixels, channels, colours;
   Batched x, guide;      // the guide is absent if it is x
   Batched scales;        // (3 + colours)
+  Batched penalties;     // (pixels), or absent for zeros
+  Batched has_holes;     // bool (1): whether any penalty is not 0
   Batched sums;          // (channels + 1, pixels); backward, their cotangent
   Batched d_x, d_guide;  // d_guide is absent with the guide, and then part of d_x
   // (groups, kScaleSums). A scale's gradient is -scale / 2 times its moment.
   Batched moments;
 
   JAXOPS_HD int groups() const { return ceil_div(std::max(channels, colours), kGroup); }
+
+  // Null if they are all 0, since reading them costs a quarter more.
+  template <typename Real>
+  JAXOPS_HD const Real* penalties_of(int64_t item) const {
+    const bool are_needed = has_holes && *has_holes.item<const uint8_t>(item);
+    return are_needed ? penalties.item<const Real>(item) : nullptr;
+  }
 
   JAXOPS_HD bool is_inner(int axis, int index) const {
     return margin[axis] <= index && index < extent[axis] - margin[axis];

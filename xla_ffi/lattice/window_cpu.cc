@@ -12,7 +12,7 @@ constexpr int kRun = 128, kPixelsPerTask = 512;
 template <typename Real>
 struct Run {
   const Window& p;
-  const Real *x, *guide, *scales;
+  const Real *x, *guide, *scales, *penalties;
   int pixel, at[3], count;
   bool inner;  // all its pixels, or none
 
@@ -35,7 +35,12 @@ struct Run {
                     end = std::min(right - at[2] - t_x, count);
           Real base = 0, h[kRun];
           for (int a = 0; a < 3; ++a) base += t[a] * scales[a] * (t[a] * scales[a]);
-          for (int i = begin; i < end; ++i) h[i] = base;
+          if (penalties) {
+            const Real* const own = plane(penalties, 0);
+            for (int i = begin; i < end; ++i) h[i] = base + own[i] + own[i + offset];
+          } else {
+            std::fill(h + begin, h + std::max(begin, end), base);
+          }
           for (int f = 0; f < p.colours; ++f) {
             const Real *const own = plane(guide, f), scale = scales[3 + f];
             for (int i = begin; i < end; ++i) {
@@ -59,6 +64,7 @@ void for_each_run(const Window& p, int64_t item, int begin, int end, const Body&
                 x,
                 p.guide ? p.guide.item<const Real>(item) : x,
                 p.scales.item<const Real>(item),
+                p.penalties_of<Real>(item),
                 begin,
                 {},
                 0,
