@@ -47,6 +47,22 @@ def _round_up(size: Size, multiple: int) -> Size:
 
 
 @dataclasses.dataclass(frozen=True)
+class Cells(NativeOp):
+    """points -> int32 floor((points - origin) / size), with each step correctly rounded."""
+
+    target = "jaxops_sparse_cells_v1"
+    origin: tuple[float, ...]
+    size: tuple[float, ...]
+
+    def attributes(self) -> dict[str, int]:
+        origin, size = ([*map(primitive.real_attribute, v)] for v in (self.origin, self.size))
+        return primitive.by_axis("xyz", origin=origin, size=size)
+
+    def results(self, *operands: Any) -> Items:
+        return [_ints(*operands[0].shape)]
+
+
+@dataclasses.dataclass(frozen=True)
 class Table(NativeOp):
     """(fine coords, count, coarse coords, count) -> (table, whether a tensor is not canonical)."""
 

@@ -6,6 +6,7 @@ import jax
 
 from jaxops._core.autodiff import differentiable
 from jaxops._core.primitive import Arrays
+from jaxops._core.promotion import standard_promotion
 from jaxops.sparse import calls, convolution, geometry, maps, norm, shapes
 from jaxops.sparse.records import KernelMap, SparseTensor
 
@@ -34,6 +35,7 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: jax.Array, *saved
 _convolve = differentiable(_forward, _backward, in_steps=_in_steps)
 
 
+@standard_promotion
 def sparse_conv3d_norm(
     x: SparseTensor,
     kernel: jax.Array,

@@ -66,12 +66,20 @@ def _padding(op: str, padding: Any) -> Any:
     return tuple((int(lo), int(hi)) for lo, hi in map(as_pair, axes))
 
 
-def _pairs(op: str, padding: Any, size: Any, strides: Any, dilation: Any, fine_shape: Any) -> Any:
+def padding_pairs(
+    op: str, padding: Any, size: Any, strides: Any, dilation: Any, fine_shape: Any
+) -> Any:
     """Resolves a normalised padding."""
     if padding not in (None, "SAME"):
         return padding
     totals = [d * (k - 1) for k, d in zip(size, dilation, strict=True)]
-    if padding == "SAME" and strides != (1, 1, 1):
+    if padding is None:
+        # Centred, but no further than leaves the window over the last cell of its own stride.
+        lows = (
+            min(span // 2, max(span + 1 - s, 0)) for span, s in zip(totals, strides, strict=True)
+        )
+        return tuple((lo, span - lo) for lo, span in zip(lows, totals, strict=True))
+    if strides != (1, 1, 1):
         if fine_shape is None:
             raise ValueError(
                 f'{op}: padding="SAME" with strides needs a bounded grid. Give the tensor a '
@@ -141,7 +149,7 @@ def plan(
         sites = "submanifold" if is_submanifold else options.sites
 
     fine_shape = shape if upwards else x.spatial_shape
-    padding = _pairs(op, options.padding, size, strides, dilation, fine_shape)
+    padding = padding_pairs(op, options.padding, size, strides, dilation, fine_shape)
     geometry = Geometry(size, strides, padding, dilation, sites)
     if sites == "submanifold":
         _refuse_given(op, options, ("capacity",), "in a submanifold convolution, which keeps x's")
@@ -196,7 +204,7 @@ def check_agreement(op: str, kmap: Any, given: dict[str, Any], upwards: bool) ->
     g, output = kmap._geometry, kmap._output
     if "padding" in given:
         fine_shape = kmap._fine.spatial_shape
-        pairs = _pairs(op, given["padding"], g.size, g.strides, g.dilation, fine_shape)
+        pairs = padding_pairs(op, given["padding"], g.size, g.strides, g.dilation, fine_shape)
         given = given | {"padding": pairs}
     goes_our_way = kmap._upwards == upwards or g.strides == (1, 1, 1)
     found = {

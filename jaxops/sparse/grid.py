@@ -16,14 +16,14 @@ _CORNERS = np.array(list(itertools.product((False, True), repeat=3)))
 
 
 def is_legal(coords: jax.Array) -> jax.Array:
-    least = np.array([0, -LIMIT, -LIMIT, -LIMIT], np.int32)
-    return jnp.all((coords >= least) & (coords < LIMIT), -1)
+    return jnp.all((coords >= -LIMIT) & (coords < LIMIT), -1) & (coords[..., 0] >= 0)
 
 
 def is_inside(coords: jax.Array, shape: Any) -> jax.Array:
     """For as many of the last columns as `shape` has sides."""
     coords = coords[..., -len(shape) :]
-    return ((coords >= 0) & (coords < jnp.asarray(shape, jnp.int32))).all(-1)
+    sides = jax.lax.broadcast_to_rank(jnp.asarray(shape, jnp.int32), coords.ndim)
+    return ((coords >= 0) & (coords < sides)).all(-1)
 
 
 def admitted(coords: jax.Array, mask: jax.Array, shape: Any) -> tuple[jax.Array, jax.Array]:
@@ -33,27 +33,31 @@ def admitted(coords: jax.Array, mask: jax.Array, shape: Any) -> tuple[jax.Array,
     return jnp.where(keep[:, None], coords, -1), (wanted & ~legal).any()
 
 
-def _as_coords(cloud: shapes.Cloud, cells: jax.Array) -> jax.Array:
-    """A cell that is far away, or not a number, gets a coordinate outside the legal range."""
-    cells = jnp.where(jnp.abs(cells) <= LIMIT + 1, cells, LIMIT + 256).astype(jnp.int32)
+def with_batch(cloud: shapes.Cloud, cells: jax.Array) -> jax.Array:
     return jnp.concatenate([cloud.batch_index[:, None], cells], 1)
 
 
-def cells(cloud: shapes.Cloud) -> jax.Array:
-    """The coords of each point's cell."""
-    points = jax.lax.stop_gradient(cloud.points)
-    return _as_coords(cloud, jnp.floor((points - cloud.origin) * cloud.scale))
+def as_coords(cloud: shapes.Cloud, cells: jax.Array) -> jax.Array:
+    """A cell that is far away, or not a number, gets a coordinate outside the legal range."""
+    cells = jnp.where(jnp.abs(cells) <= LIMIT + 1, cells, LIMIT + 256)
+    return with_batch(cloud, cells.astype(jnp.int32))
+
+
+def in_cells(cloud: shapes.Cloud) -> jax.Array:
+    """Each point's place. The barrier keeps XLA from multiplying by a rounded reciprocal."""
+    size = jax.lax.optimization_barrier(jnp.broadcast_to(cloud.cell_size, cloud.points.shape))
+    return (cloud.points - cloud.origin[None]) / size
 
 
 def first_corners(cloud: shapes.Cloud) -> tuple[jax.Array, jax.Array]:
     """The coords of the first of the eight cells around each point, and the weights of all."""
-    place = (cloud.points - cloud.origin) * cloud.scale
-    # Or XLA might fuse the next subtraction into the product for the cell and not for the weights.
+    place = in_cells(cloud)
+    # Or XLA might round the next subtraction differently for the cell and for the weights.
     place = jax.lax.optimization_barrier(jnp.where(jnp.isfinite(place), place, 2.0 * LIMIT)) - 0.5
     first = jnp.floor(place)
     fraction = (place - first)[:, None]
-    x, y, z = jnp.unstack(jnp.where(_CORNERS, fraction, 1 - fraction), axis=-1)
-    return _as_coords(cloud, first), x * y * z
+    x, y, z = jnp.unstack(jnp.where(_CORNERS[None], fraction, 1 - fraction), axis=-1)
+    return as_coords(cloud, first), x * y * z
 
 
 def corner_weights(weights: jax.Array, present: jax.Array, normalize: bool) -> jax.Array:
@@ -77,6 +81,11 @@ def cell_index(x: SparseTensor, cells: tuple[Any, ...]) -> jax.Array:
     for axis in (1, 2, 3):
         index = index * cells[axis] + x.coords[:, axis]
     return jnp.where(x.mask & is_inside(x.coords, cells), index, -1)
+
+
+def loses_rows(x: SparseTensor, cells: tuple[Any, ...]) -> jax.Array:
+    """Whether a live row lies outside these sides, of the first columns."""
+    return (x.mask & ~is_inside(x.coords[:, : len(cells)], cells)).any()
 
 
 def cell_coords(index: jax.Array, cells: tuple[Any, ...]) -> jax.Array:

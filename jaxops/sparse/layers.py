@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.sparse import fused, geometry, norm, ops, shapes
 from jaxops.sparse.records import KernelMap, SparseTensor
 
@@ -36,6 +37,7 @@ def kernel_shape(layer: Any, in_features: Any, features: Any) -> tuple[int, ...]
     return (*size, in_features // groups, features)
 
 
+@standard_promotion
 def convolve(
     layer: Any, transposed: bool, x: SparseTensor, kernel: Any, bias: Any, **sites: Any
 ) -> SparseTensor:
@@ -50,6 +52,7 @@ def convolve(
     return op(x.replace(features=features), kernel, bias, **sites, **options)
 
 
+@standard_promotion
 def frozen_unit(
     conv: Any,
     norm_layer: Any,
@@ -65,6 +68,7 @@ def frozen_unit(
     return fused.sparse_conv3d_norm(x.replace(features=features), kernel, kmap, *stored, **after)
 
 
+@standard_promotion
 def normalise(
     layer: Any, x: SparseTensor, scale: Any, bias: Any, running: Any, frozen: bool, **options: Any
 ) -> tuple[SparseTensor, list[jax.Array]]:

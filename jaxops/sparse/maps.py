@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._core import checks, nans
+from jaxops._core import checks
+from jaxops._core.buffers import unshared
 from jaxops.sparse import geometry, shapes
 from jaxops.sparse.records import KernelMap, SparseTensor
 
@@ -39,6 +40,15 @@ class Builder(NamedTuple):
         overflow = x.overflow | output.overflow | disorder
         return KernelMap(overflow, table, fine, coarse, plan.geometry, upwards)
 
+    def record(
+        self, x: Any, target: Any, kernel_size: Any, transpose: Any, options: geometry.Options
+    ) -> KernelMap:
+        """The map of `sparse_kernel_map`, which can be donated beside its tensors."""
+        op = "sparse_kernel_map"
+        size = geometry.kernel_size(op, "kernel_size", kernel_size)
+        upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
+        return unshared(self.build(op, x, target, size, upwards, options))
+
     def resolve(
         self,
         op: str,
@@ -64,12 +74,5 @@ def output(x: SparseTensor, kmap: KernelMap, features: jax.Array) -> SparseTenso
     if x.coords is not known.coords or x.count is not known.count:
         moved = (x.coords != known.coords) & x.mask[:, None]
         overflow |= moved.any() | (x.count != known.count)
-    sites = x if kmap._geometry.sites == "submanifold" else kmap._output
+    sites = x if kmap._geometry.sites == "submanifold" else unshared(kmap._output)
     return sites.replace(features=features, overflow=overflow)
-
-
-def bare(op: str, array: jax.Array, overflow: jax.Array, allow_overflow: Any) -> jax.Array:
-    """A result that cannot carry the flag shows it as NaN."""
-    if checks.choice(op, "allow_overflow", allow_overflow, (True, False)):
-        return array
-    return nans.where(op, overflow, array)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops._core import checks
 from jaxops._core.autodiff import differentiable
 from jaxops._core.primitive import Arrays
+from jaxops._core.promotion import standard_promotion
 from jaxops.sparse import calls, shapes
 from jaxops.sparse.records import SparseTensor
 
@@ -55,6 +56,7 @@ def last_operands(n: shapes.Normalisation, dtype: Any) -> list[Any]:
     ]
 
 
+@standard_promotion
 def sparse_batch_norm(
     x: SparseTensor,
     scale: jax.Array | None = None,

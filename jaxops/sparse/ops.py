@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
+from jaxops._core.invalid import mark_invalid
+from jaxops._core.promotion import standard_promotion
 from jaxops._core.rows import take_rows
 from jaxops.sparse import calls, convolution, geometry, grid, maps, reduction, shapes
 from jaxops.sparse.records import Geometry, KernelMap, SparseTensor
@@ -22,6 +24,19 @@ def _merge(op: str, m: shapes.Merge) -> tuple[SparseTensor, jax.Array]:
     ), index
 
 
+def _cells(op: str, cloud: shapes.Cloud) -> jax.Array:
+    """The coords of each point's cell."""
+    native = calls.Cells(op, tuple(cloud.origin.tolist()), tuple(cloud.cell_size.tolist()))
+    return grid.with_batch(cloud, calls.call(native, jax.lax.stop_gradient(cloud.points))[0])
+
+
+def _bare(op: str, array: jax.Array, overflow: jax.Array, allow_overflow: Any) -> jax.Array:
+    """A result that cannot carry the flag shows it as NaN, and so does its gradient."""
+    is_allowed = checks.choice(op, "allow_overflow", allow_overflow, (True, False))
+    return array if is_allowed else mark_invalid(op, array, overflow)
+
+
+@standard_promotion
 def sparse_tensor(
     features: jax.Array,
     coords: jax.Array,
@@ -45,8 +60,8 @@ def sparse_tensor(
         reduce: "mean", "sum", "max", or "first" for the lowest input row.
 
     Returns:
-        The tensor, and int32 `(P,)`: the row of each input, or -1. Gather by it with `take_rows`,
-        since JAX's own indexing wraps -1 to the last row.
+        The tensor, and int32 `(P,)`: the row of each input, or -1 if it was dropped. JAX's own
+        indexing wraps -1 to the last row, and `take_rows` gives zeros there, so check `overflow`.
 
     The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
 
@@ -62,6 +77,7 @@ def sparse_tensor(
     )
 
 
+@standard_promotion
 def voxelize(
     points: jax.Array,
     features: jax.Array,
@@ -74,10 +90,14 @@ def voxelize(
     spatial_shape: Any = None,
     reduce: str = "mean",
 ) -> tuple[SparseTensor, jax.Array]:
-    """`sparse_tensor` on the cells `floor((points - origin) * (1 / voxel_size))`.
+    """`sparse_tensor` on the cells `floor((points - origin) / voxel_size)`, as NumPy rounds them.
 
     `points` is `(P, 3)`, and `batch_index` `(P,)`. An unmasked point that is not finite, or lies
-    over 2³⁰ cells away, is dropped and sets `overflow`. Only `features` has a gradient.
+    over 2³⁰ cells away, is dropped and sets `overflow`. Only `features` has a gradient. To take
+    a result back to the points, use `devoxelize` with `method="nearest"`, which shows an overflow.
+
+    For map coordinates, pass a NumPy float64 array and an `origin` near it: the origin is
+    subtracted before the points become float32. One too large for their dtype is refused.
 
     The features keep their dtype. Results and gradients repeat bit for bit.
 
@@ -89,10 +109,11 @@ def voxelize(
     """
     op = "voxelize"
     cloud = shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1))
-    coords = grid.cells(cloud)
+    coords = _cells(op, cloud)
     return _merge(op, shapes.merge(op, features, coords, mask, capacity, spatial_shape, 1, reduce))
 
 
+@standard_promotion
 def devoxelize(
     x: SparseTensor,
     points: jax.Array,
@@ -117,7 +138,8 @@ def devoxelize(
             which a lower origin undoes.
         method: "linear" blends the eight cells around a point, and "nearest" reads its own.
         normalize: Whether to divide by the weight of the cells that are present.
-        allow_overflow: Whether to return numbers, and not all NaN, if `x.overflow` is set.
+        allow_overflow: Whether to return numbers if `x.overflow` is set. Otherwise the result is
+            all NaN then, and so is its gradient.
 
     Returns:
         `(P, C)`: 0 where no cell is present, and NaN for an unmasked point that is not finite.
@@ -133,7 +155,7 @@ def devoxelize(
     x = shapes.tensor(op, x)
     cloud = shapes.cloud(op, points, batch_index, mask, voxel_size, origin, x.stride)
     is_linear, normalize = shapes.interpolation(op, cloud.points, method, normalize)
-    cells, weights = grid.first_corners(cloud) if is_linear else (grid.cells(cloud), None)
+    cells, weights = grid.first_corners(cloud) if is_linear else (_cells(op, cloud), None)
     side, ones = 2 if is_linear else 1, (1, 1, 1)
     corners = Geometry((side, side, side), ones, ((0, 0),) * 3, ones, "target")
     cells, count = jnp.where(cloud.mask[:, None], cells, -1), jnp.int32(cells.shape[0])
@@ -141,9 +163,10 @@ def devoxelize(
     weights = jnp.ones(table.shape) if weights is None else weights
     weights = grid.corner_weights(weights, table >= 0, normalize and is_linear)
     y = reduction.blend(op, x.features, weights.astype(checks.accumulator(x.features.dtype)), table)
-    return maps.bare(op, grid.mark_bad_points(cloud, y), x.overflow | disorder, allow_overflow)
+    return _bare(op, grid.mark_bad_points(cloud, y), x.overflow | disorder, allow_overflow)
 
 
+@standard_promotion
 def sparse_kernel_map(
     x: SparseTensor,
     target: SparseTensor | None = None,
@@ -170,13 +193,11 @@ def sparse_kernel_map(
         >>> jaxops.sparse_kernel_map(x, kernel_size=(3, 1, 1)).neighbors[:2].tolist()
         [[-1, 0, 1], [0, 1, 2]]
     """
-    op = "sparse_kernel_map"
-    size = geometry.kernel_size(op, "kernel_size", kernel_size)
-    upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
     options = geometry.Options(strides, padding, kernel_dilation, sites, capacity, output_shape)
-    return convolution.builder.build(op, x, target, size, upwards, options)
+    return convolution.builder.record(x, target, kernel_size, transpose, options)
 
 
+@standard_promotion
 def sparse_conv3d(
     x: SparseTensor,
     kernel: jax.Array,
@@ -199,7 +220,8 @@ def sparse_conv3d(
         bias: `(Cout,)`, likewise.
         kmap: From `sparse_kernel_map`. It sets the next five options, which must be left alone.
         strides: One int or three.
-        padding: `None` centres the kernel. Or "VALID", "SAME", an int, three, or three (lo, hi).
+        padding: `None` centres the kernel as far as it can while it covers its own stride. Or
+            "VALID", "SAME", an int, three, or three (lo, hi).
         kernel_dilation: One int or three.
         sites: "floor" makes the sites `coords // strides`, and so at stride 1 keeps those of `x`: a
             submanifold convolution. "window" makes every site that the kernel reaches.
@@ -224,6 +246,7 @@ def sparse_conv3d(
     return convolution.convolve(op, x, weights, kmap, precision)
 
 
+@standard_promotion
 def sparse_conv3d_transpose(
     x: SparseTensor,
     kernel: jax.Array,
@@ -263,6 +286,7 @@ def sparse_conv3d_transpose(
     return convolution.convolve(op, x, weights, kmap, precision)
 
 
+@standard_promotion
 def sparse_pool3d(
     x: SparseTensor,
     kmap: KernelMap | None = None,
@@ -295,13 +319,14 @@ def sparse_pool3d(
     return maps.output(x, kmap, reduction.over_table(op, reduce, x.features, *tables))
 
 
+@standard_promotion
 def sparse_global_pool(
     x: SparseTensor, *, batch_size: int, reduce: str = "mean", allow_overflow: bool = False
 ) -> jax.Array:
     """`(batch_size, C)`: the "max", "mean" or "sum" of the rows of each batch index.
 
-    Rows with a higher index are ignored. The result is all NaN if `x.overflow` is set, unless
-    `allow_overflow` is.
+    The result and its gradient are NaN if `x.overflow` is set, or if a row has a higher index than
+    `batch_size` allows. With `allow_overflow=True` they are numbers, and such rows are ignored.
 
     The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
 
@@ -314,11 +339,12 @@ def sparse_global_pool(
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
     outputs = shapes.size(op, "batch_size", batch_size)
     batch, rows = (
-        jnp.where(x.mask, x.coords[:, 0], outputs),
+        jnp.where(x.mask, jnp.minimum(x.coords[:, 0], outputs), outputs),
         jnp.arange(x.capacity, dtype=jnp.int32),
     )
     y = reduction.over_segments(op, reduce, outputs, x.features, rows, batch, batch)
-    return maps.bare(op, y, x.overflow, allow_overflow)
+    is_unsorted = (batch[1:] < batch[:-1]).any()
+    return _bare(op, y, x.overflow | grid.loses_rows(x, (outputs,)) | is_unsorted, allow_overflow)
 
 
 def _compact(op: str, features: jax.Array, keep: jax.Array, capacity: Any) -> tuple[Any, ...]:
@@ -332,6 +358,7 @@ def _compact(op: str, features: jax.Array, keep: jax.Array, capacity: Any) -> tu
     )
 
 
+@standard_promotion
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
     """Keeps the live rows where `keep`, bool `(N,)`, is true. The capacity is by default N.
 
@@ -351,6 +378,7 @@ def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = Non
     return SparseTensor(features, coords, count, overflow, x.stride, x.spatial_shape, required)
 
 
+@standard_promotion
 def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
     """Adds two tensors over the union of their sites. The capacity is by default the sum of theirs.
 
@@ -369,13 +397,15 @@ def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None)
     return y.replace(overflow=y.overflow | overflow)
 
 
+@standard_promotion
 def sparse_to_dense(
     x: SparseTensor, *, batch_size: int, spatial_shape: Any = None, allow_overflow: bool = False
 ) -> jax.Array:
-    """`(batch_size, X, Y, Z, C)`, with zeros in the absent cells. Rows outside it are ignored.
+    """`(batch_size, X, Y, Z, C)`, with zeros in the absent cells.
 
     The shape is by default the tensor's. The axes are the reverse of `grid_sample`'s coordinates.
-    The result is all NaN if `x.overflow` is set, unless `allow_overflow` is.
+    The result and its gradient are NaN if `x.overflow` is set, or if a row lies outside, as one
+    with a negative coordinate does. With `allow_overflow=True` such rows are ignored.
 
     The features keep their dtype, and have a gradient. Results and gradients repeat bit for bit.
 
@@ -388,9 +418,11 @@ def sparse_to_dense(
     x = shapes.tensor(op, x)
     cells = shapes.dense_cells(op, x, batch_size, spatial_shape)
     y, _ = reduction.moved(op, x.features, grid.cell_index(x, cells), math.prod(cells))
-    return maps.bare(op, y.reshape(*cells, y.shape[1]), x.overflow, allow_overflow)
+    overflow = x.overflow | grid.loses_rows(x, cells)
+    return _bare(op, y.reshape(*cells, y.shape[1]), overflow, allow_overflow)
 
 
+@standard_promotion
 def sparse_from_dense(
     dense: jax.Array, mask: jax.Array | None = None, *, capacity: int, stride: Any = 1
 ) -> SparseTensor:

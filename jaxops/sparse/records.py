@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.buffers import unshared
+from jaxops._core.promotion import standard_promotion
+
 Triple = tuple[int, int, int]
 Stride = tuple[Any, ...]  # three ints or Fractions
 
@@ -56,13 +59,15 @@ class SparseTensor:
         if self.spatial_shape is not None:
             object.__setattr__(self, "spatial_shape", _per_axis(self.spatial_shape))
         if self.required is None:
-            object.__setattr__(self, "required", self.count)
+            is_buffer = isinstance(self.count, jax.Array)
+            object.__setattr__(self, "required", unshared(self.count) if is_buffer else self.count)
 
     @property
     def capacity(self) -> int:
         return self.coords.shape[-2]
 
     @property
+    @standard_promotion
     def mask(self) -> jax.Array:
         """bool `(..., N)`: the live rows."""
         return jnp.arange(self.capacity, dtype=jnp.int32) < jnp.asarray(self.count)[..., None]

@@ -1,8 +1,9 @@
 """The sparse ops in plain JAX: sorts, bisections, gathers and segment sums.
 
-These leave out three things. They compute sites in int32, so a coordinate times a stride must fit
-in it. They add with scatters, so on a GPU they need not repeat bit for bit. And they keep a copy of
-the features for each tap of a pooling.
+These leave out some extremes. They compute sites in int32, so a coordinate times a stride must fit
+in it. On a GPU they need not repeat bit for bit, since they add with scatters, and a point on a
+face may fall into the next cell, since XLA's division is not exact there. The NaN of an overflow
+goes back even through a cotangent of 0. And they keep a copy of the features for each pooled tap.
 """
 
 import functools
@@ -14,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import checks
+from jaxops._core import checks, nans
+from jaxops._core.promotion import standard_promotion
 from jaxops._core.rows import take_rows
 from jaxops.sparse import geometry, grid, maps, shapes
 from jaxops.sparse.records import Geometry, KernelMap, SparseTensor
@@ -117,6 +119,16 @@ def _reduce(reduce: str, x: jax.Array, rows: jax.Array, index: jax.Array, size: 
     return take_rows(x.T, winner.T).T
 
 
+def _cells(cloud: shapes.Cloud) -> jax.Array:
+    return grid.as_coords(cloud, jnp.floor(jax.lax.stop_gradient(grid.in_cells(cloud))))
+
+
+def _bare(op: str, array: jax.Array, overflow: jax.Array, allow_overflow: Any) -> jax.Array:
+    if checks.choice(op, "allow_overflow", allow_overflow, (True, False)):
+        return array
+    return array * nans.where(op, overflow, jnp.ones((), array.dtype))
+
+
 def _merge(m: shapes.Merge) -> tuple[SparseTensor, jax.Array]:
     coords, lost = grid.admitted(m.coords, m.mask, m.spatial_shape)
     coords, count, required, index = _unique(coords, m.capacity)
@@ -154,6 +166,7 @@ def _convolve(
     return maps.output(x, kmap, y.astype(kernel.dtype))
 
 
+@standard_promotion
 def sparse_tensor(
     features: jax.Array,
     coords: jax.Array,
@@ -169,6 +182,7 @@ def sparse_tensor(
     return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, stride, reduce))
 
 
+@standard_promotion
 def voxelize(
     points: jax.Array,
     features: jax.Array,
@@ -183,10 +197,11 @@ def voxelize(
 ) -> tuple[SparseTensor, jax.Array]:
     """`jaxops.voxelize` in plain JAX."""
     op = "voxelize"
-    coords = grid.cells(shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1)))
+    coords = _cells(shapes.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1)))
     return _merge(shapes.merge(op, features, coords, mask, capacity, spatial_shape, 1, reduce))
 
 
+@standard_promotion
 def devoxelize(
     x: SparseTensor,
     points: jax.Array,
@@ -209,15 +224,16 @@ def devoxelize(
         corners = [(0, *corner) for corner in itertools.product((0, 1), repeat=3)]
         cells = first[:, None] + np.array(corners, np.int32)
     else:
-        cells, weights = grid.cells(cloud)[:, None], jnp.ones_like(cloud.points[:, :1])
+        cells, weights = _cells(cloud)[:, None], jnp.ones_like(cloud.points[:, :1])
     rows = jnp.where(cloud.mask[:, None], _find(x, cells), -1)
     values = take_rows(x.features.astype(checks.accumulator(x.features.dtype)), rows.ravel())
     weights = grid.corner_weights(weights, rows >= 0, normalize)
     y = (weights[..., None] * values.reshape(*rows.shape, values.shape[1])).sum(1)
     y = grid.mark_bad_points(cloud, y.astype(x.features.dtype))
-    return maps.bare(op, y, x.overflow | _is_disordered(x), allow_overflow)
+    return _bare(op, y, x.overflow | _is_disordered(x), allow_overflow)
 
 
+@standard_promotion
 def sparse_kernel_map(
     x: SparseTensor,
     target: SparseTensor | None = None,
@@ -232,13 +248,11 @@ def sparse_kernel_map(
     output_shape: Any = None,
 ) -> KernelMap:
     """`jaxops.sparse_kernel_map` in plain JAX."""
-    op = "sparse_kernel_map"
-    size = geometry.kernel_size(op, "kernel_size", kernel_size)
-    upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
     options = geometry.Options(strides, padding, kernel_dilation, sites, capacity, output_shape)
-    return _builder.build(op, x, target, size, upwards, options)
+    return _builder.record(x, target, kernel_size, transpose, options)
 
 
+@standard_promotion
 def sparse_conv3d(
     x: SparseTensor,
     kernel: jax.Array,
@@ -263,6 +277,7 @@ def sparse_conv3d(
     )
 
 
+@standard_promotion
 def sparse_conv3d_transpose(
     x: SparseTensor,
     kernel: jax.Array,
@@ -287,6 +302,7 @@ def sparse_conv3d_transpose(
     return _convolve(op, x, weights, kmap, precision)
 
 
+@standard_promotion
 def sparse_pool3d(
     x: SparseTensor,
     kmap: KernelMap | None = None,
@@ -309,6 +325,7 @@ def sparse_pool3d(
     return maps.output(x, kmap, _reduce(reduce, x.features, kmap.neighbors.ravel(), index, rows))
 
 
+@standard_promotion
 def sparse_global_pool(
     x: SparseTensor, *, batch_size: int, reduce: str = "mean", allow_overflow: bool = False
 ) -> jax.Array:
@@ -317,7 +334,7 @@ def sparse_global_pool(
     x, reduce = shapes.tensor(op, x), checks.choice(op, "reduce", reduce, shapes.POOLS)
     batch, size = jnp.where(x.mask, x.coords[:, 0], -1), shapes.size(op, "batch_size", batch_size)
     y = _reduce(reduce, x.features, jnp.arange(x.capacity), batch, size)
-    return maps.bare(op, y, x.overflow, allow_overflow)
+    return _bare(op, y, x.overflow | grid.loses_rows(x, (size,)), allow_overflow)
 
 
 def _kept(keep: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -326,6 +343,7 @@ def _kept(keep: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Arr
     return rows.astype(jnp.int32), jnp.minimum(required, capacity), required
 
 
+@standard_promotion
 def sparse_batch_norm(
     x: SparseTensor,
     scale: jax.Array | None = None,
@@ -363,6 +381,7 @@ def sparse_batch_norm(
     return x.replace(features=y.astype(x.features.dtype)), centre, spread
 
 
+@standard_promotion
 def sparse_conv3d_norm(
     x: SparseTensor,
     kernel: jax.Array,
@@ -389,6 +408,7 @@ def sparse_conv3d_norm(
     return sparse_batch_norm(y, scale, bias, mean, var, **after)[0]
 
 
+@standard_promotion
 def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = None) -> SparseTensor:
     """`jaxops.sparse_prune` in plain JAX."""
     op = "sparse_prune"
@@ -400,6 +420,7 @@ def sparse_prune(x: SparseTensor, keep: jax.Array, *, capacity: int | None = Non
     return SparseTensor(features, coords, count, overflow, x.stride, x.spatial_shape, required)
 
 
+@standard_promotion
 def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
     """`jaxops.sparse_add` in plain JAX."""
     rows, overflow = shapes.summands("sparse_add", a, b, capacity)
@@ -407,6 +428,7 @@ def sparse_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None)
     return y.replace(overflow=y.overflow | overflow)
 
 
+@standard_promotion
 def sparse_to_dense(
     x: SparseTensor, *, batch_size: int, spatial_shape: Any = None, allow_overflow: bool = False
 ) -> jax.Array:
@@ -415,9 +437,11 @@ def sparse_to_dense(
     x = shapes.tensor(op, x)
     cells = shapes.dense_cells(op, x, batch_size, spatial_shape)
     y = _placed(x.features, grid.cell_index(x, cells), math.prod(cells))
-    return maps.bare(op, y.reshape(*cells, y.shape[1]), x.overflow, allow_overflow)
+    overflow = x.overflow | grid.loses_rows(x, cells)
+    return _bare(op, y.reshape(*cells, y.shape[1]), overflow, allow_overflow)
 
 
+@standard_promotion
 def sparse_from_dense(
     dense: jax.Array, mask: jax.Array | None = None, *, capacity: int, stride: Any = 1
 ) -> SparseTensor:

@@ -278,7 +278,7 @@ class Cloud(NamedTuple):
     batch_index: jax.Array
     mask: jax.Array
     origin: np.ndarray
-    scale: np.ndarray  # cells per unit of length
+    cell_size: np.ndarray
 
 
 def cloud(
@@ -288,7 +288,7 @@ def cloud(
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         return is_number and math.isfinite(value)
 
-    points = _floats(op, "points", points)
+    given, points = points, _floats(op, "points", points)
     if points.ndim != 2 or points.shape[1] != 3:
         remedy = " For several clouds, give batch_index or use jax.vmap." if points.ndim > 2 else ""
         checks.refuse_shape(op, "points", "(P, 3)", points.shape, remedy)
@@ -299,11 +299,41 @@ def cloud(
     origin = per_axis(op, "origin", origin, "a finite number", is_finite)
     if batch_index is None:
         batch_index = jnp.zeros(rows, jnp.int32)
-    with np.errstate(over="ignore"):
-        scale = (1 / (np.array(sides, np.float64) * np.array(stride, np.float64))).astype(dtype)
-        origin = np.array(origin, np.float64).astype(dtype)
     batch_index = _integers(op, "batch_index", batch_index, (rows,))
-    return Cloud(points.astype(dtype), batch_index, _mask(op, mask, rows), origin, scale)
+    checked_mask = _mask(op, mask, rows)
+    with np.errstate(over="ignore"):
+        voxel = np.array(sides, dtype)
+        cell_size = (voxel * np.array(stride, np.float64)).astype(dtype)
+        if checks.would_narrow(given):
+            points, origin = _from_origin(op, given, mask, origin, voxel), (0, 0, 0)
+        rounded_origin = np.array(origin, dtype)
+    if _is_too_coarse(rounded_origin, voxel):
+        raise ValueError(
+            f"{op}: at origin={origin}, {dtype} points cannot resolve a quarter of a voxel of "
+            f"{sides}. Subtract the origin in float64 first and leave origin at 0, or pass the "
+            "points as a NumPy float64 array, outside jit."
+        )
+    return Cloud(points.astype(dtype), batch_index, checked_mask, rounded_origin, cell_size)
+
+
+def _is_too_coarse(place: np.ndarray, voxel: np.ndarray) -> bool:
+    """Whether numbers of this dtype lie over a quarter of a voxel apart at this place."""
+    return bool((np.isinf(place) | (np.spacing(np.abs(place)) > voxel / 4) & (place != 0)).any())
+
+
+def _from_origin(op: str, points: np.ndarray, mask: Any, origin: Any, voxel: np.ndarray) -> Any:
+    """NumPy float64 points as float32, which could not hold map coordinates as they are."""
+    moved = (points - np.array(origin, np.float64)).astype(np.float32)
+    is_live = np.isfinite(moved).all(1)
+    is_live &= np.asarray(mask) if mask is not None and checks.is_concrete(mask) else True
+    # The median, since a few stray points are no reason to refuse the rest.
+    if is_live.any() and _is_too_coarse(np.median(np.abs(moved[is_live]), 0), voxel):
+        raise ValueError(
+            f"{op}: the points are so far from origin={origin} that float32 cannot resolve a "
+            f"quarter of a voxel. Pass an origin near them, such as "
+            f"{tuple(np.floor(np.median(points[is_live], 0)).tolist())}, or set jax_enable_x64."
+        )
+    return jnp.asarray(moved)
 
 
 def interpolation(op: str, points: Any, method: Any, normalize: Any) -> tuple[bool, bool]:

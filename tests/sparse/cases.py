@@ -119,7 +119,7 @@ def calls(batch):
     def frozen_unit(module, x, kernel, scale):
         kmap = module.sparse_kernel_map(x, kernel_size=kernel.shape[:3])
         norm = scale, None, scale / 2, 1 + scale**2
-        residual = x.features.sum(1, keepdims=True) * scale
+        residual = x.features.sum(1, keepdims=True) * scale[None]
         return module.sparse_conv3d_norm(x, kernel, kmap, *norm, residual=residual, relu=True)
 
     on_stacks = {

@@ -92,7 +92,8 @@ def test_named_paddings_are_those_of_lax(padding):
 def test_maps_equal_exact_enumeration(sites, corner, size, strides, dilation, kind, capacity):
     """Python's integers are the oracle, out to the ends of the legal range."""
     sites = sorted(map(tuple, (np.array(sites, np.int64).reshape(-1, 4) + corner).tolist()))
-    steps, lows = np.array([1, *strides]), np.multiply(dilation, np.subtract(size, 1)) // 2
+    steps, spans = np.array([1, *strides]), np.multiply(dilation, np.subtract(size, 1))
+    lows = np.clip(spans + 1 - strides, 0, spans // 2)
     taps = [(0, *(np.multiply(k, dilation) - lows)) for k in itertools.product(*map(range, size))]
     if kind == "generative":
         made = {tuple(site * steps + tap) for site in sites for tap in taps}

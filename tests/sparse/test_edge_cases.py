@@ -95,7 +95,7 @@ def test_the_flag_is_passed_on(name):
 def test_a_bare_array_shows_the_flag_as_nan(name):
     x = tensor(SITES).replace(overflow=True)
     y, gradient = with_gradient(BARE[name], x)
-    assert np.isnan(y).all() and not gradient.any()
+    assert np.isnan(y).all() and np.isnan(gradient).any()
     assert_close(BARE[name](x, allow_overflow=True), BARE[name](tensor(SITES)), 0)
 
 

@@ -58,7 +58,7 @@ CASES = {
 
 
 def as_bits(tree):
-    return [np.asarray(leaf + 0).tobytes() for leaf in jax.tree.leaves(tree)]  # without -0
+    return [(np.asarray(leaf) + 0).tobytes() for leaf in jax.tree.leaves(tree)]  # without -0
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -105,7 +105,7 @@ def test_one_gradient_alone(name):
 def test_the_relu_passes_nan_on():
     case = CASES["one tile"]
     y = case.replace(mean=np.where(np.arange(24) == 9, np.nan, case.arrays["mean"])).value()
-    np.testing.assert_array_equal(np.isnan(y.features), y.mask[:, None] & (np.arange(24) == 9))
+    np.testing.assert_array_equal(np.isnan(y.features), np.outer(y.mask, np.arange(24) == 9))
 
 
 def test_other_platforms_are_sent_to_its_twin():

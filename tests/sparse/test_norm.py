@@ -58,7 +58,7 @@ def test_gradients_through_the_returned_moments(axis_name):
     def item(module, features, count, scale):
         x = tensor(SITES, features).replace(count=count)
         y, mean, var = module.sparse_batch_norm(x, scale, axis_name=axis_name, relu=True)
-        return y.features + mean * jnp.sin(var)
+        return y.features + (mean * jnp.sin(var))[None]
 
     def body(module, a):
         over_items = jax.vmap(lambda f, n: item(module, f, n, a["scale"]), axis_name="i")
@@ -111,7 +111,7 @@ def test_given_statistics():
         return jaxops.sparse_batch_norm(x, None, None, mean, var, epsilon=0)[0].features.sum()
 
     def plainly(mean, var):
-        return ((x.features[:150] - mean) / jnp.sqrt(var)).sum()
+        return ((x.features[:150] - mean[None]) / jnp.sqrt(var)[None]).sum()
 
     assert_close(*(jax.value_and_grad(f, (0, 1))(*given) for f in (total, plainly)))
 

@@ -105,13 +105,6 @@ def test_wide_integers_do_not_wrap(x64):
     assert index.tolist() == [-1, 0] and x.overflow
 
 
-def test_voxelize_rounds_the_difference_and_the_product_separately():
-    points = np.float32(np.arange(-3000, 3000).reshape(-1, 3) * 0.1 + 0.3)
-    x, index = jaxops.voxelize(points, points, voxel_size=0.1, origin=0.3)
-    expected = np.floor((points - np.float32(0.3)) * np.float32(1 / 0.1))
-    np.testing.assert_array_equal(np.asarray(x.coords)[index, 1:], expected)
-
-
 @pytest.mark.hostile
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -1e32])
 @pytest.mark.parametrize("shape", [None, 4])

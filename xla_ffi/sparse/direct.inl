@@ -78,7 +78,7 @@ void convolve_as(const Device& device, Call& call, const Convolution& p) {
 template <typename T>
 void kernel_gradient_as(const Device& device, Call& call, const KernelGradient& p) {
   using Real = Accumulator<T>;
-  constexpr int kStep = 16;
+  constexpr int kStep = 16, kStepsPerBlock = 16;
   const int runs = ceil_div(p.out_channels(), kRun);
   Real* const partial_sums =
       call.scratch<Real>(product({p.items, p.slots, p.ins, p.out_channels()}));
@@ -90,7 +90,9 @@ void kernel_gradient_as(const Device& device, Call& call, const KernelGradient& 
     const Share share = p.share(item, slot);
     const T *const x = p.x.item<const T>(item), *const dy = p.dy.item<const T>(item);
     const Pair* const pairs = p.pairs.item<const Pair>(item);
-    Run<Real> sums = {};
+    // Summed in blocks, since a slot may have so many pairs that one float32 sum would drift.
+    Run<Real> total = {}, sums = {};
+    int steps = 0;
     for (int64_t first = share.begin + int64_t{share.part} * kStep; first < share.end;
          first += int64_t{share.parts} * kStep) {
       for (int64_t i = first; i < first + kStep && i < share.end; ++i) {
@@ -103,11 +105,12 @@ void kernel_gradient_as(const Device& device, Call& call, const KernelGradient& 
           if (c < channels) sums.at[c] += values.at[c] * widen(factors[c]);
         }
       }
+      if (++steps % kStepsPerBlock == 0) add_product(total, 1, sums), sums = {};
     }
     Real* const out = partial_sums + ((item * p.slots + slot) * p.ins + in) * p.out_channels();
     JAXOPS_UNROLLED
     for (int c = 0; c < kRun; ++c) {
-      if (c < channels) out[channel + c] = sums.at[c];
+      if (c < channels) out[channel + c] = total.at[c] + sums.at[c];
     }
   });
   add_partial_sums(device, p, partial_sums);

@@ -79,6 +79,20 @@ Table read_table(const Call& call, int64_t sources) {
   return {table.view(DType::kInt32, shape), int(shape[0]), int(shape[1]), checked("rows", sources)};
 }
 
+void cells(const Device& device, Call& call) {
+  call.expect_slots(1, 1);
+  const Buffer points = call.operand(0, "points");
+  Quantisation p{};
+  p.points = checked("points", points.item_shape(2)[0]);
+  p.coordinates = points.view(accumulator(points.float_dtype()), {p.points, 3});
+  p.cells = call.result(0, "cells").view(DType::kInt32, {p.points, 3});
+  for (int a = 0; a < 3; ++a) {
+    p.origin[a] = bit_cast<double>(axis_attribute(call, "origin", a, INT64_MIN, INT64_MAX));
+    p.size[a] = bit_cast<double>(axis_attribute(call, "size", a, INT64_MIN, INT64_MAX));
+  }
+  find_cells(device, call.items(), p);
+}
+
 void table(const Device& device, Call& call) {
   call.expect_slots(4, 2);
   Lookup p{};
@@ -306,6 +320,7 @@ void norm_bwd(const Device& device, Call& call) {
   if (p.d_mean) normalise_backward(device, call, p);
 }
 
+JAXOPS_TARGET("jaxops_sparse_cells_v1", cells);
 JAXOPS_TARGET("jaxops_sparse_table_v1", table);
 JAXOPS_TARGET("jaxops_sparse_sites_v1", sites);
 JAXOPS_TARGET("jaxops_sparse_merge_v1", merge);

@@ -4,21 +4,12 @@
 // Whoever reads a table takes any entry outside the source's rows for -1.
 #pragma once
 
+#include "common/atomic.h"
 #include "common/call.h"
 #include "common/device.h"
 #include "sparse/window.h"
 
 namespace jaxops::sparse {
-
-// For a value that other threads may store too.
-template <typename T>
-JAXOPS_HD void store_contended(T* address, T value) {
-#ifdef __CUDA_ARCH__
-  *address = value;
-#else
-  __atomic_store_n(address, value, __ATOMIC_RELAXED);
-#endif
-}
 
 struct Lookup {
   int64_t items;
@@ -35,7 +26,7 @@ struct Lookup {
   JAXOPS_HD void run(int64_t item, int task, int* entries) const {
     const SiteList sources = source.of(item), targets = target.of(item);
     if (!sources.is_canonical(task) || (target_is_tensor && !targets.is_canonical(task))) {
-      store_contended(disorder.own_item<uint8_t>(item), uint8_t{1});
+      atomic_store(disorder.own_item<uint8_t>(item), uint8_t{1});
     }
     if (task >= filling_tasks()) return;
     int row = task;
@@ -91,6 +82,17 @@ struct Merging {
   NewSites out;
 };
 
+// The cells floor((points - origin) / size). A cell out of the legal range, or NaN, becomes
+// kFarCell.
+struct Quantisation {
+  static constexpr int kFarCell = kCoordinateLimit + 256;
+
+  int points;
+  double origin[3], size[3];
+  Batched coordinates, cells;
+};
+
+void find_cells(const Device& device, int64_t items, const Quantisation& p);
 void look_up(const Device& device, const Lookup& p);
 void generate_sites(const Device& device, Call& call, const Sites& source, const Window& window,
                     const NewSites& out, const Batched& overflow);

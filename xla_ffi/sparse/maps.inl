@@ -22,7 +22,7 @@ struct Generation {
   JAXOPS_HD void mark_owner(int64_t item, int task) const {
     const SiteList list = source.of(item);
     const int row = rows.take(task);
-    if (task == 0 && !list.is_canonical(row)) set_bits(faults + item, kDisorder);
+    if (task == 0 && !list.is_canonical(row)) atomic_or(faults + item, kDisorder);
     if (row >= list.count) return;
     const Site own = list[row];
     Site out{own.batch, {}};
@@ -38,7 +38,7 @@ struct Generation {
       out.at[a] = image.value;
       tap = tap * axis.taps + k;
     }
-    if (!out.is_legal()) return set_bits(faults + item, kOutOfRange);
+    if (!out.is_legal()) return atomic_or(faults + item, kOutOfRange);
     bool owns = true;
     if (tap > 0) {
       window.walk<true>(list, out, 0, window.axes[0].taps, [&](int other, int, bool found) {
@@ -46,7 +46,7 @@ struct Generation {
         return owns && other + 1 < tap;
       });
     }
-    if (owns) set_bits(&owners.of(item).word(tap, row / kWordBits), 1u << row % kWordBits);
+    if (owns) atomic_or(&owners.of(item).word(tap, row / kWordBits), 1u << row % kWordBits);
   }
 
   // The site of the n-th owner, and its row.
@@ -70,6 +70,27 @@ struct Generation {
 };
 
 }  // namespace
+
+// XLA cannot do this: it multiplies by a constant's reciprocal, and on a GPU its division is two
+// ulps off, either of which moves points that lie on a face to the next cell.
+template <typename Real>
+struct FindCell {
+  Quantisation p;
+
+  JAXOPS_HD void operator()(int64_t item, int64_t index) const {
+    const Real place = p.coordinates.item<const Real>(item)[index] - Real(p.origin[index % 3]);
+    const Real cell = std::floor(place / Real(p.size[index % 3]));
+    p.cells.own_item<int>(item)[index] =
+        std::abs(cell) <= Real{kCoordinateLimit} ? int(cell) : Quantisation::kFarCell;
+  }
+};
+
+void find_cells(const Device& device, int64_t items, const Quantisation& p) {
+  const int64_t numbers = int64_t{3} * p.points;
+  if (p.coordinates.dtype == DType::kFloat64)
+    return for_each(device, items, numbers, FindCell<double>{p});
+  for_each(device, items, numbers, FindCell<float>{p});
+}
 
 void generate_sites(const Device& device, Call& call, const Sites& source, const Window& window,
                     const NewSites& out, const Batched& overflow) {
@@ -154,7 +175,8 @@ void reverse_table(const Device& device, int64_t items, const Table& table,
     if (!in_range(source, table.sources)) return;
     int row = entry;
     const int tap = taps.take(row);
-    store_contended(reversed.own_item<int>(item) + source * table.taps + tap, row);
+    // Only a table that is not canonical names a source twice. The last row then wins on every run.
+    atomic_max(reversed.own_item<int>(item) + source * table.taps + tap, row);
   });
 }
 

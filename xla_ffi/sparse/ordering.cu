@@ -4,11 +4,17 @@
 #include <cub/device/device_merge_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
+#include <cub/version.cuh>
 #include <numeric>
 
 #include "common/for_each.h"
 #include "sparse/maps.h"
 #include "sparse/ranked_bits.h"
+
+// Before 3.3.4 the merge sort can start a kernel on Hopper before the one ahead has ended
+// writing its partitions, which makes it crash at random.
+static_assert(CUB_VERSION >= 300304,
+              "jaxops needs CUB 3.3.4 or later: pip install 'nvidia-cuda-cccl>=13.3.3.4'");
 
 namespace jaxops::sparse {
 

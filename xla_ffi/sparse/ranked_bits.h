@@ -18,15 +18,6 @@ JAXOPS_HD int count_bits(uint32_t word) {
 
 JAXOPS_HD int lowest_bit(uint32_t word) { return count_bits((word & -word) - 1); }
 
-// For a word that other threads change too.
-JAXOPS_HD void set_bits(uint32_t* word, uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  atomicOr(word, bits);
-#else
-  __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
-#endif
-}
-
 // The bits of an item are `lines` lines, each with a bit for `length` places and for their end.
 struct RankedBits {
   uint32_t* words;

@@ -86,13 +86,17 @@ struct Reducing {
     int begin = bounds ? bounds[0] : output * p.width;
     const int end = bounds ? bounds[1] : begin + p.width;
     Part parts[kTaskChannels] = {};
+    double of_chunks[kTaskChannels] = {};  // a segment may have so many that float32 would drift
     while (begin < end) {
       const int chunk = begin / kChunk;
       const int length = bounds ? std::min(kChunk - begin % kChunk, end - begin) : p.width;
       if (bounds && length == kChunk && owner(item, chunk) >= 0) {
         JAXOPS_UNROLLED_IF_KNOWN
         for (int c = 0; c < kTaskChannels; ++c) {
-          if (c < p.channels - channel) join(parts[c], parts_of(item, chunk)[channel + c]);
+          if (c >= p.channels - channel) continue;
+          Part part = parts_of(item, chunk)[channel + c];
+          if (!picks) of_chunks[c] += part.value, part.value = 0;
+          join(parts[c], part);
         }
       } else {
         add_entries(parts, item, output, channel, begin, begin + length);
@@ -104,7 +108,8 @@ struct Reducing {
     JAXOPS_UNROLLED_IF_KNOWN
     for (int c = 0; c < kTaskChannels; ++c) {
       if (c >= p.channels - channel) continue;
-      const Part& part = parts[c];
+      Part& part = parts[c];
+      if (!picks && bounds) part.value += of_chunks[c];
       p.y.own_item<T>(item)[first + c] =
           narrow<T>(is_mean ? part.value / std::max(part.note, 1) : part.value);
       if (picks) p.notes.own_item<int>(item)[first + c] = part.note - 1;
