@@ -65,7 +65,7 @@ def _scene(shape: Shape, sources: int, maps: int, size: Size) -> Arrays:
 
     def pose() -> jax.Array:
         turn, shift = np.float32(spread) * rng.standard_normal((2, batch, 3), np.float32)
-        return jaxops.pose_matrix(jnp.where(np.arange(3) == 1, turn, 0), shift)
+        return jaxops.pose_matrix(jnp.asarray(turn * (np.arange(3) == 1)), jnp.asarray(shift))
 
     return {
         "disparities": [disparity(k) for k in range(maps)],
@@ -83,7 +83,8 @@ def _views(a: Arrays) -> list[losses.View]:
 
 
 def _four_scales(ops: Any, a: Arrays) -> jax.Array:
-    return losses.depth_loss(a["disparities"], a["target"], a["intrinsics"], _views(a), ops=ops)
+    scene = a["disparities"], a["target"], a["intrinsics"], _views(a)
+    return losses.depth_loss(*scene, ops=ops, masked=False)  # as the peers' is
 
 
 def _one_warp(ops: Any, a: Arrays) -> jax.Array:

@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 from tests.cases import CASES, plain, with_gradients
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.jax_internals
 SPOILT = {
     "conv_dense": "offsets",
     "convex_iou": "points1",
@@ -33,3 +35,12 @@ def test_good_input_raises_nothing(name):
     with jax.debug_nans(True), jax.disable_jit():
         got = with_gradients(case.function())(case.arrays)
     assert_close(got, plain(case))
+
+
+def test_an_image_without_moving_objects_raises_nothing():
+    def keep(labels):
+        return jaxops.moving_object_mask(labels, labels[None], 0.5, moving_classes=(1,))[0]
+
+    with jax.debug_nans(True):
+        for function in (keep, jax.jit(keep)):
+            assert function(np.zeros((1, 4, 5), np.int32)).all()

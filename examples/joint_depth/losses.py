@@ -24,6 +24,15 @@ class View(NamedTuple):
             self.image, depth, self.pose, intrinsics, self.intrinsics, **options
         )[0]
 
+    def error(
+        self, target: jax.Array, depth: jax.Array, intrinsics: jax.Array, ops: Any, masked: bool
+    ) -> jax.Array:
+        """Of the warped picture. If `masked`, it is infinite where this camera sees nothing."""
+        warped, valid = ops.warp_by_depth(self.image, depth, self.pose, intrinsics, self.intrinsics)
+        if not masked:
+            return ops.photometric_loss(warped, target)
+        return jnp.where(valid, ops.photometric_loss(warped, target, valid), jnp.inf)
+
 
 def to_depth(disparity: jax.Array) -> jax.Array:
     """From (0, 1) to between 100 and 0.1."""
@@ -37,7 +46,7 @@ def shrunk(image: jax.Array, height: int, width: int) -> jax.Array:
             continue
         places = (np.arange(size) + 0.5) * image.shape[axis] / size - 0.5
         before, after = (jnp.take(image, places.astype(int) + i, axis, mode="clip") for i in (0, 1))
-        share = (places % 1).astype(image.dtype).reshape(-1, *[1] * (3 - axis))
+        share = (places % 1).astype(image.dtype).reshape(*[1] * axis, -1, *[1] * (3 - axis))
         image = before + share * (after - before)
     return image
 
@@ -70,19 +79,21 @@ def depth_loss(
     views: Sequence[View],
     keep: jax.Array | None = None,
     ops: Any = jaxops,
+    masked: bool = True,
 ) -> jax.Array:
     """The mean over the maps, of which map k has 1 / 2^k of the target's height and width.
 
-    `ops` may be `jaxops.reference`.
+    `ops` may be `jaxops.reference`. With `masked=False`, as in Monodepth2, pixels that a view does
+    not see are compared with its border.
     """
     unwarped = jnp.stack([ops.photometric_loss(view.image, target) for view in views])
     losses = []
     for k, disparity in enumerate(disparities):
         depth = to_depth(jax.image.resize(disparity, target.shape[:3], "bilinear"))
-        errors = [
-            ops.photometric_loss(view.seen_from(depth, intrinsics, ops), target) for view in views
-        ]
+        errors = [view.error(target, depth, intrinsics, ops, masked) for view in views]
         least = jaxops.min_reprojection(jnp.stack(errors), unwarped)
         roughness = ops.smoothness_loss(disparity, shrunk(target, *disparity.shape[1:])).mean()
-        losses.append((least if keep is None else least * keep).mean() + 0.001 / 2**k * roughness)
+        losses.append(
+            (least if keep is None else jnp.where(keep, least, 0)).mean() + 0.001 / 2**k * roughness
+        )
     return jnp.stack(losses).mean()

@@ -158,7 +158,6 @@ class _Backward(_Dense):
         chunks = _Chunks(self, platform, items, operands)
         _, want_offsets, want_mask, want_kernel_offsets, want_kernel = self.wanted
         wanted = (want_offsets, want_mask, want_kernel or want_kernel_offsets)
-        sample_backward = calls.ColumnsBackward(self.name, self.plan, wanted)
 
         def step(start: jax.Array, size: int, sums: Operands) -> Operands:
             dy_rows = chunks.as_rows(chunks.cut(dy, start, size))
@@ -172,6 +171,10 @@ class _Backward(_Dense):
                     lambda samples: chunks.spread(samples, kernel_offsets),
                     jax.ShapeDtypeStruct(shape, dy.dtype),
                 )(d_columns)
+            is_long = (
+                self.wanted[0] and calls.scatter_of(self.plan, operands.x, size, 1).has_long_sums
+            )
+            sample_backward = calls.ColumnsBackward(self.name, self.plan, wanted, is_long)
             d_x, d_offsets, d_mask, samples = call(
                 sample_backward, *operands[:3], start[None], d_samples, sums.x
             )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.deform import ops, shapes
 from jaxops.deform.shapes import Pair
 
@@ -82,6 +83,7 @@ class Window:
             "precision": self.precision,
         }
 
+    @standard_promotion
     def apply(
         self,
         convolve: Callable[[jax.Array, jax.Array], jax.Array],

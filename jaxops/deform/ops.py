@@ -5,12 +5,14 @@ from typing import Any
 import jax
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.deform import scope, shapes
 from jaxops.deform.calls import depthwise
 from jaxops.deform.dense import dense
 from jaxops.deform.shapes import Operands, Padding, Pair, Plan
 
 
+@standard_promotion
 def deform_conv2d(
     x: jax.Array,
     offsets: jax.Array,
@@ -59,6 +61,7 @@ def deform_conv2d(
     return _convolve(plan, precision, operands._replace(kernel=operands.kernel[None]))
 
 
+@standard_promotion
 def deform_kernel2d(
     x: jax.Array,
     kernel_offsets: jax.Array,
@@ -107,6 +110,7 @@ def deform_kernel2d(
     return scope.mark_nans(plan, y, operands.kernel_offsets)
 
 
+@standard_promotion
 def deform_aggregate2d(
     x: jax.Array,
     offsets: jax.Array,

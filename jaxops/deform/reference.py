@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.checks import accumulator
+from jaxops._core.promotion import standard_promotion
 from jaxops.deform import shapes
 from jaxops.deform.shapes import Operands, Padding, Pair, Plan
 
 
+@standard_promotion
 def deform_conv2d(
     x: jax.Array,
     offsets: jax.Array,
@@ -36,6 +38,7 @@ def deform_conv2d(
     return _contract(plan, samples, operands.kernel, precision)
 
 
+@standard_promotion
 def deform_kernel2d(
     x: jax.Array,
     kernel_offsets: jax.Array,
@@ -75,6 +78,7 @@ def deform_kernel2d(
     )
 
 
+@standard_promotion
 def deform_aggregate2d(
     x: jax.Array,
     offsets: jax.Array,

@@ -20,7 +20,7 @@ from jaxops._core.primitive import (
     if_wanted,
     real_attribute,
 )
-from jaxops._core.sums import sums_bytes
+from jaxops._core.sums import Scatter, sums_bytes
 from jaxops.depth.shapes import MODES, PADDINGS, Sampler
 
 
@@ -101,20 +101,35 @@ class Sample(NativeOp):
 
 @dataclasses.dataclass(frozen=True)
 class _SampleBackward(Sample):
-    target = "jaxops_depth_sample_bwd_v1"
+    target = "jaxops_depth_sample_bwd_v2"
     wanted: tuple[bool, ...]
+    has_long_sums: bool
+
+    def attributes(self) -> dict[str, int]:
+        return super().attributes() | {"long_sums": self.has_long_sums}
 
     def results(self, *operands: Any) -> Items:
         return if_wanted([operands[0].widened(), *operands[1:3]], self.wanted)
 
     def scratch_bytes(self, platform: str, batch: Shape, *operands: Any) -> Size | None:
-        if not self.wanted[2]:
-            return None
-        return sums_bytes(math.prod(batch), math.prod(operands[1].shape), operands[2])
+        x, coordinates, camera, dy = operands
+        parts = []
+        if self.has_long_sums:
+            parts.append(_scatter(self.sampler, x, dy).scratch_bytes(batch))
+        if self.wanted[2]:
+            parts.append(sums_bytes(math.prod(batch), math.prod(coordinates.shape), camera))
+        return sum(parts) if parts else None
+
+
+def _scatter(sampler: Sampler, x: Item, dy: Item) -> Scatter:
+    taps = {"nearest": 1, "bilinear": 2, "bicubic": 4}[sampler.mode] ** (len(x.shape) - 1)
+    return Scatter(x.widened(), math.prod(dy.shape[:-1]), taps)
 
 
 def _sample_backward(op: Sample, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any) -> Arrays:
-    return call(_SampleBackward(op.name, op.sampler, wanted), *operands, dy)
+    scatter = _scatter(op.sampler, *(Item(a.shape[1:], a.dtype) for a in (operands[0], dy)))
+    backward = _SampleBackward(op.name, op.sampler, wanted, wanted[0] and scatter.has_long_sums)
+    return call(backward, *operands, dy)
 
 
 sample = differentiable(lambda op, *operands: tuple(call(op, *operands)), _sample_backward)
@@ -122,7 +137,9 @@ sample = differentiable(lambda op, *operands: tuple(call(op, *operands)), _sampl
 
 @dataclasses.dataclass(frozen=True)
 class Photometric(NativeOp):
-    target = "jaxops_depth_photometric_fwd_v1"
+    """(x, y, mask?) -> the loss of each pixel."""
+
+    target = "jaxops_depth_photometric_fwd_v2"
     ssim_weight: float
     data_range: float
 
@@ -135,7 +152,7 @@ class Photometric(NativeOp):
 
 @dataclasses.dataclass(frozen=True)
 class _PhotometricBackward(Photometric):
-    target = "jaxops_depth_photometric_bwd_v1"
+    target = "jaxops_depth_photometric_bwd_v2"
     wanted: tuple[bool, ...]
 
     def results(self, *operands: Any) -> Items:
@@ -143,12 +160,13 @@ class _PhotometricBackward(Photometric):
 
 
 def _photometric_backward(
-    op: Photometric, wanted: tuple[bool, ...], dy: jax.Array, *images: Any
+    op: Photometric, wanted: tuple[bool, ...], dy: jax.Array, *operands: Any
 ) -> Arrays:
-    return call(_PhotometricBackward(**vars(op), wanted=wanted), *images, dy)
+    x, y, mask = operands
+    return [*call(_PhotometricBackward(**vars(op), wanted=wanted[:2]), x, y, dy, mask), None]
 
 
-photometric = differentiable(lambda op, x, y: call(op, x, y)[0], _photometric_backward)
+photometric = differentiable(lambda op, *operands: call(op, *operands)[0], _photometric_backward)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,10 @@ import numpy as np
 from jaxops._core import checks
 from jaxops._core.autodiff import differentiable
 from jaxops._core.primitive import Arrays, batchwise
+from jaxops._core.promotion import standard_promotion
 
 
+@standard_promotion
 def pose_matrix(
     axis_angle: jax.Array, translation: jax.Array, *, invert: bool = False
 ) -> jax.Array:

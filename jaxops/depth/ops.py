@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.depth import calls, cameras, shapes
 
 
+@standard_promotion
 def cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
@@ -75,6 +77,7 @@ def cross_entropy(
     return loss + invalid
 
 
+@standard_promotion
 def grid_sample(
     x: jax.Array,
     grid: jax.Array,
@@ -111,6 +114,7 @@ def grid_sample(
     return _sample("grid_sample", sampler, x, grid.astype(checks.working_dtype(x, grid)), None)[0]
 
 
+@standard_promotion
 def warp_by_depth(
     source: jax.Array,
     depth: jax.Array,
@@ -154,8 +158,14 @@ def warp_by_depth(
     return _sample("warp_by_depth", sampler, source, depth, cameras.projection(None, *matrices))
 
 
+@standard_promotion
 def photometric_loss(
-    x: jax.Array, y: jax.Array, *, ssim_weight: float = 0.85, data_range: float = 1.0
+    x: jax.Array,
+    y: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    ssim_weight: float = 0.85,
+    data_range: float = 1.0,
 ) -> jax.Array:
     """The channel mean of `ssim_weight (1 - SSIM) / 2 + (1 - ssim_weight) |x - y|` at each pixel.
 
@@ -164,6 +174,8 @@ def photometric_loss(
     Args:
         x: `(N, H, W, C)`, at least 2 pixels high and wide.
         y: The same shape.
+        mask: bool `(N, H, W)`, such as the `valid` of a warp. A window's means and variances are
+            over its true pixels alone. A false pixel has loss and gradient 0, even if it is NaN.
         ssim_weight: In [0, 1].
         data_range: The span of the pixel values, which scales SSIM's constants.
 
@@ -177,12 +189,13 @@ def photometric_loss(
         >>> jaxops.photometric_loss(x, x + 0.5, ssim_weight=0).tolist()
         [[[0.5, 0.5], [0.5, 0.5]]]
     """
-    x, y, weight, span = shapes.check_photometric(x, y, ssim_weight, data_range)
+    x, y, mask, weight, span = shapes.check_photometric(x, y, mask, ssim_weight, data_range)
     dtype = x.dtype if x.dtype == y.dtype else checks.working_dtype(x, y)
     op = calls.Photometric("photometric_loss", weight, span)
-    return calls.photometric(op, x.astype(dtype), y.astype(dtype))
+    return calls.photometric(op, x.astype(dtype), y.astype(dtype), mask)
 
 
+@standard_promotion
 def smoothness_loss(disparity: jax.Array, image: jax.Array, *, normalize: bool = True) -> jax.Array:
     """How rough each disparity map is away from its image's edges. Both have gradients.
 

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.depth import shapes
 
 
+@standard_promotion
 def count_invalid_labels(
     labels: jax.Array, *, num_classes: int, ignore_index: int | None = None
 ) -> jax.Array:
@@ -35,6 +37,7 @@ def count_invalid_labels(
     return count
 
 
+@standard_promotion
 def min_reprojection(errors: jax.Array, identity_errors: jax.Array | None = None) -> jax.Array:
     """The least error over the sources, pixel by pixel.
 
@@ -71,6 +74,7 @@ def min_reprojection(errors: jax.Array, identity_errors: jax.Array | None = None
     )
 
 
+@standard_promotion
 def moving_object_mask(
     labels: jax.Array,
     warped_labels: jax.Array,
@@ -116,10 +120,14 @@ def moving_object_mask(
 
     own, warped = marked(labels), marked(warped_labels)
     both, either = (m.sum((0, 2, 3), dtype=jnp.float32) for m in (own & warped, own | warped))
-    iou = both / either
-    return ~((iou < threshold)[:, None, None] & (own | warped.any(0))), iou
+    iou, has_objects = both / jnp.maximum(either, 1), either > 0
+    has_moved = has_objects & (iou < threshold)
+    with jax.debug_nans(False):  # this NaN is an answer, and no fault
+        iou = jnp.where(has_objects, iou, jnp.nan)
+    return ~(has_moved[:, None, None] & (own | warped.any(0))), iou
 
 
+@standard_promotion
 def scale_gradient(x: Any, scale: jax.Array | float) -> Any:
     """Returns the pytree `x`, with its derivative multiplied by the scalar `scale`.
 
@@ -141,6 +149,7 @@ def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 @_scaled.defjvp
+@standard_promotion
 def _scaled_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, scale), dx = primals, tangents[0]
     wide = dx.astype(jnp.promote_types(jnp.result_type(dx), np.float32))

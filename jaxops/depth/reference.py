@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
+from jaxops._core.promotion import standard_promotion
 from jaxops.depth import shapes
 from jaxops.depth.shapes import Sampler
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 
 
+@standard_promotion
 def cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
@@ -72,6 +74,7 @@ def cross_entropy(
     return total if reduction == "sum" else total * jnp.where(divisor == 0, 0, 1 / divisor)
 
 
+@standard_promotion
 def grid_sample(
     x: jax.Array,
     grid: jax.Array,
@@ -94,6 +97,7 @@ def grid_sample(
     return _sample(x, coordinates, sampler)
 
 
+@standard_promotion
 def warp_by_depth(
     source: jax.Array,
     depth: jax.Array,
@@ -125,26 +129,42 @@ def warp_by_depth(
     ), valid
 
 
+@standard_promotion
 def photometric_loss(
-    x: jax.Array, y: jax.Array, *, ssim_weight: float = 0.85, data_range: float = 1.0
+    x: jax.Array,
+    y: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    ssim_weight: float = 0.85,
+    data_range: float = 1.0,
 ) -> jax.Array:
     """`jaxops.photometric_loss` in plain JAX."""
-    x, y, weight, span = shapes.check_photometric(x, y, ssim_weight, data_range)
+    x, y, mask, weight, span = shapes.check_photometric(x, y, mask, ssim_weight, data_range)
     dtype, (height, width) = checks.working_dtype(x, y), x.shape[1:3]
-    x, y = x.astype(dtype), y.astype(dtype)
-    s, d = (jnp.pad(v, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect") for v in (x + y, x - y))
+    counts = jnp.ones((1, height, width, 1), bool) if mask is None else mask[..., None]
+    x, y = (
+        jnp.where(counts, v, 0) if mask is not None else v
+        for v in (x.astype(dtype), y.astype(dtype))
+    )
+    s, d = x + y, x - y
+
+    def window_sum(v: jax.Array) -> jax.Array:
+        v = jnp.pad(v, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+        v = v[:, :height] + v[:, 1:-1] + v[:, 2:]
+        return v[:, :, :width] + v[:, :, 1:-1] + v[:, :, 2:]
 
     def mean(v: jax.Array) -> jax.Array:
-        v = v[:, :height] + v[:, 1:-1] + v[:, 2:]
-        return (v[:, :, :width] + v[:, :, 1:-1] + v[:, :, 2:]) / 9
+        return window_sum(v) / (9 if mask is None else window_sum(counts.astype(dtype)).clip(1))
 
     square_s, square_d = mean(s) ** 2, mean(d) ** 2
     var_s, var_d = mean(s * s) - square_s, mean(d * d) - square_d
     p = square_d / ((square_s + square_d) / 2 + (0.01 * span) ** 2)
     q = var_d / ((var_s + var_d) / 2 + (0.03 * span) ** 2)
-    return (weight * jnp.clip((p + q - p * q) / 2, 0, 1) + (1 - weight) * _abs(x - y)).mean(-1)
+    loss = (weight * jnp.clip((p + q - p * q) / 2, 0, 1) + (1 - weight) * _abs(d)).mean(-1)
+    return loss if mask is None else jnp.where(mask, loss, 0)
 
 
+@standard_promotion
 def smoothness_loss(disparity: jax.Array, image: jax.Array, *, normalize: bool = True) -> jax.Array:
     """`jaxops.smoothness_loss` in plain JAX."""
     disparity, image = shapes.check_smoothness(disparity, image, normalize)
@@ -170,6 +190,7 @@ def _nan_where(spoilt: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 @_nan_where.defjvp
+@standard_promotion
 def _nan_where_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     value = _nan_where(*primals)
     return value, value * jnp.where(primals[0], tangents[1].sum(-1), 0)

@@ -15,6 +15,8 @@ MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection")
 MAX_SIDE = 2**30 - 1  # and channels, and classes
 MAX_POINTS = 2**31 - 1  # in one image
+# Three rows with this many columns and channels are far more likely an RGB image, channels first.
+_LEAST_SUSPECT_SIDE = 32
 
 
 class Labels(NamedTuple):
@@ -156,8 +158,8 @@ def check_warp(
 
 
 def check_photometric(
-    x: Any, y: Any, ssim_weight: Any, data_range: Any
-) -> tuple[jax.Array, jax.Array, float, float]:
+    x: Any, y: Any, mask: Any, ssim_weight: Any, data_range: Any
+) -> tuple[jax.Array, jax.Array, jax.Array | None, float, float]:
     op = "photometric_loss"
     x, y = checks.float_array(op, "x", x), checks.float_array(op, "y", y)
     if x.ndim != 4 or x.shape != y.shape:
@@ -172,9 +174,16 @@ def check_photometric(
         remedy = checks.channels_first("x") if x.shape[1] == 1 else ""
         checks.refuse_shape(op, "x and y", "at least 2 pixels high and wide", x.shape, remedy)
     _check_sides(op, "every axis of x but the first", x.shape[1:])
+    if x.shape[1] == 3 and min(x.shape[2:]) >= _LEAST_SUSPECT_SIDE:
+        remedy = f"{checks.channels_first('x')} So does y. If they do not, swap H and W in both."
+        checks.refuse_shape(op, "x and y", "channels-last", x.shape, remedy)
+    if mask is not None:
+        mask = checks.bool_array(op, "mask", mask)
+        if mask.shape != x.shape[:3]:
+            checks.refuse_shape(op, "mask", f"{x.shape[:3]}, as x is", mask.shape)
     weight = checks.real_number(op, "ssim_weight", ssim_weight, 0, 1)
     limits = sys.float_info.min, sys.float_info.max
-    return x, y, weight, checks.real_number(op, "data_range", data_range, *limits)
+    return x, y, mask, weight, checks.real_number(op, "data_range", data_range, *limits)
 
 
 def check_smoothness(disparity: Any, image: Any, normalize: Any) -> tuple[jax.Array, jax.Array]:

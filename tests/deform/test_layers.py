@@ -121,7 +121,8 @@ def test_any_number_of_leading_axes(name):
 )
 def test_dtypes_are_promoted_as_in_flax(name, x_dtype, options):
     x = jax.ShapeDtypeStruct(X.shape, x_dtype)
-    expected, plain = jax.eval_shape(nn.Conv(4, (3, 3), **options).init_with_output, KEY, x)
+    with jax.numpy_dtype_promotion("standard"):
+        expected, plain = jax.eval_shape(nn.Conv(4, (3, 3), **options).init_with_output, KEY, x)
     got, variables = jax.eval_shape(linen_layer(name, **options).init_with_output, KEY, x)
     assert got.dtype == jax.eval_shape(nnx_layer(name, **options), x).dtype == expected.dtype
     assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {plain["params"]["kernel"].dtype}
@@ -177,7 +178,7 @@ def test_cond_conv_mixes_experts_for_each_image():
     assert not np.allclose(experts[0], experts[1])
     assert 0.8 < experts.std() * np.sqrt(3 * 3 * 2) < 1.2
     params = shaken(layer.init(KEY, X))["params"]
-    gates = jax.nn.sigmoid(X.mean((1, 2)) @ params["gate"]["kernel"] + params["gate"]["bias"])
+    gates = jax.nn.sigmoid(X.mean((1, 2)) @ params["gate"]["kernel"] + params["gate"]["bias"][None])
     conv = nn.Conv(4, (3, 3), kernel_dilation=2, feature_group_count=2)
     for image, gate, y in zip(X, gates, layer.apply({"params": params}, X), strict=True):
         mixed = {"kernel": jnp.tensordot(gate, params["kernel"], 1), "bias": params["bias"]}

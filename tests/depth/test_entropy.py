@@ -32,7 +32,7 @@ def test_labels_are_compared_as_whole_numbers(x64, dtype):
             got = module.cross_entropy(logits, labels, ignore_index=ignored, reduction="none")
             assert_close(got, np.array(expected))
         count = jaxops.count_invalid_labels(labels, num_classes=3, ignore_index=ignored)
-        assert count == np.isnan(expected).sum() and count.dtype == np.int32
+        assert count.item() == np.isnan(expected).sum() and count.dtype == np.int32
 
 
 def test_more_classes_than_the_labels_dtype_holds():

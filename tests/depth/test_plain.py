@@ -37,7 +37,7 @@ def test_scale_gradient_scales_a_tree_and_gets_no_gradient():
 
     def total(tree, scale):
         scaled, count = jaxops.scale_gradient((tree, jnp.int32(2)), scale)
-        return count * (scaled["a"].sum() + scaled["b"][0])
+        return count.astype(jnp.bfloat16) * (scaled["a"].sum() + scaled["b"][0])
 
     value, (by_tree, by_scale) = jax.jit(jax.value_and_grad(total, (0, 1)))(tree, -0.5)
     assert value == 10 and by_scale == 0 and by_tree["b"] == (-1,)

@@ -62,7 +62,7 @@ def depth_loss(
         maps["disp0"], intrinsics, views, labels, source_labels, iou_threshold, range(11, 20)
     )
     return losses.depth_loss(
-        [maps[f"disp{k}"] for k in range(4)], target, intrinsics, views, keep, module
+        [maps[f"disp{k}"] for k in range(4)], target, intrinsics, views, keep, module, masked=False
     )
 
 

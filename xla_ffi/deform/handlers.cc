@@ -159,6 +159,8 @@ void run_forward(const Device& device, const Call& call, const Problem& p, const
   if (view) forward(device, p, view);
 }
 
+// Version 1 has no scratch memory for long sums.
+template <int kVersion>
 void run_backward(const Device& device, Call& call, const Problem& p, const Gradients& g) {
   const bool has_work = p.items > 0 && p.pixels > 0;
   if (has_work && g.has_others()) {
@@ -166,7 +168,10 @@ void run_backward(const Device& device, Call& call, const Problem& p, const Grad
   } else {
     device.zero(g.d_x.data, g.stale_bytes);
   }
-  if (has_work && g.d_x) input_gradient(device, p, g);
+  if (!has_work || !g.d_x) return;
+  if (kVersion == 1 || !call.attribute("long_sums", 0, 1)) return input_gradient(device, p, g);
+  require(g.d_x.dtype == DType::kFloat32, "only a float32 d_x has long sums");
+  input_gradient_with_long_sums(device, p, g, call);
 }
 
 // (x, offsets?, mask?, kernel_offsets?, kernel?) -> y
@@ -176,6 +181,7 @@ void depthwise_fwd(const Device& device, Call& call) {
 }
 
 // (x, offsets?, mask?, kernel_offsets?, kernel?, dy) -> a gradient? for each of the first five
+template <int kVersion>
 void depthwise_bwd(const Device& device, Call& call) {
   call.expect_slots(6, 5);
   const Problem p = read_depthwise(call);
@@ -188,7 +194,7 @@ void depthwise_bwd(const Device& device, Call& call) {
   g.kernel_items = g.d_kernel ? d_kernel.bytes() / byte_width(wide) / p.kernel_size() : 0;
   g.stale_bytes = call.result(0, "d_x").bytes();
   device.zero(g.d_kernel.data, d_kernel.bytes());
-  run_backward(device, call, p, g);
+  run_backward<kVersion>(device, call, p, g);
 }
 
 // (x, offsets?, mask?, start) -> columns
@@ -199,6 +205,7 @@ void columns_fwd(const Device& device, Call& call) {
 }
 
 // (x, offsets?, mask?, start, d_columns, d_x so far?) -> (d_x?, d_offsets?, d_mask?, columns?)
+template <int kVersion>
 void columns_bwd(const Device& device, Call& call) {
   call.expect_slots(6, 4);
   const Buffer d_columns = call.operand(4, "d_columns");
@@ -211,7 +218,7 @@ void columns_bwd(const Device& device, Call& call) {
     require(so_far.bytes() == d_x.bytes(), "d_x so far must have the shape of d_x");
     if (earlier.data != g.d_x.data) device.copy(g.d_x.data, earlier.data, d_x.bytes());
   }
-  run_backward(device, call, p, g);
+  run_backward<kVersion>(device, call, p, g);
 }
 
 // The fused calls have these many groups, of these many features. Returns the shape of y.
@@ -263,9 +270,11 @@ void dense_bwd(const Device& device, Call& call) {
 JAXOPS_TARGET("jaxops_deform_dense_bwd_v1", dense_bwd);
 JAXOPS_TARGET("jaxops_deform_dense_fwd_v1", dense_fwd);
 JAXOPS_TARGET("jaxops_deform_depthwise_fwd_v1", depthwise_fwd);
-JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v1", depthwise_bwd);
+JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v1", depthwise_bwd<1>);
+JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v2", depthwise_bwd<2>);
 JAXOPS_TARGET("jaxops_deform_columns_fwd_v1", columns_fwd);
-JAXOPS_TARGET("jaxops_deform_columns_bwd_v1", columns_bwd);
+JAXOPS_TARGET("jaxops_deform_columns_bwd_v1", columns_bwd<1>);
+JAXOPS_TARGET("jaxops_deform_columns_bwd_v2", columns_bwd<2>);
 
 }  // namespace
 }  // namespace jaxops::deform

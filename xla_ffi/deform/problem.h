@@ -104,4 +104,8 @@ void input_gradient(const Device& device, const Problem& problem, const Gradient
 void other_gradients(const Device& device, const Problem& problem, const Gradients& gradients,
                      Call& call);
 
+// `input_gradient` for a float32 d_x: see common/long_sums.h.
+void input_gradient_with_long_sums(const Device& device, const Problem& p, const Gradients& g,
+                                   Call& call);
+
 }  // namespace jaxops::deform

@@ -119,7 +119,7 @@ class SamplingCall {
   }
 
   // Operand 3: the cotangent. -> (d_x?, d_coordinates?, d_camera?)
-  void backward(const Device& device, Call& call) {
+  void backward(const Device& device, Call& call, bool has_long_sums) {
     call.expect_slots(4, p.mode == Mode::kNearest ? 1 : call.operand(2, "camera") ? 3 : 2);
     expect_blendable();
     const Buffer d_x = call.result(0, "d_x"), d_camera = call.result(2, "d_camera");
@@ -129,7 +129,9 @@ class SamplingCall {
     p.d_camera = d_camera.optional_view(working_, {3, 4});
     device.zero(p.d_x.data, d_x.bytes());
     if (p.items == 0 || p.points == 0) return device.zero(p.d_camera.data, d_camera.bytes());
-    sample_backward(device, p, call);
+    if (!has_long_sums) return sample_backward(device, p, call);
+    require(p.d_x.dtype == DType::kFloat32, "only a float32 d_x has long sums");
+    sample_backward_with_long_sums(device, p, call);
   }
 
  private:
@@ -147,10 +149,15 @@ class SamplingCall {
 };
 
 void sample_fwd(const Device& device, Call& call) { SamplingCall(call).forward(device); }
-void sample_bwd(const Device& device, Call& call) { SamplingCall(call).backward(device, call); }
 
-// Operands 0 and 1: x, y
-Photometric read_photometric(const Call& call) {
+// Version 1 has no scratch memory for long sums.
+template <int kVersion>
+void sample_bwd(const Device& device, Call& call) {
+  SamplingCall(call).backward(device, call, kVersion > 1 && call.attribute("long_sums", 0, 1));
+}
+
+// Operands 0 and 1: x, y. The mask comes last, and may be absent, as it is in version 1.
+Photometric read_photometric(const Call& call, int mask_slot) {
   const Buffer x = call.operand(0, "x");
   const Shape shape = x.item_shape(3);
   Photometric p{};
@@ -163,12 +170,13 @@ Photometric read_photometric(const Call& call) {
   require(p.data_range > 0, "data_range must be positive, got ", p.data_range);
   p.x = x.view(x.float_dtype(), shape);
   p.y = call.operand(1, "y").view(x.dtype(), shape);
+  p.mask = call.operand(mask_slot, "mask").optional_view(DType::kBool, {p.height, p.width});
   return p;
 }
 
 void photometric_fwd(const Device& device, Call& call) {
-  call.expect_slots(2, 1);
-  Photometric p = read_photometric(call);
+  call.expect_slots(3, 1);
+  Photometric p = read_photometric(call, 2);
   p.loss =
       call.result(0, "loss").view(accumulator(call.operand(0, "x").dtype()), {p.height, p.width});
   if (p.items > 0) photometric_loss(device, p);
@@ -176,8 +184,8 @@ void photometric_fwd(const Device& device, Call& call) {
 
 // Operand 2: the cotangent. -> (d_x?, d_y?)
 void photometric_bwd(const Device& device, Call& call) {
-  call.expect_slots(3, 2);
-  Photometric p = read_photometric(call);
+  call.expect_slots(4, 2);
+  Photometric p = read_photometric(call, 3);
   const DType dtype = call.operand(0, "x").dtype();
   p.d_loss = call.operand(2, "cotangent").view(accumulator(dtype), {p.height, p.width});
   p.d_x = call.result(0, "d_x").optional_view(dtype, {p.height, p.width, p.channels});
@@ -222,9 +230,12 @@ void smoothness_bwd(const Device& device, Call& call) {
 JAXOPS_TARGET("jaxops_depth_cross_entropy_fwd_v1", cross_entropy_fwd);
 JAXOPS_TARGET("jaxops_depth_cross_entropy_bwd_v1", cross_entropy_bwd);
 JAXOPS_TARGET("jaxops_depth_sample_fwd_v1", sample_fwd);
-JAXOPS_TARGET("jaxops_depth_sample_bwd_v1", sample_bwd);
+JAXOPS_TARGET("jaxops_depth_sample_bwd_v1", sample_bwd<1>);
+JAXOPS_TARGET("jaxops_depth_sample_bwd_v2", sample_bwd<2>);
 JAXOPS_TARGET("jaxops_depth_photometric_fwd_v1", photometric_fwd);
 JAXOPS_TARGET("jaxops_depth_photometric_bwd_v1", photometric_bwd);
+JAXOPS_TARGET("jaxops_depth_photometric_fwd_v2", photometric_fwd);
+JAXOPS_TARGET("jaxops_depth_photometric_bwd_v2", photometric_bwd);
 JAXOPS_TARGET("jaxops_depth_smoothness_fwd_v1", smoothness_fwd);
 JAXOPS_TARGET("jaxops_depth_smoothness_bwd_v1", smoothness_bwd);
 

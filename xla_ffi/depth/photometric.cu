@@ -16,8 +16,8 @@ struct Strips {
   int64_t count;
 };
 
-// One lane's column of a strip, for kGroup adjacent channels.
-template <typename T, int kGroup, int kHalo>
+// One lane's column of a strip, for kGroup adjacent channels. A masked pixel is read as 0.
+template <typename T, int kGroup, int kHalo, bool kMasked>
 class Column {
  public:
   using Real = Accumulator<T>;
@@ -25,11 +25,27 @@ class Column {
 
   struct Pixels {
     Pack<T, kGroup> x, y;
+    uint8_t counts;
   };
   // A row's pixel, and the sums of the three round it.
   struct Row {
     Real s[kGroup], d[kGroup];
-    Triple<Real> round_s[kGroup], round_d[kGroup];
+    Moments<Real> round_s[kGroup], round_d[kGroup];
+    bool counts;
+    Real round_count;
+  };
+
+  // The windows round the pixels of a row.
+  struct Windows {
+    const Row &above, &middle, &below;
+    Window<Real, kMasked> window{above.round_count, middle.round_count, below.round_count};
+
+    __device__ Moments<Real> s(int c) const {
+      return window.down(above.round_s[c], middle.round_s[c], below.round_s[c]);
+    }
+    __device__ Moments<Real> d(int c) const {
+      return window.down(above.round_d[c], middle.round_d[c], below.round_d[c]);
+    }
   };
 
   __device__ Column(const Photometric& p, const Strips& strips, int64_t item, int strip)
@@ -40,7 +56,8 @@ class Column {
         top(strip * strips.rows),
         bottom(min(top + strips.rows, p.height)),
         x_(p.x.item<const T>(item) + int64_t{mirrored(column, p.width)} * p.channels),
-        y_(p.y.item<const T>(item) + int64_t{mirrored(column, p.width)} * p.channels) {}
+        y_(p.y.item<const T>(item) + int64_t{mirrored(column, p.width)} * p.channels),
+        mask_(kMasked ? p.mask.item<const uint8_t>(item) + mirrored(column, p.width) : nullptr) {}
 
   __device__ bool is_inner() const {
     return lane >= kHalo && lane < kHalo + kInner && column < p_.width;
@@ -48,7 +65,8 @@ class Column {
 
   __device__ Pixels load(int row, int channel) const {
     const int64_t start = mirrored(row, p_.height) * (int64_t{p_.width} * p_.channels) + channel;
-    return {read(x_ + start), read(y_ + start)};
+    return {read(x_ + start), read(y_ + start),
+            kMasked ? __ldg(mask_ + mirrored(row, p_.height) * int64_t{p_.width}) : uint8_t{1}};
   }
 
   __device__ void expect(int row, int channel) const {
@@ -60,12 +78,16 @@ class Column {
 
   static __device__ Row spread(const Pixels& pixels) {
     Row row;
+    row.counts = !kMasked || pixels.counts;
+    const Real own = row.counts, left = kMasked ? before(own) : 1, right = kMasked ? after(own) : 1;
+    const Window<Real, kMasked> window(left, own, right);
+    row.round_count = left + own + right;
 #pragma unroll
     for (int c = 0; c < kGroup; ++c) {
-      const Real x = widen(pixels.x.at[c]), y = widen(pixels.y.at[c]), s = x + y, d = x - y;
-      row.s[c] = s, row.d[c] = d;
-      row.round_s[c] = Triple<Real>::of(before(s), s, after(s));
-      row.round_d[c] = Triple<Real>::of(before(d), d, after(d));
+      const Real x = widen(pixels.x.at[c]), y = widen(pixels.y.at[c]);
+      const Real s = row.s[c] = row.counts ? x + y : 0, d = row.d[c] = row.counts ? x - y : 0;
+      row.round_s[c] = window.across(before(s), s, after(s));
+      row.round_d[c] = window.across(before(d), d, after(d));
     }
     return row;
   }
@@ -90,14 +112,15 @@ class Column {
 
  private:
   const T *const x_, *const y_;
+  const uint8_t* const mask_;
 };
 
-template <typename T, int kGroup>
+template <typename T, int kGroup, bool kMasked>
 __global__ void __launch_bounds__(kWarpSize, 20)
     photometric_kernel(const __grid_constant__ Photometric p, const Strips strips,
                        const Dissimilarity<Accumulator<T>> measure) {
   using Real = Accumulator<T>;
-  using Own = Column<T, kGroup, 1>;
+  using Own = Column<T, kGroup, 1, kMasked>;
   if (grid_item() >= p.items) return;
   const Own own(p, strips, grid_item(), blockIdx.x);
   const int channels = kGroup == 3 ? 3 : p.channels;
@@ -118,25 +141,23 @@ __global__ void __launch_bounds__(kWarpSize, 20)
         own.expect(row + kAhead + 1, channel);
         const bool stores = own.is_inner() && row < own.bottom;
         Real loss = channel > 0 && stores ? *out : -Real{0};
+        const typename Own::Windows windows{above, middle, below};
 #pragma unroll
-        for (int c = 0; c < kGroup; ++c) {
-          loss += measure.loss(
-              Triple<Real>::of(above.round_s[c], middle.round_s[c], below.round_s[c]),
-              Triple<Real>::of(above.round_d[c], middle.round_d[c], below.round_d[c]), middle.d[c]);
-        }
-        if (stores) *out = loss;
+        for (int c = 0; c < kGroup; ++c)
+          loss += measure.loss(windows.s(c), windows.d(c), middle.d[c]);
+        if (stores) *out = middle.counts ? loss : 0;
         above = middle, middle = below;
       }
     }
   }
 }
 
-template <typename T, int kGroup, bool kBoth>
+template <typename T, int kGroup, bool kBoth, bool kMasked>
 __global__ void __launch_bounds__(kWarpSize, kBoth ? 12 : 16)
     photometric_backward_kernel(const __grid_constant__ Photometric p, const Strips strips,
                                 const Dissimilarity<Accumulator<T>> measure) {
   using Real = Accumulator<T>;
-  using Own = Column<T, kGroup, 2>;
+  using Own = Column<T, kGroup, 2, kMasked>;
   if (grid_item() >= p.items) return;
   int strip = blockIdx.x;
   const int channel = kGroup == 3 ? 0 : strips.groups.take(strip) * kGroup;
@@ -173,7 +194,8 @@ __global__ void __launch_bounds__(kWarpSize, kBoth ? 12 : 16)
 #pragma unroll
     for (int turn = 0; turn < kUnrolled; ++turn, ++row) {
       const auto below = Own::spread(next);
-      const Real cotangent = cotangent_next;
+      const Real cotangent = middle.counts ? cotangent_next : 0;
+      const typename Own::Windows windows{above, middle, below};
       next = own.load(min(row + 2, own.bottom + 1), channel);
       cotangent_next = cotangent_at(row + 1);
       own.expect(row + kAhead + 1, channel);
@@ -181,9 +203,8 @@ __global__ void __launch_bounds__(kWarpSize, kBoth ? 12 : 16)
       Pack<Real, kGroup> d_x, d_y;
 #pragma unroll
       for (int c = 0; c < kGroup; ++c) {
-        auto k = measure.coefficients(
-            Triple<Real>::of(above.round_s[c], middle.round_s[c], below.round_s[c]),
-            Triple<Real>::of(above.round_d[c], middle.round_d[c], below.round_d[c]), cotangent);
+        auto k =
+            measure.coefficients(windows.s(c), windows.d(c), windows.window.gain() * cotangent);
         // The gradient of x needs only the sum of the two constants.
         k = {across(kBoth ? k.s_0 : k.s_0 + k.d_0), across(k.s_1), kBoth ? across(k.d_0) : -Real{0},
              across(k.d_1)};
@@ -192,7 +213,7 @@ __global__ void __launch_bounds__(kWarpSize, kBoth ? 12 : 16)
                        .plus(copies_in_next(row - 1, p.height), k);
         if (!kBoth) all.d_0 = -Real{0};
         const auto gradient = measure.gradient(all, above.s[c], above.d[c], cotangent_above);
-        d_x.at[c] = gradient.x, d_y.at[c] = gradient.y;
+        d_x.at[c] = above.counts ? gradient.x : 0, d_y.at[c] = above.counts ? gradient.y : 0;
         earlier[c] = last[c], last[c] = k;
       }
       store(p.d_x, row - 1, d_x);
@@ -221,35 +242,44 @@ void launch_strips(const Device& device, void (*kernel)(Photometric, Strips, Dis
          Dissimilarity<Real>(p));
 }
 
-// Calls body(element, group), with the channels that a lane holds as an integral constant.
+// Calls body(element, group, is_masked). The last two are integral constants, and a group is the
+// channels that a lane holds.
 template <typename Body>
 void dispatch_group(const Photometric& p, Body&& body) {
   const bool aligned = p.x.aligned(kWordBytes) && p.y.aligned(kWordBytes) &&
                        p.d_x.aligned(kWordBytes) && p.d_y.aligned(kWordBytes);
   dispatch_float(p.x.dtype, [&](auto element) {
+    const auto with_group = [&](auto group) {
+      p.mask ? body(element, group, std::true_type{}) : body(element, group, std::false_type{});
+    };
     if constexpr (!std::is_same_v<decltype(element), double>) {
-      if (p.channels == 3) return body(element, std::integral_constant<int, 3>{});
-      if (p.channels % 2 == 0 && aligned) return body(element, std::integral_constant<int, 2>{});
+      if (p.channels == 3) return with_group(std::integral_constant<int, 3>{});
+      if (p.channels % 2 == 0 && aligned && !p.mask)
+        return body(element, std::integral_constant<int, 2>{}, std::false_type{});
     }
-    body(element, std::integral_constant<int, 1>{});
+    with_group(std::integral_constant<int, 1>{});
   });
 }
 
 }  // namespace
 
 void photometric_loss(const Device& device, const Photometric& p) {
-  dispatch_group(p, [&](auto element, auto group) {
-    launch_strips(device, photometric_kernel<decltype(element), decltype(group)::value>, p, 1, 1);
+  dispatch_group(p, [&](auto element, auto group, auto is_masked) {
+    launch_strips(
+        device,
+        photometric_kernel<decltype(element), decltype(group)::value, decltype(is_masked)::value>,
+        p, 1, 1);
   });
 }
 
 void photometric_loss_backward(const Device& device, const Photometric& p) {
-  dispatch_group(p, [&](auto element, auto group) {
+  dispatch_group(p, [&](auto element, auto group, auto is_masked) {
     using T = decltype(element);
     constexpr int kGroup = decltype(group)::value;
+    constexpr bool kMasked = decltype(is_masked)::value;
     launch_strips(device,
-                  p.d_y ? photometric_backward_kernel<T, kGroup, true>
-                        : photometric_backward_kernel<T, kGroup, false>,
+                  p.d_y ? photometric_backward_kernel<T, kGroup, true, kMasked>
+                        : photometric_backward_kernel<T, kGroup, false, kMasked>,
                   p, 2, p.channels / kGroup);
   });
 }

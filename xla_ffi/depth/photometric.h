@@ -15,6 +15,7 @@ struct Photometric {
   int height, width, channels;
   double ssim_weight, data_range;
   Batched x, y;
+  Batched mask;              // bool (height, width), or absent
   Batched loss;              // forward
   Batched d_loss, d_x, d_y;  // backward: d_y may be absent
 };
@@ -28,21 +29,60 @@ JAXOPS_HD int mirrored(int index, int size) {
 JAXOPS_HD int copies_in_previous(int index) { return index == 1 ? 2 : 1; }
 JAXOPS_HD int copies_in_next(int index, int size) { return index == size - 2 ? 2 : 1; }
 
-// The sum of three numbers, and 4.5 times their variance.
+// A window's sum, and 13.5 times its variance; or what `Window` keeps of a row of three.
 template <typename Real>
-struct Triple {
+struct Moments {
   Real sum, spread;
+};
 
-  static JAXOPS_HD Triple of(Real a, Real b, Real c) {
+// Takes the moments of a window in two steps: `across` each row of three, and then `down`. Its
+// constructor is given how many of the pixels count in each of the three parts.
+template <typename Real, bool kMasked>
+struct Window;
+
+// All pixels count. A row keeps its sum, and 4.5 times its variance.
+template <typename Real>
+struct Window<Real, false> {
+  JAXOPS_HD Window(Real, Real, Real) {}
+
+  JAXOPS_HD Moments<Real> across(Real a, Real b, Real c) const {
     const Real p = a - b, q = b - c;
     return {a + b + c, p * (p + q) + q * q};
   }
 
-  // For three rows of three: their sum, and 13.5 times their variance.
-  static JAXOPS_HD Triple of(const Triple& a, const Triple& b, const Triple& c) {
-    const Triple rows = of(a.sum, b.sum, c.sum);
+  JAXOPS_HD Moments<Real> down(const Moments<Real>& a, const Moments<Real>& b,
+                               const Moments<Real>& c) const {
+    const Moments<Real> rows = across(a.sum, b.sum, c.sum);
     return {rows.sum, a.spread + b.spread + c.spread + rows.spread * Real(1.0 / 3)};
   }
+
+  // How much more than a ninth each pixel weighs.
+  JAXOPS_HD Real gain() const { return 1; }
+};
+
+// A row keeps its mean and the sum of its squared deviations, which add up as in Chan's formula.
+// The window then has the moments that nine pixels with its mean and variance would have.
+template <typename Real>
+struct Window<Real, true> {
+  Real counts[3], per_count;
+
+  JAXOPS_HD Window(Real a, Real b, Real c)
+      : counts{a, b, c}, per_count(reciprocal(a + b + c > 0 ? a + b + c : 1)) {}
+
+  // A number that does not count must be finite.
+  JAXOPS_HD Moments<Real> across(Real a, Real b, Real c) const {
+    const Real mean = (counts[0] * a + counts[1] * b + counts[2] * c) * per_count;
+    a -= mean, b -= mean, c -= mean;
+    return {mean, counts[0] * a * a + counts[1] * b * b + counts[2] * c * c};
+  }
+
+  JAXOPS_HD Moments<Real> down(const Moments<Real>& a, const Moments<Real>& b,
+                               const Moments<Real>& c) const {
+    const Moments<Real> rows = across(a.sum, b.sum, c.sum);
+    return {9 * rows.sum, Real(13.5) * per_count * (a.spread + b.spread + c.spread + rows.spread)};
+  }
+
+  JAXOPS_HD Real gain() const { return 9 * per_count; }
 };
 
 // A window adds `s_0 + s_1 s` to the gradient of the s of each of its pixels, and likewise for d.
@@ -65,14 +105,14 @@ class Dissimilarity {
         l1_share_((1 - p.ssim_weight) / p.channels) {}
 
   // One channel's part of the loss, for the window round a pixel with the difference `centre`.
-  JAXOPS_HD Real loss(const Triple<Real>& s, const Triple<Real>& d, Real centre) const {
+  JAXOPS_HD Real loss(const Moments<Real>& s, const Moments<Real>& d, Real centre) const {
     const Ratios r = ratios(s, d);
     const Real half = r.means + r.spreads - 2 * r.means * r.spreads;
     return ssim_share_ * (half > 1 ? 1 : half < 0 ? 0 : half) + l1_share_ * std::abs(centre);
   }
 
   // The clip only ever catches rounding, so it is left out here.
-  JAXOPS_HD Coefficients<Real> coefficients(const Triple<Real>& s, const Triple<Real>& d,
+  JAXOPS_HD Coefficients<Real> coefficients(const Moments<Real>& s, const Moments<Real>& d,
                                             Real cotangent) const {
     const Ratios r = ratios(s, d);
     const Real scale = ssim_share_ * cotangent;
@@ -105,7 +145,7 @@ class Dissimilarity {
     Real means, spreads, per_means, per_spreads;
   };
 
-  JAXOPS_HD Ratios ratios(const Triple<Real>& s, const Triple<Real>& d) const {
+  JAXOPS_HD Ratios ratios(const Moments<Real>& s, const Moments<Real>& d) const {
     const Real per_means = reciprocal(s.sum * s.sum + d.sum * d.sum + c1_);
     const Real per_spreads = reciprocal(s.spread + d.spread + c2_);
     return {d.sum * d.sum * per_means, d.spread * per_spreads, per_means, per_spreads};

@@ -10,16 +10,17 @@ constexpr int kSpan = 64;  // columns of a tile, with its halo
 constexpr int kRows = 48;
 
 // One channel of one row of a tile. The sums are valid from the second column to the last but one.
+// A masked pixel is read as 0.
 template <typename Real>
 struct Line {
-  Real s[kSpan + 2], d[kSpan + 2];  // column i is at i + 1
-  Real sum_s[kSpan], spread_s[kSpan], sum_d[kSpan], spread_d[kSpan];
+  Real s[kSpan + 2], d[kSpan + 2], counts[kSpan + 2];  // column i is at i + 1
+  Real sum_s[kSpan], spread_s[kSpan], sum_d[kSpan], spread_d[kSpan], round_count[kSpan];
 
-  Triple<Real> round_s(int i) const { return {sum_s[i], spread_s[i]}; }
-  Triple<Real> round_d(int i) const { return {sum_d[i], spread_d[i]}; }
+  Moments<Real> round_s(int i) const { return {sum_s[i], spread_s[i]}; }
+  Moments<Real> round_d(int i) const { return {sum_d[i], spread_d[i]}; }
 };
 
-template <typename T, int kHalo>
+template <typename T, int kHalo, bool kMasked>
 class Tile {
  public:
   using Real = Accumulator<T>;
@@ -35,7 +36,8 @@ class Tile {
         bottom(std::min(top + kRows, p.height)),
         p_(p),
         x_(p.x.item<const T>(item)),
-        y_(p.y.item<const T>(item)) {
+        y_(p.y.item<const T>(item)),
+        mask_(p.mask.item<const uint8_t>(item)) {
     for (int i = 0; i < kSpan; ++i) offsets_[i] = int64_t{mirrored(left + i, p.width)} * p.channels;
   }
 
@@ -48,15 +50,28 @@ class Tile {
       const Real x = widen(x_[start + offsets_[i]]), y = widen(y_[start + offsets_[i]]);
       line.s[i + 1] = x + y, line.d[i + 1] = x - y;
     }
+    for (int i = 0; kMasked && i < kSpan; ++i) {
+      const bool counts =
+          mask_[int64_t{mirrored(row, p_.height)} * p_.width + mirrored(left + i, p_.width)];
+      line.counts[i + 1] = counts;
+      line.s[i + 1] = counts ? line.s[i + 1] : 0, line.d[i + 1] = counts ? line.d[i + 1] : 0;
+    }
     for (int i = 0; i < kSpan; ++i) {
-      const auto s = Triple<Real>::of(line.s[i], line.s[i + 1], line.s[i + 2]);
-      const auto d = Triple<Real>::of(line.d[i], line.d[i + 1], line.d[i + 2]);
+      const Window<Real, kMasked> window(line.counts[i], line.counts[i + 1], line.counts[i + 2]);
+      const auto s = window.across(line.s[i], line.s[i + 1], line.s[i + 2]);
+      const auto d = window.across(line.d[i], line.d[i + 1], line.d[i + 2]);
+      if (kMasked) line.round_count[i] = line.counts[i] + line.counts[i + 1] + line.counts[i + 2];
       line.sum_s[i] = s.sum, line.spread_s[i] = s.spread;
       line.sum_d[i] = d.sum, line.spread_d[i] = d.spread;
     }
   }
 
-  // Calls body(i, s, d) for the windows of the middle one of the last three rows.
+  // `value` for a pixel that counts, and else 0.
+  static Real if_counts(const Line<Real>& line, int i, Real value) {
+    return !kMasked || line.counts[i + 1] != 0 ? value : 0;
+  }
+
+  // Calls body(i, s, d, gain) for the windows of the middle one of the last three rows.
   template <typename Body>
   void windows(int row, const Body& body) const {
     const Line<Real>&a = line(row - 1), &b = line(row), &c = line(row + 1);
@@ -71,29 +86,33 @@ class Tile {
   template <typename Body>
   static void window(const Line<Real>& a, const Line<Real>& b, const Line<Real>& c, int i,
                      const Body& body) {
-    body(i, Triple<Real>::of(a.round_s(i), b.round_s(i), c.round_s(i)),
-         Triple<Real>::of(a.round_d(i), b.round_d(i), c.round_d(i)));
+    const Window<Real, kMasked> window(a.round_count[i], b.round_count[i], c.round_count[i]);
+    body(i, window.down(a.round_s(i), b.round_s(i), c.round_s(i)),
+         window.down(a.round_d(i), b.round_d(i), c.round_d(i)), window.gain());
   }
 
   const Photometric& p_;
   const T *const x_, *const y_;
+  const uint8_t* const mask_;
   int64_t offsets_[kSpan];
   Line<Real> lines_[3] = {};
 };
 
-template <typename T>
+template <typename T, bool kMasked>
 void tile_loss(const Photometric& p, int64_t item, int64_t index) {
   using Real = Accumulator<T>;
   const Dissimilarity<Real> measure(p);
-  Tile<T, 1> tile(p, item, index);
+  Tile<T, 1, kMasked> tile(p, item, index);
   Real loss[kRows][kSpan] = {};
   for (int channel = 0; channel < p.channels; ++channel) {
     tile.load(tile.top - 1, channel);
     tile.load(tile.top, channel);
     for (int row = tile.top; row < tile.bottom; ++row) {
       tile.load(row + 1, channel);
-      tile.windows(row, [&, sums = loss[row - tile.top], centres = tile.line(row).d + 1](
-                            int i, auto s, auto d) { sums[i] += measure.loss(s, d, centres[i]); });
+      const Line<Real>& centres = tile.line(row);
+      tile.windows(row, [&, sums = loss[row - tile.top]](int i, auto s, auto d, Real) {
+        sums[i] += tile.if_counts(centres, i, measure.loss(s, d, centres.d[i + 1]));
+      });
     }
   }
   for (int row = tile.top; row < tile.bottom; ++row) {
@@ -112,11 +131,11 @@ struct CoefficientLine {
   }
 };
 
-template <typename T>
+template <typename T, bool kMasked>
 void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
   using Real = Accumulator<T>;
   const Dissimilarity<Real> measure(p);
-  Tile<T, 2> tile(p, item, index);
+  Tile<T, 2, kMasked> tile(p, item, index);
   Real cotangents[kRows + 2][kSpan] = {};  // from the row above the tile on
   for (int row = std::max(tile.top - 1, 0); row < std::min(tile.bottom + 1, p.height); ++row) {
     const Real* const d_loss = p.d_loss.item<const Real>(item) + int64_t{row} * p.width;
@@ -134,8 +153,10 @@ void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
       const int step = row - tile.top + 1, done = row - 1;
       tile.load(row + 1, channel);
       CoefficientLine<Real>& newest = lines[step % 3];
-      tile.windows(row, [&](int i, auto s, auto d) {
-        newest.set(i, measure.coefficients(s, d, cotangents[step][i]));
+      const Line<Real>& centres = tile.line(row);
+      tile.windows(row, [&](int i, auto s, auto d, Real gain) {
+        newest.set(
+            i, measure.coefficients(s, d, tile.if_counts(centres, i, gain * cotangents[step][i])));
       });
       if (done < tile.top) continue;
       const CoefficientLine<Real>&oldest = lines[(step - 2) % 3], &middle = lines[(step - 1) % 3];
@@ -152,7 +173,8 @@ void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
                              .plus(copies_in_next(column, p.width), down.at(i + 1));
         const auto gradient =
             measure.gradient(all, pixels.s[i + 1], pixels.d[i + 1], cotangents[step - 1][i]);
-        d_x[i] = gradient.x, d_y[i] = gradient.y;
+        d_x[i] = tile.if_counts(pixels, i, gradient.x),
+        d_y[i] = tile.if_counts(pixels, i, gradient.y);
       }
       const auto store = [&](const Batched& gradient, const Real* values) {
         T* const out = gradient.own_item<T>(item) + int64_t{done} * p.width * p.channels + channel;
@@ -170,16 +192,20 @@ void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
 void photometric_loss(const Device& device, const Photometric& p) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
-    for_each_stretch(device, p.items, Tile<T, 1>::count(p), 1,
-                     [&](int64_t item, int64_t tile, int64_t) { tile_loss<T>(p, item, tile); });
+    for_each_stretch(
+        device, p.items, Tile<T, 1, false>::count(p), 1, [&](int64_t item, int64_t tile, int64_t) {
+          p.mask ? tile_loss<T, true>(p, item, tile) : tile_loss<T, false>(p, item, tile);
+        });
   });
 }
 
 void photometric_loss_backward(const Device& device, const Photometric& p) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
-    for_each_stretch(device, p.items, Tile<T, 2>::count(p), 1,
-                     [&](int64_t item, int64_t tile, int64_t) { tile_gradient<T>(p, item, tile); });
+    for_each_stretch(
+        device, p.items, Tile<T, 2, false>::count(p), 1, [&](int64_t item, int64_t tile, int64_t) {
+          p.mask ? tile_gradient<T, true>(p, item, tile) : tile_gradient<T, false>(p, item, tile);
+        });
   });
 }
 

@@ -45,8 +45,10 @@ struct Sampling {
   }
 };
 
-// Neither is called without points. Backward, d_x has been zeroed.
+// None is called without points. Backward, d_x has been zeroed.
 void sample(const Device& device, const Sampling& p);
 void sample_backward(const Device& device, const Sampling& p, Call& call);
+// The same for a float32 d_x: see common/long_sums.h.
+void sample_backward_with_long_sums(const Device& device, const Sampling& p, Call& call);
 
 }  // namespace jaxops::depth

@@ -1,0 +1,86 @@
+"""Sums of millions of like terms, of which float32 would round every one the same way."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.helpers import assert_close
+from tests.sparse.cases import tensor
+
+PLANE, TOLERANCE = (1080, 1920), 1e-4
+
+
+def gradient_of_mean(function, x, *others):
+    return jax.jit(jax.grad(lambda *arrays: function(*arrays).mean()))(x, *others)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_grid_that_is_clamped_to_one_pixel(mode, channels):
+    def sample(x, grid):
+        return jaxops.grid_sample(x, grid, mode=mode, padding_mode="border")
+
+    got = gradient_of_mean(sample, jnp.ones((1, 8, 9, channels)), jnp.full((1, *PLANE, 2), 5.0))
+    assert_close(got, jnp.zeros_like(got).at[0, -1, -1].set(1 / channels), TOLERANCE)
+
+
+def test_a_volume_that_is_sampled_in_one_cell():
+    got = gradient_of_mean(
+        jaxops.grid_sample, jnp.ones((2, 2, 2, 2, 1)), jnp.zeros((2, 2**20 + 9, 3))
+    )
+    assert_close(got, np.full(got.shape, 1 / 16), TOLERANCE)
+
+
+def test_a_warp_that_leaves_the_picture():
+    def warp(source, depth):
+        pose = jnp.eye(4).at[:2, 3].set(-1e4)[None]
+        return jaxops.warp_by_depth(source, depth, pose, jnp.eye(3)[None])[0]
+
+    got = gradient_of_mean(warp, jnp.ones((1, *PLANE, 1)), jnp.ones((1, *PLANE)))
+    assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(1), TOLERANCE)
+
+
+@pytest.mark.parametrize("op", ["depthwise", "dense", "aggregate"])
+def test_taps_that_all_land_on_one_pixel(op):
+    def deform(x, offsets):
+        if op == "aggregate":
+            return jaxops.deform_aggregate2d(
+                x, offsets, jnp.ones((1, *PLANE, 1)), kernel_size=(1, 1)
+            )
+        groups, kernel = (2, jnp.ones((1, 2))) if op == "depthwise" else (1, jnp.eye(2))
+        return jaxops.deform_conv2d(x, offsets, kernel[None, None], feature_group_count=groups)
+
+    offsets = -np.moveaxis(np.indices(PLANE, np.float32), 0, -1)[None]
+    got = gradient_of_mean(deform, jnp.ones((1, *PLANE, 2)), offsets)
+    assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(1 / 2), TOLERANCE)
+
+
+def test_points_that_share_a_voxel():
+    points = jnp.full((2 * 10**6, 3), 0.5)
+    x, _ = jaxops.voxelize(points, jnp.full((len(points), 1), 0.1), voxel_size=1, capacity=1)
+    assert_close(x.features, np.full((1, 1), 0.1), TOLERANCE)
+
+    def read(features, points):
+        return jaxops.devoxelize(
+            x.replace(features=features), points, voxel_size=1, method="nearest"
+        )
+
+    assert_close(gradient_of_mean(read, x.features, points), np.ones((1, 1)), TOLERANCE)
+
+
+def test_a_kernel_that_meets_millions_of_sites():
+    x = tensor(np.indices((1, 1000, 2000, 1)).reshape(4, -1).T)
+
+    def convolve(kernel, x):
+        return jaxops.sparse_conv3d(x, kernel).features
+
+    got = gradient_of_mean(convolve, jnp.ones((1, 1, 1, 1, 1)), x)
+    assert_close(got, np.ones(got.shape), TOLERANCE)
+
+
+def test_a_box_that_meets_a_million_others():
+    box, other = jnp.array([[[0, 0, 4, 2, 0.1]], [[1, 0.3, 3, 2, 0.4]]])
+    got = gradient_of_mean(jaxops.rotated_box_iou, box, jnp.tile(other, (10**6, 1)))
+    assert_close(got, gradient_of_mean(jaxops.rotated_box_iou, box, other), TOLERANCE)

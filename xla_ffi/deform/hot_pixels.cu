@@ -1,0 +1,1 @@
+#include "deform/hot_pixels.inl"

@@ -1,0 +1,1 @@
+#include "depth/hot_pixels.inl"
