@@ -22,7 +22,7 @@ from jaxops._core.primitive import (
     if_wanted,
     real_attribute,
 )
-from jaxops.convex.shapes import ANGLE_RANGES
+from jaxops.convex.angles import ANGLE_RANGES
 
 MEASURES = ("iou", "iof", "giou", "giou_loss")
 FORMS = (*ANGLE_RANGES, "corners")

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.promotion import standard_promotion
+
 
 class Hull(NamedTuple):
     indices: jax.Array  # (..., P): the corners in order, then the first again and again
@@ -102,6 +104,7 @@ def _swept(own: jax.Array, other: jax.Array, velocity: jax.Array) -> jax.Array:
 
 
 @intersection.defjvp
+@standard_promotion
 def _intersection_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

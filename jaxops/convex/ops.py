@@ -14,11 +14,13 @@ import jax.numpy as jnp
 
 from jaxops._core import checks
 from jaxops._core.primitive import Shape, call, real_attribute
-from jaxops.convex import calls, shapes
+from jaxops._core.promotion import standard_promotion
+from jaxops.convex import angles, calls, shapes
 from jaxops.convex.records import NMSResult
 from jaxops.convex.shapes import BOXES, SETS, Candidates, Kind, Pair
 
 
+@standard_promotion
 def convex_hull(points: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The strict corners of each set's hull, exactly.
 
@@ -39,11 +41,12 @@ def convex_hull(points: jax.Array) -> tuple[jax.Array, jax.Array]:
         ([0, 2, 3, -1], 3)
     """
     op = calls.Hull("convex_hull")
-    points = jax.lax.stop_gradient(shapes.check_shapes(op.name, "points", points, SETS))
+    points = jax.lax.stop_gradient(shapes.check_hull(points))
     indices, count = _each(lambda sets: call(op, sets, rank=sets.ndim - 2), points, SETS)
     return indices, count
 
 
+@standard_promotion
 def convex_iou(
     points1: jax.Array,
     points2: jax.Array,
@@ -80,6 +83,7 @@ def convex_iou(
     )
 
 
+@standard_promotion
 def convex_giou(
     points1: jax.Array,
     points2: jax.Array,
@@ -97,7 +101,7 @@ def convex_giou(
 
     Examples:
         >>> square = jnp.array([[0.0, 0], [2, 0], [2, 2], [0, 2]])
-        >>> round(jaxops.convex_giou(square, square + jnp.array([6, 0])).item(), 3)
+        >>> round(jaxops.convex_giou(square, square.at[:, 0].add(6)).item(), 3)
         -0.5
     """
     op = "convex_giou"
@@ -105,6 +109,7 @@ def convex_giou(
     return _overlap(op, SETS, pair, leading, aligned, "giou", -1.0)
 
 
+@standard_promotion
 def convex_giou_loss(
     points: jax.Array, targets: jax.Array, mask: jax.Array | None = None
 ) -> jax.Array:
@@ -122,6 +127,7 @@ def convex_giou_loss(
     return _overlap("convex_giou_loss", SETS, pair, leading, True, "giou_loss", 0.0)
 
 
+@standard_promotion
 def min_area_polygons(points: jax.Array) -> jax.Array:
     """The corners `(..., 4, 2)` of the least rectangle round each set `(..., P, 2)`.
 
@@ -138,6 +144,7 @@ def min_area_polygons(points: jax.Array) -> jax.Array:
     return _rectangle("min_area_polygons", points, "corners")
 
 
+@standard_promotion
 def polygons_to_rotated_boxes(points: jax.Array, *, angle_range: str = "le90") -> jax.Array:
     """The least rectangle round each set `(..., P, 2)`, as a box `(..., 5)`.
 
@@ -154,11 +161,11 @@ def polygons_to_rotated_boxes(points: jax.Array, *, angle_range: str = "le90") -
         [2.0, 1.0, 4.0, 2.0, 0.0]
     """
     op = "polygons_to_rotated_boxes"
-    return _rectangle(
-        op, points, checks.choice(op, "angle_range", angle_range, shapes.ANGLE_RANGES)
-    )
+    checks.choice(op, "angle_range", angle_range, angles.ANGLE_RANGES)
+    return angles.within_range(_rectangle(op, points, angle_range), angle_range)
 
 
+@standard_promotion
 def rotated_boxes_to_polygons(boxes: jax.Array) -> jax.Array:
     """The corners `(..., 4, 2)` of boxes `(..., 5)`, from (-w, -h) / 2 to (w, -h) / 2 and on.
 
@@ -170,10 +177,11 @@ def rotated_boxes_to_polygons(boxes: jax.Array) -> jax.Array:
         [[0.0, 0.0], [4.0, 0.0], [4.0, 2.0], [0.0, 2.0]]
     """
     op = calls.Corners("rotated_boxes_to_polygons")
-    boxes = shapes.check_shapes(op.name, "boxes", boxes, BOXES)
+    boxes = shapes.check_in_place(op.name, "boxes", boxes, BOXES)
     return _each(functools.partial(calls.corners, op), boxes, BOXES)
 
 
+@standard_promotion
 def rotated_box_iou(
     boxes1: jax.Array,
     boxes2: jax.Array,
@@ -199,6 +207,7 @@ def rotated_box_iou(
     )
 
 
+@standard_promotion
 def points_in_polygons(
     points: jax.Array, polygons: jax.Array, mask: jax.Array | None = None, *, aligned: bool = False
 ) -> jax.Array:
@@ -226,6 +235,7 @@ def points_in_polygons(
     return inside if leading else inside[0]
 
 
+@standard_promotion
 def polygon_nms(
     polygons: jax.Array,
     scores: jax.Array,
@@ -242,7 +252,7 @@ def polygon_nms(
     and like one with a non-finite shape it neither suppresses nor is suppressed.
 
     Args:
-        polygons: `(..., N, P, 2)`.
+        polygons: `(..., N, P, 2)`, with P at least 3.
         scores: Floats, `(..., N)`.
         labels: Integers that broadcast to `scores`. Only equal labels suppress each other.
         mask: bool, true for real entries.
@@ -264,6 +274,7 @@ def polygon_nms(
     return _nms(op, SETS, shapes.check_nms(op, SETS, polygons, scores, labels, mask, *options))
 
 
+@standard_promotion
 def rotated_box_nms(
     boxes: jax.Array,
     scores: jax.Array,
@@ -297,7 +308,7 @@ def _each(function: Callable[[jax.Array], Any], array: jax.Array, kind: Kind) ->
 
 
 def _rectangle(op: str, points: Any, form: str) -> jax.Array:
-    points = shapes.check_shapes(op, "points", points, SETS)
+    points = shapes.check_in_place(op, "points", points, SETS)
     return _each(functools.partial(calls.rectangle, calls.Rectangle(op, form)), points, SETS)
 
 
@@ -334,7 +345,8 @@ def _visiting_order(scores: jax.Array, present: jax.Array) -> jax.Array:
     keys = jnp.where(
         jnp.isnan(scores), limits.min, jnp.where(jnp.signbit(scores), magnitude, -magnitude)
     )
-    indices = jnp.where(present, jnp.arange(scores.shape[-1], dtype=jnp.int32), -1)
+    indices = calls.with_rank(jnp.arange(scores.shape[-1], dtype=jnp.int32), scores.ndim)
+    indices = jnp.where(present, indices, -1)
     return jax.lax.sort((jnp.where(present, keys, limits.max), indices), num_keys=1)[1]
 
 

@@ -15,19 +15,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
-from jaxops.convex import geometry, shapes
+from jaxops._core.promotion import standard_promotion
+from jaxops.convex import angles, geometry, shapes
 from jaxops.convex.records import NMSResult
 from jaxops.convex.shapes import BOXES, SETS, Candidates, Kind, Pair
 
 
+@standard_promotion
 def convex_hull(points: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`jaxops.convex_hull` in plain JAX."""
-    points, finite = _cleaned(shapes.check_shapes("convex_hull", "points", points, SETS), SETS)
+    points, finite = _cleaned(shapes.check_hull(points), SETS)
     hull = geometry.hull(points)
     count = jnp.where(finite, hull.size, -1)
     return jnp.where(jnp.arange(points.shape[-2]) < count[..., None], hull.indices, -1), count
 
 
+@standard_promotion
 def convex_iou(
     points1: jax.Array,
     points2: jax.Array,
@@ -44,6 +47,7 @@ def convex_iou(
     return _overlap(SETS, pair, aligned, mode, masked)
 
 
+@standard_promotion
 def convex_giou(
     points1: jax.Array,
     points2: jax.Array,
@@ -59,6 +63,7 @@ def convex_giou(
     return _overlap(SETS, pair, aligned, "giou", -1.0)
 
 
+@standard_promotion
 def convex_giou_loss(
     points: jax.Array, targets: jax.Array, mask: jax.Array | None = None
 ) -> jax.Array:
@@ -66,26 +71,30 @@ def convex_giou_loss(
     return 1 - _overlap(SETS, shapes.check_loss(points, targets, mask)[0], True, "giou", 1.0)
 
 
+@standard_promotion
 def min_area_polygons(points: jax.Array) -> jax.Array:
     """`jaxops.min_area_polygons` in plain JAX."""
-    points = shapes.check_shapes("min_area_polygons", "points", points, SETS)
+    points = shapes.check_in_place("min_area_polygons", "points", points, SETS)
     return _polygons(_boxes(points, "le90")).astype(points.dtype)
 
 
+@standard_promotion
 def polygons_to_rotated_boxes(points: jax.Array, *, angle_range: str = "le90") -> jax.Array:
     """`jaxops.polygons_to_rotated_boxes` in plain JAX."""
     op = "polygons_to_rotated_boxes"
-    checks.choice(op, "angle_range", angle_range, shapes.ANGLE_RANGES)
-    points = shapes.check_shapes(op, "points", points, SETS)
-    return _boxes(points, angle_range).astype(points.dtype)
+    checks.choice(op, "angle_range", angle_range, angles.ANGLE_RANGES)
+    points = shapes.check_in_place(op, "points", points, SETS)
+    return angles.within_range(_boxes(points, angle_range).astype(points.dtype), angle_range)
 
 
+@standard_promotion
 def rotated_boxes_to_polygons(boxes: jax.Array) -> jax.Array:
     """`jaxops.rotated_boxes_to_polygons` in plain JAX."""
-    boxes = shapes.check_shapes("rotated_boxes_to_polygons", "boxes", boxes, BOXES)
+    boxes = shapes.check_in_place("rotated_boxes_to_polygons", "boxes", boxes, BOXES)
     return _polygons(boxes).astype(boxes.dtype)
 
 
+@standard_promotion
 def rotated_box_iou(
     boxes1: jax.Array,
     boxes2: jax.Array,
@@ -102,6 +111,7 @@ def rotated_box_iou(
     return _overlap(BOXES, pair, aligned, mode, masked)
 
 
+@standard_promotion
 def points_in_polygons(
     points: jax.Array, polygons: jax.Array, mask: jax.Array | None = None, *, aligned: bool = False
 ) -> jax.Array:
@@ -122,6 +132,7 @@ def points_in_polygons(
     return ((crossings % 2 == 1) | on_edge.any(-1)) & real & real_point
 
 
+@standard_promotion
 def polygon_nms(
     polygons: jax.Array,
     scores: jax.Array,
@@ -139,6 +150,7 @@ def polygon_nms(
     )
 
 
+@standard_promotion
 def rotated_box_nms(
     boxes: jax.Array,
     scores: jax.Array,

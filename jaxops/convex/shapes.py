@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jaxops._core import checks
 from jaxops._core.primitive import Shape
+from jaxops.convex import narrowing
 
 MAX_POINTS = 32
 MAX_SHAPES = 2**30 - 1
-ANGLE_RANGES = ("le90", "le135", "oc")
 
 
 class Kind(NamedTuple):
@@ -41,6 +41,8 @@ def check_shapes(op: str, name: str, value: Any, kind: Kind, several: bool = Fal
         if kind is SETS and array.ndim and shape[-1] != 2 and shape[-1] % 2 == 0 and shape[-1]:
             sizes = ", ".join(map(str, (*shape[:-1], shape[-1] // 2, 2)))
             remedy = f" Its points look flattened: use {name}.reshape({sizes})."
+            if shape[-1] == 4:
+                remedy = " If these are (x1, y1, x2, y2) boxes, give all four corners of each."
         elif kind is BOXES and shape[-1:] == (6,):
             remedy = f" If the last column is a score, use {name}[..., :5]."
         elif several and array.ndim == kind.axes and shape[-1] == last:
@@ -58,6 +60,19 @@ def check_shapes(op: str, name: str, value: Any, kind: Kind, several: bool = Fal
     if isinstance(count, int) and count > MAX_SHAPES:
         raise ValueError(f"{op}: {name} must have under 2**30 shapes an item, got shape {shape}.")
     return array
+
+
+def check_in_place(op: str, name: str, value: Any, kind: Kind) -> jax.Array:
+    """For an op whose result has coordinates, and so cannot be worked out anywhere else."""
+    array = check_shapes(op, name, value, kind)
+    narrowing.refuse_if_ruined(op, narrowing.Operand(name, value, array, kind.axes))
+    return array
+
+
+def check_hull(points: Any) -> jax.Array:
+    op = "convex_hull"
+    operand = narrowing.Operand("points", points, check_shapes(op, "points", points, SETS), 2)
+    return narrowing.recentred(op, [operand], several=False)[0]
 
 
 def _broadcast(op: str, shapes: dict[str, Shape]) -> Shape:
@@ -91,6 +106,8 @@ def check_pair(
     own = [array.shape[: array.ndim - kind.axes] for array, kind in zip(arrays, kinds, strict=True)]
     leading = _broadcast(op, {names[i]: own[i][: len(own[i]) - several] for i in range(2)})
     masks = [check_mask(op, names[2 + i], values[2 + i], own[i]) for i in range(2)]
+    operands = [narrowing.Operand(names[i], values[i], arrays[i], kinds[i].axes) for i in range(2)]
+    arrays = narrowing.recentred(op, operands, several)
     dtype = jnp.result_type(*arrays)
     return Pair(arrays[0].astype(dtype), arrays[1].astype(dtype), *masks), leading
 
@@ -149,7 +166,14 @@ def check_nms(
     score_threshold: Any,
 ) -> Candidates:
     name = "boxes" if kind is BOXES else "polygons"
-    shapes = check_shapes(op, name, shapes, kind, several=True)
+    array = check_shapes(op, name, shapes, kind, several=True)
+    if kind is SETS and array.shape[-2] < 3:
+        raise ValueError(
+            f"{op}: polygons must have at least three corners, or they have no area and suppress "
+            f"nothing; got shape {array.shape}. If these are (x1, y1, x2, y2) boxes, give all four "
+            "corners: boxes[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*boxes.shape[:-1], 4, 2)."
+        )
+    (shapes,) = narrowing.recentred(op, [narrowing.Operand(name, shapes, array, kind.axes)], True)
     scores = checks.float_array(op, "scores", scores)
     *leading, count = shapes.shape[: shapes.ndim - kind.axes]
     if scores.shape[-1:] != (count,):
@@ -170,7 +194,9 @@ def check_nms(
             f"{max_output_size!r}."
         )
     scores = jnp.broadcast_to(scores, full)
-    present = jnp.ones_like(scores, bool) if mask is None else jnp.ones_like(scores, bool) & mask
+    present = jnp.ones_like(scores, bool)
+    if mask is not None:
+        present &= jax.lax.broadcast_to_rank(mask, scores.ndim)
     if score_threshold is not None:
         least = check_number(op, "score_threshold", score_threshold)
         if least != least:

@@ -214,3 +214,21 @@ def test_take_rows():
         jaxops.take_rows(x, index[:1])
     with pytest.raises(TypeError, match="index must be integers"):
         jaxops.take_rows(x, x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "low", "high"), [("le90", -2, 2), ("le135", -1, 3), ("oc", 0, 2)])
+def test_rounding_never_takes_an_angle_out_of_its_range(name, low, high, dtype):
+    angles = np.add.outer(np.arange(-4, 5) * np.pi / 4, [0, -1e-8, -1e-7, 1e-7, -1e-4]).ravel()
+    boxes = np.float32([(0, 0, 4, 2, angle) for angle in angles])
+    corners = jaxops.rotated_boxes_to_polygons(boxes).astype(dtype)
+    got = np.float64(jaxops.polygons_to_rotated_boxes(corners, angle_range=name)[:, 4])
+    assert (low * np.pi / 4 <= got).all() and (got < high * np.pi / 4).all()
+
+
+@pytest.mark.parametrize("corners", [1, 2])
+def test_upright_boxes_are_not_taken_for_polygons(corners):
+    with pytest.raises(ValueError, match="polygon_nms: "):
+        jaxops.polygon_nms(
+            np.ones((5, corners, 2)), np.ones(5), iou_threshold=0.5, max_output_size=5
+        )

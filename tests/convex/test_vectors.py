@@ -67,7 +67,7 @@ def test_hard_cases(vectors, dtype, x64):
         function = measure_function(jaxops, "hard", measure, aligned=True)
         y, gradients = value_and_gradients(function, np.ones(1000, dtype), first, second)
         bound = 32 * eps * np.maximum(1, vectors[f"hard_{measure}_kappa"])
-        np.testing.assert_array_less(np.abs(y - vectors[f"hard_{measure}"]), bound)
+        np.testing.assert_array_less(np.abs(np.float64(y) - vectors[f"hard_{measure}"]), bound)
         assert all(np.isfinite(gradient).all() for gradient in gradients)
     width, height = np.float64(jaxops.polygons_to_rotated_boxes(first))[:, 2:4].T
     side = np.ptp(np.float64(first), axis=1).max(-1)

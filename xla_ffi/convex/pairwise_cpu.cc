@@ -28,14 +28,23 @@ void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batc
     for (const bool second : {false, true}) {
       const Side<V> side{tables, out, d_out, second ? d_b : d_a, second};
       for_each(device, side.rows(), [&](int64_t row) {
-        typename Side<V>::Gradient sum(side.corners(row));
+        // Summed in blocks, since a shape may meet so many that one float32 sum would drift.
+        constexpr int kBlock = 512;
+        const int corners = side.corners(row);
+        typename Side<V>::Gradient total(corners);
         const auto own = tables.reach(side.own().bounds[row]);
         const int64_t item = row / side.own().count, index = row % side.own().count;
         const auto* const partners = side.partners(item);
-        for (int partner = 0; partner < side.other().count; ++partner) {
-          if (own.meets(partners[partner])) side.add(item, index, partner, sum);
+        for (int first = 0; first < side.other().count; first += kBlock) {
+          typename Side<V>::Gradient sum(corners);
+          const int end = std::min(first + kBlock, side.other().count);
+          for (int partner = first; partner < end; ++partner) {
+            if (own.meets(partners[partner])) side.add(item, index, partner, sum);
+          }
+          total.spoilt |= sum.spoilt;
+          for (int i = 0; i < corners; ++i) total.at[i] += sum.at[i];
         }
-        side.write(row, sum);
+        side.write(row, total);
       });
     }
   });
