@@ -49,6 +49,8 @@ def _deform_conv(layer: Any, reader: Reader) -> Variables:
     params = _convolution(reader, "", window.kernel_shape(), layer.use_bias)
     if layer.predict_offsets:
         count = offsets.predictor_features
+        for name in ("weight", "bias"):  # mmcv's first checkpoints have conv2_offset.weight
+            reader.adopt(f"conv_offset.{name}", f"_offset.{name}")
         params["offset_predictor"] = _predictor(reader, "conv_offset.", window, count)
     return {"params": params}
 
@@ -65,7 +67,8 @@ def from_mmcv(layer: Any, state: StateDict, prefix: str = "") -> Variables:
     """Loads mmcv's `DeformConv2d`, `ModulatedDeformConv2d` or their `Pack`s into a `DeformConv`.
 
     The first two need `predict_offsets=False`, and `ModulatedDeformConv2dPack` needs
-    `modulated=True, mask_scale=1`. Their `deform_groups` is our `offset_group_count`.
+    `modulated=True, mask_scale=1`. Their `deform_groups` is our `offset_group_count`. Older
+    checkpoints, in which the predictor of `conv2` is `conv2_offset`, load too.
     """
     return weights.convert("from_mmcv", {"DeformConv": _deform_conv}, layer, state, prefix)
 
@@ -81,63 +84,106 @@ def channel_order(channels: int, groups: int) -> np.ndarray:
     return np.arange(channels).reshape(-1, groups).T.ravel()
 
 
-def _module(reader: Reader, *names: str) -> str:
-    """The first of these sub-modules that is there, or else the first."""
-    return next((name for name in names if f"{name}weight" in reader.keys), names[0])
+def _plain_window(layer: Any, reader: Reader, key: str) -> layers.Window:
+    reader.require(not layer.use_bias, "their layers have no bias, so pass use_bias=False.")
+    return _window(layer, reader, key)
+
+
+def _depthwise_window(layer: Any, reader: Reader) -> layers.Window:
+    window = _plain_window(layer, reader, "inner_conv.weight")
+    reader.require(
+        window.groups == window.in_features == window.features,
+        f"this layer of theirs is depthwise, so pass feature_group_count={window.features}.",
+    )
+    return window
+
+
+def _offset_predictor(reader: Reader, offsets: layers.InputOffsets) -> Parameters:
+    reader.require(
+        not offsets.modulated and offsets.groups == 1,
+        "their layer has no mask and one group of offsets: leave modulated and offset_group_count.",
+    )
+    count = offsets.predictor_features
+    steps = np.resize(offsets.window.dilation, count)  # their offsets count in dilations
+    predictor = _predictor(reader, "offset_conv.", offsets.window, count)
+    return {name: array * steps for name, array in predictor.items()}
 
 
 def _depthwise_deform_conv(layer: Any, reader: Reader) -> Variables:
-    inner = _module(reader, "", "inner_conv.")
-    window = _window(layer, reader, f"{inner}weight")
-    count = layers.DeformConv.of(layer, window).input_offsets.predictor_features
-    if layer.modulated or not layer.predict_offsets:
-        raise ValueError(f"{reader.op}: their DeformConv2d predicts its offsets, and has no mask.")
-    # Their offsets are in steps of the dilation.
-    steps = np.resize(window.dilation, count)
-    predictor = _predictor(reader, _module(reader, "offset_conv.", "fc."), window, count)
-    params = _convolution(reader, inner, window.kernel_shape(), layer.use_bias)
-    return {"params": params | {"offset_predictor": {k: a * steps for k, a in predictor.items()}}}
+    """Their `DeformConv2d`."""
+    reader.require(
+        layer.predict_offsets, "their layer predicts its offsets: leave predict_offsets."
+    )
+    window = _depthwise_window(layer, reader)
+    predictor = _offset_predictor(reader, layers.DeformConv.of(layer, window).input_offsets)
+    params = _convolution(reader, "inner_conv.", window.kernel_shape(), bias=False)
+    return {"params": params | {"offset_predictor": predictor}}
+
+
+def _check_clip(reader: Reader, own: layers.DeformKernel) -> None:
+    reader.require(
+        not own.clip_to_scope or own.scope_size[0] == own.scope_size[1],
+        "they clip both axes to the scope's height, so clip_to_scope needs a square scope_size.",
+    )
+
+
+def _global_kernel(layer: Any, reader: Reader) -> Parameters:
+    """Their `GlobalDeformKernel2d`."""
+    window = _plain_window(layer, reader, "weight")
+    own = layers.DeformKernel.of(layer, window)
+    reader.require(own.clip_to_scope, "their global layer always clips: pass clip_to_scope=True.")
+    reader.require(own.groups == 1, "their global layer needs kernel_offset_group_count=1.")
+    _check_clip(reader, own)
+    params = _convolution(reader, "", window.kernel_shape(own.scope_size), bias=False)
+    return params | {
+        "kernel_offset_predictor": _linear(reader, "fc.", window, own.predictor_features)
+    }
+
+
+def _local_kernel(layer: Any, reader: Reader, permuted: bool) -> Parameters:
+    """Their `LocalDeformKernel2d`, which is also `DeformKernel2d`."""
+    window = _depthwise_window(layer, reader)
+    own = layers.DeformKernel.of(layer, window)
+    reader.require(
+        permuted or own.groups == 1,
+        "their kernel offset groups are interleaved. Give the layer "
+        "x[..., channel_order(C, groups)], and pass permuted=True.",
+    )
+    _check_clip(reader, own)
+    order = channel_order(window.in_features, own.groups)
+    scope = _convolution(reader, "inner_conv.", window.kernel_shape(own.scope_size), bias=False)
+    predictor = _predictor(reader, "rotation_conv.", window, own.predictor_features)
+    predictor["kernel"] = predictor["kernel"][..., order, :]
+    return {"kernel": scope["kernel"][..., order], "kernel_offset_predictor": predictor}
+
+
+def _kernel_conv(layer: Any, reader: Reader) -> Parameters:
+    """Their `DeformKernelConv2d`, which predicts no kernel offsets: ours are made 0."""
+    window = _depthwise_window(layer, reader)
+    own = layers.DeformKernel.of(layer, window)
+    reader.require(not own.clip_to_scope, "their DeformKernelConv2d needs clip_to_scope=False.")
+    sides, count = window.size if own.local else (), own.predictor_features
+    zeros = {"kernel": np.zeros((*sides, window.in_features, count)), "bias": np.zeros(count)}
+    params = _convolution(reader, "inner_conv.", window.kernel_shape(own.scope_size), bias=False)
+    predictor = _offset_predictor(reader, own.input_offsets)
+    return params | {"kernel_offset_predictor": zeros, "offset_predictor": predictor}
 
 
 def _deform_kernel(layer: Any, reader: Reader, permuted: bool) -> Variables:
-    inner = _module(reader, "", "inner_conv.")
-    window = _window(layer, reader, f"{inner}weight")
-    own = layers.DeformKernel.of(layer, window)
-    params = _convolution(reader, inner, window.kernel_shape(own.scope_size), layer.use_bias)
-    predictors = {
-        "kernel_offset_predictor": (_predictor if own.local else _linear)(
-            reader, _module(reader, "rotation_conv.", "fc."), window, own.predictor_features
-        )
-    }
     if layer.deform_input:
-        if layer.modulated or (own.input_offsets.groups, *window.dilation) != (1, 1, 1):
-            raise ValueError(
-                f"{reader.op}: with deform_input, the layer must have no mask, no dilation and one "
-                "group of offsets."
-            )
-        count = own.input_offsets.predictor_features
-        predictors["offset_predictor"] = _predictor(reader, "offset_conv.", window, count)
-    if own.groups > 1:
-        if not (permuted and window.groups == window.in_features == window.features):
-            raise ValueError(
-                f"{reader.op}: their kernel offset groups are interleaved. Build a depthwise "
-                "layer, give it x[..., channel_order(C, groups)], and pass permuted=True."
-            )
-        order = channel_order(window.in_features, own.groups)
-        params = {name: array[..., order] for name, array in params.items()}
-        for predictor in predictors.values():
-            predictor["kernel"] = predictor["kernel"][..., order, :]
-    return {"params": params | predictors}
+        return {"params": _kernel_conv(layer, reader)}
+    if layer.local:
+        return {"params": _local_kernel(layer, reader, permuted)}
+    return {"params": _global_kernel(layer, reader)}
 
 
 def _cond_conv(layer: Any, reader: Reader) -> Variables:
-    window = _window(layer, reader, "weight")
+    """Their `CondConv2d`."""
+    window = _plain_window(layer, reader, "weight")
     experts, (*size, ins, outs) = layers.CondConv.of(layer, window).experts, window.kernel_shape()
-    weight = reader.read("weight", (experts, outs, ins, *size), (experts * outs, ins, *size))
-    params: Parameters = {"kernel": weight.transpose(0, 3, 4, 2, 1)}
-    if layer.use_bias:
-        params["bias"] = reader.read("bias", (outs,))
-    return {"params": params | {"gate": _linear(reader, "fc.", window, experts)}}
+    weight = reader.read("weight", (experts * outs, ins, *size))
+    kernel = weight.reshape(experts, outs, ins, *size).transpose(0, 3, 4, 2, 1)
+    return {"params": {"kernel": kernel, "gate": _linear(reader, "fc.", window, experts)}}
 
 
 def from_deformable_kernels(
@@ -145,7 +191,8 @@ def from_deformable_kernels(
 ) -> Variables:
     """Loads a layer of Deformable Kernels into a `DeformConv`, `DeformKernel` or `CondConv`.
 
-    A `DeformConv`'s `max_offset` must be their `offset_clip` times the dilation.
+    The layer needs `use_bias=False`. Its `max_offset` must be their `offset_clip` times the
+    dilation. Their `DeformKernelConv2d` has no kernel offsets, so our predictor is set to 0.
 
     Args:
         permuted: Required with several kernel offset groups. It says that you will give the layer

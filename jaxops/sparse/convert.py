@@ -1,8 +1,9 @@
 """Weights from TorchSparse and spconv."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,16 +22,136 @@ def _torchsparse_kernel(reader: Reader, key: str, shape: Shape) -> np.ndarray:
     return kernel.reshape(*shape[2::-1], *shape[3:]).swapaxes(0, 2)
 
 
-def _torchsparse_convolution(layer: Any, reader: Reader) -> np.ndarray:
-    return _torchsparse_kernel(reader, "kernel", _kernel_shape(layer, reader, "kernel", -2))
+class _Options(NamedTuple):
+    """What a layer's own options say of its geometry. One that takes a map may have none."""
+
+    given: dict[str, Any]
+    size: Shape
+    strides: Shape
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, layer: Any, reader: Reader) -> "_Options":
+        reader.require(
+            layer.feature_group_count == 1, "they have no groups: leave feature_group_count."
+        )
+        given = layers.given_options(layer)
+        size = geometry.kernel_size(reader.op, "kernel_size", layer.kernel_size)
+        return cls(given, size, given.get("strides", (1, 1, 1)), hasattr(layer, "output_shape"))
+
+    @property
+    def is_strided(self) -> bool:
+        return self.strides != (1, 1, 1)
+
+    @property
+    def is_generative(self) -> bool:
+        return self.is_transposed and "capacity" in self.given
+
+    @property
+    def has_numeric_padding(self) -> bool:
+        return isinstance(self.given.get("padding"), tuple)
+
+    def lows(self) -> Shape:
+        """The padding before each axis, which must not be "SAME" with strides."""
+        dilation, padding = self.given.get("kernel_dilation", (1, 1, 1)), self.given.get("padding")
+        pairs = geometry.padding_pairs("", padding, self.size, self.strides, dilation, None)
+        return tuple(lo for lo, _ in pairs)
+
+    def centres(self) -> Shape:
+        dilation = self.given.get("kernel_dilation", (1, 1, 1))
+        return tuple(d * (k - 1) // 2 for k, d in zip(self.size, dilation, strict=True))
+
+
+def _check_torchsparse(own: _Options, reader: Reader, generative: bool) -> None:
+    reader.require(
+        own.given.get("kernel_dilation", (1, 1, 1)) == (1, 1, 1),
+        "TorchSparse ignores its dilation, so leave kernel_dilation at 1.",
+    )
+    reader.require(
+        generative == own.is_generative or (generative and own.is_transposed),
+        "their generative layer mirrors its kernel. Pass generative=True for it, with a "
+        "SparseConvTranspose3d; an inverse layer takes no capacity.",
+    )
+    if own.is_strided and not (own.size == own.strides and max(own.size) == 2):
+        reader.require(
+            own.has_numeric_padding,
+            f"with strides, give the padding as numbers: that of their layer in version 2.1, where "
+            f"it is 0 by default, and padding={own.centres()} in 1.4 and 2.0.",
+        )
+        reader.require(
+            own.is_transposed or "sites" in own.given or own.size == own.strides,
+            'with strides, pass sites="window", or sites="floor" for their Minkowski mode.',
+        )
+    elif own.is_strided:
+        is_plain = own.given.get("padding") != "SAME"
+        reader.require(is_plain, 'with strides, "SAME" is not their padding. Leave padding out.')
+    elif not own.is_transposed:
+        reader.require(
+            own.given.get("sites") != "window",
+            'at stride 1 their layers keep their sites, so leave sites="window" out.',
+        )
+    if generative:
+        reader.require(
+            math.prod(own.size) % 2 == 1,
+            "their generative layer loses pairs with an even kernel, and ours cannot imitate that.",
+        )
+        reader.require(
+            own.lows() == own.centres(), f"a generative layer needs padding={own.centres()}."
+        )
+    elif own.is_strided or math.prod(own.size) % 2 == 1:
+        axes = zip(own.size, own.strides, own.lows(), own.centres(), strict=True)
+        reader.require(
+            all(lo == centre for k, stride, lo, centre in axes if stride == 1 and k % 2 == 1),
+            "they centre an odd kernel on each axis of stride 1, whatever their padding says. "
+            f"There, give the padding {own.centres()}, or leave it out.",
+        )
+    elif not own.is_transposed and (max(own.size) > 2 or own.has_numeric_padding):
+        reader.require(
+            own.has_numeric_padding and own.lows() in ((0, 0, 0), own.centres()),
+            f"an even kernel at stride 1 needs padding=0 for version 2.1, and "
+            f"padding={own.centres()} for 1.4 and 2.0.",
+        )
+
+
+def _torchsparse_convolution(layer: Any, reader: Reader, generative: bool) -> np.ndarray:
+    _check_torchsparse(_Options.of(layer, reader), reader, generative)
+    kernel = _torchsparse_kernel(reader, "kernel", _kernel_shape(layer, reader, "kernel", -2))
+    return kernel[::-1, ::-1, ::-1] if generative else kernel
+
+
+def _check_spconv(own: _Options, reader: Reader) -> None:
+    is_window = own.given.get("sites") == "window"
+    reader.require(
+        is_window or own.is_transposed or not own.is_strided,
+        'their strided layers make every site in reach, so pass sites="window" and their padding.',
+    )
+    if is_window or own.is_strided or own.is_generative:
+        reader.require(
+            own.has_numeric_padding and all(lo == hi for lo, hi in own.given["padding"]),
+            "give the original's padding=p, which is 0 by default there. An inverse layer takes "
+            "that of the way down.",
+        )
+    elif not own.is_transposed:
+        reader.require(
+            own.lows() == own.centres(),
+            "their submanifold layer prints a padding but always centres its kernel, so leave "
+            'padding out. For their SparseConv3d at stride 1, pass sites="window".',
+        )
+    reader.require(
+        not own.is_generative or "output_shape" in own.given,
+        "pass the output_shape of their SparseConvTranspose3d: on each axis, (n - 1) * stride - "
+        "2 * padding + kernel_size + output_padding.",
+    )
 
 
 def _spconv_convolution(layer: Any, reader: Reader) -> np.ndarray:
+    own = _Options.of(layer, reader)
+    _check_spconv(own, reader)
+    reader.skip("max_num_voxels_during_training")
     shape = _kernel_shape(layer, reader, "weight", -1)
     weight = reader.read("weight", (shape[4], *shape[:4]))
-    strides = layers.given_options(layer).get("strides", ())
     # It multiplies by such a weight's memory as (Cin, Cout), whatever the shape says.
-    is_pointwise = math.prod((*shape[:3], *strides)) == 1
+    is_pointwise = math.prod((*own.size, *own.strides)) == 1
     return weight.reshape(shape) if is_pointwise else np.moveaxis(weight, 0, -1)
 
 
@@ -87,12 +208,19 @@ def _backbone(layer: Any, reader: Reader) -> Variables:
     return variables
 
 
-def from_torchsparse(layer: Any, state: StateDict, prefix: str = "") -> Variables:
+def from_torchsparse(
+    layer: Any, state: StateDict, prefix: str = "", *, generative: bool = False
+) -> Variables:
     """Loads TorchSparse 2.1's `Conv3d`, `BatchNorm`, `SparseResNet21D` or `SparseResUNet42`.
 
     The last is our `MinkUNet`. A backbone's keys must be in the order that PyTorch gives them.
+
+    Args:
+        generative: Whether their layer has `generative=True`. It mirrors its kernel, which is
+            therefore flipped here.
     """
-    rules = _rules(_torchsparse_convolution) | {"SparseResNet21D": _backbone, "MinkUNet": _backbone}
+    rules = _rules(functools.partial(_torchsparse_convolution, generative=generative))
+    rules |= {"SparseResNet21D": _backbone, "MinkUNet": _backbone}
     return weights.convert("from_torchsparse", rules, layer, state, prefix)
 
 

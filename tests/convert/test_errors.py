@@ -57,13 +57,48 @@ def bilateral(spatial_sigma):
     return build_layer("linen", "BilateralFilter", None, spatial_sigma, 1.0)
 
 
+def kernel(**options):
+    return build_layer("linen", "DeformKernel", 4, 4, 3, use_bias=False, **options)
+
+
+def sparse(size=3, name="SparseConv3d", **options):
+    return build_layer("linen", name, 4, 5, size, use_bias=False, **options)
+
+
+SPCONV, TORCHSPARSE = normal(weight=(5, 3, 3, 3, 4)), normal(kernel=(27, 4, 5))
+GLOBAL = normal(weight=(4, 4, 4, 4), fc__weight=(18, 4), fc__bias=18)
+LOCAL = normal(inner_conv__weight=(4, 1, 4, 4), rotation_conv__weight=(18, 4, 3, 3))
+UP = {"name": "SparseConvTranspose3d", "strides": 2, "capacity": 9}
 SIGMAS = dict.fromkeys(["sigma_x", "sigma_y", "sigma_z", "sigma_color"], 1.0)
 REFUSED = {
     "no key starts with 'stage.2.'": (convert.from_mmcv, deform(), MODEL, "stage.2"),
     "pass mask_scale=1": (convert.from_mmcv, deform(modulated=True), PACK),
     "the original's padding=p": (convert.from_mmcv, deform(strides=2), PACK),
     "pass predict_offsets=False": (convert.from_torchvision, deform(), PACK),
-    "has no mask": (convert.from_deformable_kernels, deform(modulated=True), PACK),
+    "have no bias": (convert.from_deformable_kernels, deform(), PACK),
+    "is depthwise": (convert.from_deformable_kernels, kernel(), LOCAL),
+    "pass clip_to_scope=True": (convert.from_deformable_kernels, kernel(local=False), GLOBAL),
+    "needs a square scope_size": (
+        convert.from_deformable_kernels,
+        kernel(local=False, clip_to_scope=True, scope_size=(4, 5)),
+        GLOBAL,
+    ),
+    "has no mask": (
+        convert.from_deformable_kernels,
+        kernel(deform_input=True, modulated=True, feature_group_count=4),
+        LOCAL,
+    ),
+    'pass sites="window" and': (convert.from_spconv, sparse(strides=2, padding=1), SPCONV),
+    "which is 0 by default": (convert.from_spconv, sparse(strides=2, sites="window"), SPCONV),
+    "always centres its kernel": (convert.from_spconv, sparse(padding=0), SPCONV),
+    "pass the output_shape": (convert.from_spconv, sparse(padding=1, **UP), SPCONV),
+    "have no groups": (convert.from_spconv, sparse(feature_group_count=5), SPCONV),
+    "ignores its dilation": (convert.from_torchsparse, sparse(kernel_dilation=2), TORCHSPARSE),
+    "give the padding as numbers": (convert.from_torchsparse, sparse(strides=2), TORCHSPARSE),
+    "their Minkowski mode": (convert.from_torchsparse, sparse(strides=2, padding=1), TORCHSPARSE),
+    "centre an odd kernel": (convert.from_torchsparse, sparse(padding=0), TORCHSPARSE),
+    "an even kernel at stride 1": (convert.from_torchsparse, sparse(4), TORCHSPARSE),
+    "Pass generative=True": (convert.from_torchsparse, sparse(padding=1, **UP), TORCHSPARSE),
     "one spatial_sigma for each": (convert.from_monai, bilateral(1.0), SIGMAS),
     "finite and not 0": (convert.from_monai, bilateral((1.0,)), SIGMAS | {"sigma_x": np.nan}),
     "'bias' must be floating": (convert.from_mmcv, deform(), PACK | {"bias": np.arange(5)}),

@@ -50,19 +50,38 @@ def test_torchvision(torch, framework, size, stride, padding, dilation, groups, 
 
 
 @both_frameworks
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), ((3, 1, 5), 1), (1, 1), (1, 2), (3, 2)])
-def test_spconv(torch, framework, size, stride):
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "dilation"),
+    [
+        (3, 1, None, 1),
+        ((3, 1, 5), 1, None, 1),
+        (3, 1, None, 2),
+        (1, 1, None, 1),
+        (3, 1, 0, 1),
+        (1, 2, 0, 1),
+        (2, 2, 0, 1),
+        (3, 2, 0, 1),
+        (3, 2, 1, 1),
+        (3, 3, 1, 2),
+        ((3, 1, 1), (2, 1, 1), 0, 1),
+    ],
+)
+def test_spconv(torch, framework, size, stride, padding, dilation):
+    """A layer without a padding is submanifold."""
     import spconv.pytorch as spconv
 
     dense = torch.randn(2, 7, 8, 9, 4) * (torch.rand(2, 7, 8, 9, 1) < 0.4)
-    kind = spconv.SubMConv3d if stride == 1 else spconv.SparseConv3d
-    conv, norm = kind(4, 6, size, stride, bias=False), torch.nn.BatchNorm1d(6)
+    kind = spconv.SubMConv3d if padding is None else spconv.SparseConv3d
+    conv = kind(4, 6, size, stride, padding or 0, dilation, bias=False)
+    norm = torch.nn.BatchNorm1d(6)
     for value in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         value.uniform_(0.5, 2)
     theirs = spconv.SparseSequential(conv, norm).eval()
     expected = last(theirs(spconv.SparseConvTensor.from_dense(dense)).dense())
 
-    options = {"strides": 2, "sites": "window", "padding": 0, "capacity": 999} if stride > 1 else {}
+    options = {"kernel_dilation": dilation}
+    if padding is not None:
+        options |= {"strides": stride, "sites": "window", "padding": padding, "capacity": 999}
     layers = [
         build_layer(framework, "SparseConv3d", 4, 6, size, use_bias=False, **options),
         build_layer(framework, "SparseBatchNorm", 6, use_running_average=True),
@@ -71,6 +90,22 @@ def test_spconv(torch, framework, size, stride):
     for prefix, layer in zip("01", layers, strict=True):
         x = loaded(convert.from_spconv, layer, arrays(theirs), prefix=prefix)(x)
     assert_close(jaxops.sparse_to_dense(x, batch_size=2), expected)
+
+
+@pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1)])
+def test_spconv_s_transposed_layer(torch, size, padding):
+    import spconv.pytorch as spconv
+
+    dense = torch.randn(2, 4, 5, 6, 4) * (torch.rand(2, 4, 5, 6, 1) < 0.4)
+    theirs = spconv.SparseConvTranspose3d(4, 6, size, 2, padding, bias=False)
+    expected = last(theirs(spconv.SparseConvTensor.from_dense(dense)).dense())
+    options = {"strides": 2, "padding": padding, "output_shape": expected.shape[1:4]}
+    layer = build_layer(
+        "nnx", "SparseConvTranspose3d", 4, 6, size, use_bias=False, capacity=2000, **options
+    )
+    x = jaxops.sparse_from_dense(dense.numpy(), capacity=999)
+    y = loaded(convert.from_spconv, layer, arrays(theirs))(x)
+    assert_close(jaxops.sparse_to_dense(y, batch_size=2), expected)
 
 
 @pytest.mark.parametrize("name", ["TrainableBilateralFilter", "TrainableJointBilateralFilter"])

@@ -26,7 +26,7 @@ def conv2d(x, state, module, stride=1, padding=1, dilation=1):
         rhs_dilation=(dilation, dilation),
         dimension_numbers=("NHWC", "OIHW", "NHWC"),
     )
-    return y + state[f"{module}.bias"]
+    return np.asarray(y) + state.get(f"{module}.bias", 0)
 
 
 def hwio(weight):
@@ -43,16 +43,45 @@ def test_mmcv_s_modulated_pack(framework):
     offsets, logits = np.split(conv2d(X, state, "conv_offset", 2), [36], -1)
     mask = jax.nn.sigmoid(logits)
     expected = reference.deform_conv2d(X, offsets, hwio(state["weight"]), mask, **options)
-    assert_close(loaded(convert.from_mmcv, layer, state)(X), expected + state["bias"])
+    assert_close(loaded(convert.from_mmcv, layer, state)(X), np.asarray(expected) + state["bias"])
+
+
+@both_frameworks
+def test_mmcv_s_first_checkpoints_keep_the_predictor_beside_the_layer(framework):
+    state = normal(weight=(6, 4, 3, 3), conv_offset__weight=(18, 4, 3, 3), conv_offset__bias=18)
+    older = {"block.conv2.weight": state["weight"]}
+    older |= {f"block.conv2_offset.{n}": state[f"conv_offset.{n}"] for n in ("weight", "bias")}
+    layer = build_layer(framework, "DeformConv", 4, 6, 3, use_bias=False)
+    expected = reference.deform_conv2d(X, conv2d(X, state, "conv_offset"), hwio(state["weight"]))
+    assert_close(loaded(convert.from_mmcv, layer, older, prefix="block.conv2")(X), expected)
+
+
+DEPTHWISE = {"feature_group_count": 4, "use_bias": False}
 
 
 @both_frameworks
 def test_deformable_kernels_offsets_count_in_dilations(framework):
-    state = normal(weight=(4, 1, 3, 3), offset_conv__weight=(18, 4, 3, 3), offset_conv__bias=18)
-    options = {"padding": 2, "kernel_dilation": 2, "feature_group_count": 4}
-    layer = build_layer(framework, "DeformConv", 4, 4, 3, use_bias=False, max_offset=2, **options)
+    state = normal(
+        inner_conv__weight=(4, 1, 3, 3), offset_conv__weight=(18, 4, 3, 3), offset_conv__bias=18
+    )
+    options = {"padding": 2, "kernel_dilation": 2}
+    layer = build_layer(framework, "DeformConv", 4, 4, 3, max_offset=2, **DEPTHWISE, **options)
     offsets = 2 * conv2d(X, state, "offset_conv", 1, 2, 2).clip(-1, 1)
-    expected = reference.deform_conv2d(X, offsets, hwio(state["weight"]), **options)
+    kernel = hwio(state["inner_conv.weight"])
+    expected = reference.deform_conv2d(X, offsets, kernel, feature_group_count=4, **options)
+    assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), expected)
+
+
+@both_frameworks
+def test_a_deformable_kernel_convolution_moves_only_its_input(framework):
+    state = normal(
+        inner_conv__weight=(4, 1, 4, 4), offset_conv__weight=(18, 4, 3, 3), offset_conv__bias=18
+    )
+    layer = build_layer(framework, "DeformKernel", 4, 4, 3, deform_input=True, **DEPTHWISE)
+    # The taps of a 3x3 kernel lie halfway between those of its 4x4 scope.
+    scope = np.lib.stride_tricks.sliding_window_view(state["inner_conv.weight"], (2, 2), (2, 3))
+    offsets, kernel = conv2d(X, state, "offset_conv"), hwio(scope.mean((-2, -1)))
+    expected = reference.deform_conv2d(X, offsets, kernel, feature_group_count=4)
     assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), expected)
 
 
@@ -60,52 +89,52 @@ def test_deformable_kernels_offsets_count_in_dilations(framework):
 def test_interleaved_kernel_offset_groups(framework):
     x = np.concatenate([X, X[..., :2] ** 2], -1)
     state = normal(
-        inner_conv__weight=(6, 1, 4, 4),
-        inner_conv__bias=6,
-        rotation_conv__weight=(36, 6, 3, 3),
-        rotation_conv__bias=36,
-        offset_conv__weight=(18, 6, 3, 3),
-        offset_conv__bias=18,
+        inner_conv__weight=(6, 1, 4, 4), rotation_conv__weight=(36, 6, 3, 3), rotation_conv__bias=36
     )
-    options = {"feature_group_count": 6, "kernel_offset_group_count": 2, "deform_input": True}
+    options = {"feature_group_count": 6, "kernel_offset_group_count": 2, "use_bias": False}
     layer = build_layer(framework, "DeformKernel", 6, 6, 3, **options)
     rotations = np.split(conv2d(x, state, "rotation_conv"), 2, -1)
-    offsets, scope = conv2d(x, state, "offset_conv"), hwio(state["inner_conv.weight"])
+    scope = hwio(state["inner_conv.weight"])
     channels = [
         reference.deform_kernel2d(
-            x[..., [c]], rotations[c % 2], scope[..., [c]], offsets, kernel_size=(3, 3)
+            x[..., [c]], rotations[c % 2], scope[..., [c]], kernel_size=(3, 3)
         )
         for c in range(6)
     ]
-    expected = np.concatenate(channels, -1) + state["inner_conv.bias"]
     order = convert.channel_order(6, 2)
     got = loaded(convert.from_deformable_kernels, layer, state, permuted=True)(x[..., order])
-    assert_close(got, expected[..., order])
+    assert_close(got, np.concatenate(channels, -1)[..., order])
     with pytest.raises(ValueError, match="pass permuted=True"):
         convert.from_deformable_kernels(layer, state)
 
 
+def conv2d_by_image(weights):
+    pairs = zip(X, weights.astype(np.float32), strict=True)
+    return np.concatenate([conv2d(x[None], {"own.weight": w}, "own") for x, w in pairs])
+
+
 @both_frameworks
-def test_a_global_deformable_kernel(framework):
+def test_a_global_deformable_kernel_clamps_its_taps_to_the_scope(framework):
     state = normal(weight=(5, 4, 4, 4), fc__weight=(18, 4), fc__bias=18)
-    layer = build_layer(framework, "DeformKernel", 4, 5, 3, local=False, use_bias=False)
-    rotation = X.mean((1, 2), keepdims=True) @ state["fc.weight"].T + state["fc.bias"]
-    expected = reference.deform_kernel2d(X, rotation, hwio(state["weight"]), kernel_size=(3, 3))
-    assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), expected)
+    state["fc.bias"] *= 5
+    moves = X.mean((1, 2)) @ state["fc.weight"].T + state["fc.bias"]
+    places = moves.reshape(2, 3, 3, 2) + np.moveaxis(np.indices((3, 3)), 0, -1) + 0.5
+    assert places.min() < 0 and places.max() > 3
+    shares = np.maximum(1 - np.abs(places.clip(0, 3)[..., None] - np.arange(4)), 0)
+    weights = np.einsum("oiab,nhwa,nhwb->noihw", state["weight"], *np.moveaxis(shares, -2, 0))
+
+    options = {"local": False, "use_bias": False, "clip_to_scope": True}
+    layer = build_layer(framework, "DeformKernel", 4, 5, 3, **options)
+    assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), conv2d_by_image(weights))
 
 
 @both_frameworks
-@pytest.mark.parametrize("leading", [(3, 5), (15,)])
-def test_a_conditional_convolution(framework, leading):
-    state = normal(weight=(*leading, 4, 3, 3), bias=5, fc__weight=(3, 4), fc__bias=3)
-    layer = build_layer(framework, "CondConv", 4, 5, 3, num_experts=3)
+def test_a_conditional_convolution(framework):
+    state = normal(weight=(15, 4, 3, 3), fc__weight=(3, 4), fc__bias=3)
+    layer = build_layer(framework, "CondConv", 4, 5, 3, num_experts=3, use_bias=False)
     gates = jax.nn.sigmoid(X.mean((1, 2)) @ state["fc.weight"].T + state["fc.bias"])
-    mixed = np.tensordot(gates, state["weight"].reshape(3, 5, 4, 3, 3), 1)
-    expected = [
-        conv2d(image[None], {"own.weight": weight, "own.bias": state["bias"]}, "own")[0]
-        for image, weight in zip(X, mixed, strict=True)
-    ]
-    assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), np.stack(expected))
+    weights = np.tensordot(gates, state["weight"].reshape(3, 5, 4, 3, 3), 1)
+    assert_close(loaded(convert.from_deformable_kernels, layer, state)(X), conv2d_by_image(weights))
 
 
 @both_frameworks
@@ -134,10 +163,22 @@ def test_torchsparse_s_taps(framework, size):
     np.testing.assert_array_equal(params["bias"], state["bias"])
 
 
-@pytest.mark.parametrize(("size", "strides"), [((3, 1, 2), None), ((1, 1, 1), 2), ((1, 1, 1), 1)])
+def test_torchsparse_s_generative_layer_mirrors_its_kernel():
+    state, options = normal(kernel=(27, 4, 5)), {"strides": 2, "padding": 1, "use_bias": False}
+    inverse, generative = (
+        build_layer("linen", "SparseConvTranspose3d", 4, 5, 3, **options, **more)
+        for more in ({}, {"capacity": 99})
+    )
+    plain = convert.from_torchsparse(inverse, state)["params"]["kernel"]
+    mirrored = convert.from_torchsparse(generative, state, generative=True)["params"]["kernel"]
+    np.testing.assert_array_equal(mirrored, plain[::-1, ::-1, ::-1])
+
+
+@pytest.mark.parametrize(("size", "strides"), [((3, 1, 5), None), ((1, 1, 1), 2), ((1, 1, 1), 1)])
 def test_spconv_s_taps(size, strides):
     state = normal(weight=(5, *size, 4))
-    layer = build_layer("nnx", "SparseConv3d", 4, 5, size, strides=strides, use_bias=False)
+    options = {"strides": 2, "sites": "window", "padding": 0} if strides == 2 else {}
+    layer = build_layer("nnx", "SparseConv3d", 4, 5, size, use_bias=False, **options)
     convert.from_spconv(layer, state)
     expected = np.einsum("oxyzi->xyzio", state["weight"])
     if strides == 1:
@@ -154,7 +195,9 @@ def norm_state(channels):
 def test_batch_norm(framework):
     state, (x, _) = norm_state(4), jaxops.voxelize(X[0, 0, :, :3], X[0, 0], voxel_size=0.01)
     layer = build_layer(framework, "SparseBatchNorm", 4, use_running_average=True)
-    normalised = (x.features - state["running_mean"]) / np.sqrt(state["running_var"] + 1e-5)
+    normalised = (np.asarray(x.features) - state["running_mean"]) / np.sqrt(
+        state["running_var"] + 1e-5
+    )
     expected = normalised * state["weight"] + state["bias"]
     assert_close(loaded(convert.from_spconv, layer, state)(x).features, expected)
 
