@@ -21,7 +21,8 @@ OPS = [n for n in jaxops.__all__ if inspect.isfunction(getattr(jaxops, n)) and n
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_samples(page):
-    exec(compile("\n".join(SAMPLE.findall(page.read_text())), page, "exec"), {})
+    with jax.numpy_dtype_promotion("standard"):  # Optax's Adam needs it
+        exec(compile("\n".join(SAMPLE.findall(page.read_text())), page, "exec"), {})
 
 
 @pytest.mark.parametrize("name", OPS)

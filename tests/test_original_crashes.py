@@ -30,7 +30,8 @@ def test_deformable_kernels_as_the_last_layer_of_a_unet(layer):
     graph, state = nnx.split((model, training.optimizer_for(model, 5)))
     step, losses = jax.jit(functools.partial(training.step, graph)), []
     for _ in range(5):
-        state, loss = step(state, clean, jax.random.key(0))
+        with jax.numpy_dtype_promotion("standard"):  # Optax's Adam needs it
+            state, loss = step(state, clean, jax.random.key(0))
         losses.append(loss)
     assert losses[-1] < losses[0]
     assert all(jnp.isfinite(array).all() for array in jax.tree.leaves(state))

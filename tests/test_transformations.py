@@ -217,6 +217,16 @@ def test_sharded_jit_sums_the_gradient_of_shared_weights(case, axis_type):
     assert jax.tree.leaves(got)[0].addressable_shards[0].data.shape[0] == BATCH // 4
 
 
+@pytest.mark.parametrize("name", ["dense_crf", "dense_crf_binary"])
+def test_a_spacing_for_each_item_shards_with_the_batch(name):
+    axes = CASES[name].arrays["image"].ndim - 2
+    spacing = 1 + np.random.default_rng(0).random((BATCH, axes), np.float32)
+    case, mesh = CASES[name].replace(spacing=spacing), make_mesh(AxisType.Explicit)
+    arrays, expected = place(case.arrays, mesh, batch_specs(case)), plain(case)
+    with jax.set_mesh(mesh):
+        assert_close(plain(case, arrays), expected)
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_vmap_and_batch_together(case, axis_type):
     mesh = make_mesh(axis_type, (2, 2), ("model", "data"))

@@ -2,7 +2,7 @@ import functools
 
 import numpy as np
 
-from jaxops.convex.shapes import ANGLE_RANGES
+from jaxops.convex.angles import ANGLE_RANGES
 from tests.convex import cases
 from tests.fuzz.draw import INTEGERS, NOT_FINITE, Array, Draw, integers, mask, uniform
 

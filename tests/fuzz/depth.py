@@ -102,6 +102,30 @@ def _photometric(dice):
     return Draw({"x": x, "y": y}, options)
 
 
+def _masked_photometric(dice):
+    def call(module, **arguments):
+        return module.photometric_loss(**arguments)
+
+    plain, share = _photometric(dice), dice.pick(0.1, 0.9, 0.9)
+    mask = Array(plain.arrays["x"].shape[:3], "bool", lambda rng, shape: rng.random(shape) < share)
+    return Draw(plain.arrays | {"mask": mask}, plain.options, call)
+
+
+def _crowded_sample(dice):
+    """So many points on so few pixels that their sums are taken again, in float64."""
+
+    def call(module, **arguments):
+        return module.grid_sample(**arguments)
+
+    axes, batch = dice.pick(2, 2, 3), dice.between(1, 2)
+    options = {"mode": dice.pick(*MODES[: 5 - axes]), "padding_mode": dice.pick(*PADDINGS)}
+    arrays = {
+        "x": uniform((batch, 5, *dice.several(axes - 1, 1, 2), dice.pick(1, 3, 4, 21)), "float32"),
+        "grid": uniform((batch, dice.between(20_000, 40_000), axes), "float32", 0.2, 1.1),
+    }
+    return Draw(arrays, options, call, atomic=["d_x"], constant=["grid"])
+
+
 def _smoothness(dice):
     dtype, shape = dice.dtype(), (dice.count(3), *_plane(dice))
     arrays = {
@@ -115,6 +139,8 @@ OPS = {
     "cross_entropy": _entropy,
     "grid_sample": _grid_sample,
     "warp_by_depth": _warp,
+    "grid_sample_crowded": _crowded_sample,
     "photometric_loss": _photometric,
+    "photometric_loss_masked": _masked_photometric,
     "smoothness_loss": _smoothness,
 }

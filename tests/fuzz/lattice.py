@@ -1,9 +1,13 @@
+import dataclasses
+import functools
+
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
 from jaxops.lattice.shapes import NORMALIZATIONS
 from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, mask, normal, uniform
-from tests.lattice.cases import PARAMS
+from tests.lattice.cases import PARAMS, short_of_memory
 
 _FEATURES = (*NOT_FINITE, *FAR[:-1])
 
@@ -43,7 +47,7 @@ def _built(dice):
     def call(module, values, features, mask=None, *, capacity, **options):
         lattice = module.permutohedral_lattice(features, mask, capacity=capacity)
         y, overflow = module.permutohedral_filter(values, lattice, **options)
-        return y, overflow, lattice.num_out_of_range, lattice.num_vertices * ~overflow
+        return y, overflow, lattice.num_out_of_range, jnp.where(overflow, 0, lattice.num_vertices)
 
     plain = _filter(dice)
     return _on_a_lattice(plain.arrays, plain.options, call)
@@ -109,7 +113,7 @@ def _bilateral(dice):
     points, own = _points(dice, axes), "float64" if dtype == "float64" else "float32"
     colours = dice.pick(None, None, 1, 3, 5)
     arrays = {
-        "x": uniform((*points, channels), dtype),
+        "x": uniform((*points, channels), dtype, defined=() if colours else NOT_FINITE),
         "spatial_sigma": _sigma(dice, own, axes, 1, 3),
         "color_sigma": _sigma(dice, own, colours or channels, 0.2, 1),
         "guide": colours and uniform((*points, colours), dice.beside(dtype), defined=(np.nan,)),
@@ -120,10 +124,24 @@ def _bilateral(dice):
     return Draw(arrays, {"kernel_size": window, "padding": dice.pick("SAME", "EDGE", "REFLECT")})
 
 
+def _frugal(draw, dice):
+    """A draw that takes the paths of a very large item."""
+    plain, limit = draw(dice), dice.pick(1, 1, dice.size(10**6))
+    call = plain.call or (lambda module, **arguments: module.permutohedral_filter(**arguments))
+
+    def frugal_call(module, **arguments):
+        with short_of_memory(limit):
+            return call(module, **arguments)
+
+    return dataclasses.replace(plain, call=frugal_call)
+
+
 OPS = {
     "permutohedral_filter": _filter,
     "permutohedral_lattice": _built,
+    "permutohedral_filter_frugal": functools.partial(_frugal, _filter),
     "dense_crf": _crf,
+    "dense_crf_frugal": functools.partial(_frugal, _crf),
     "dense_crf_num_vertices": _vertices,
     "bilateral_filter": _bilateral,
 }

@@ -10,6 +10,7 @@ import numpy as np
 import jaxops
 from tests.fuzz import convex, deform, depth, draw, lattice, sparse, values
 from tests.fuzz.values import Kind, is_floating
+from tests.helpers import with_structures_rebuilt
 
 OPS = deform.OPS | convex.OPS | depth.OPS | lattice.OPS | sparse.OPS
 
@@ -75,17 +76,22 @@ class Program:
 
     def _results(self, module, arrays):
         """ "y", then the other results by number, then the gradients by name."""
-        arguments = {name: arrays[name] for name in self.draw.arrays}
 
-        def first_and_rest(varied):
+        def first_and_rest(arguments, varied):
             y, *rest = jax.tree.leaves(self._call(module, arguments | varied))
             return y, {str(number): result for number, result in enumerate(rest, 1)}
 
+        def forward(arguments):
+            varied = {name: arguments[name] for name in self.varied}
+            return jax.vjp(functools.partial(first_and_rest, arguments), varied, has_aux=True)
+
+        arguments = {name: arrays[name] for name in self.draw.arrays}
         if not self.varied:
-            y, rest = first_and_rest({})
+            y, rest = first_and_rest(arguments, {})
             return {"y": y, **rest}
-        varied = {name: arrays[name] for name in self.varied}
-        y, pull_back, rest = jax.vjp(first_and_rest, varied, has_aux=True)
+        y, pull_back, rest = forward(arguments)
+        if module is jaxops:
+            pull_back = with_structures_rebuilt(pull_back, forward, arguments)
         (gradients,) = pull_back(arrays["dy"].astype(y.dtype))
         return {"y": y, **rest, **{f"d_{name}": value for name, value in gradients.items()}}
 

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 import jaxops
-from tests.cases import CASES, with_gradients
+from tests.cases import BATCH, CASES, with_gradients
 from tests.deform.cases import on_path
 from tests.helpers import TOLERANCE, Case, assert_close
+from tests.lattice import cases as lattice_cases
 from tests.sparse.cases import normal
 
 FILE = "exports.npz"
@@ -46,6 +47,14 @@ def _on_lattice(lattice):
     return jaxops.permutohedral_filter(normal(1, 5, 2), lattice)
 
 
+def _short_of_memory(case):
+    def function(arrays):
+        with lattice_cases.short_of_memory():
+            return case.function()(arrays)
+
+    return function
+
+
 def _programs():
     """By name: the function, its arrays, and the dtype whose tolerance it has."""
     for name, case in CASES.items():
@@ -53,6 +62,14 @@ def _programs():
         yield name, with_gradients(case.function()), arrays, "float32"
     for case in _PLAIN:
         yield case.op, with_gradients(case.function()), case.arrays, "float32"
+    # These set operands and attributes that the small calls above leave out.
+    masked = CASES["photometric_loss"].replace(mask=normal(BATCH, 4, 5) > -1)
+    crowded = CASES["grid_sample"].replace(x=normal(1, 5, 2, 1), grid=np.zeros((1, 9000, 2), "f"))
+    for name, case in (("masked_loss", masked), ("long_sums", crowded)):
+        yield name, with_gradients(case.function()), case.arrays, "float32"
+    large = lattice_cases.filtering((1, 9, 7), 2), lattice_cases.crf((1, 4, 5, 2))
+    for case in large:
+        yield f"large_{case.op}", with_gradients(_short_of_memory(case)), case.arrays, "float32"
     # Tensor cores round to TF32, which is as precise as float16.
     dense = on_path("conv_dense", shape=(1, 4, 5, 8))
     dense.options["precision"] = "default"

@@ -13,6 +13,7 @@ import jaxops
 from tests.helpers import run_python
 from tests.stored import checkpoints, exports
 
+pytestmark = pytest.mark.jax_internals
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
 EXPORTS = {
     f"{version.name}-{name}": (version / exports.FILE, name)
