@@ -118,7 +118,7 @@ void rank_owners(const Device& device, const Building& p) {
     share.over(cloud.tiling.tiles, [&](int tile) {
       int owned = 0;
       share.over_segments(p.lattice, tile, [&](int segment, int slot) {
-        if (table.is_owner(slot, segment)) table.set_rank(slot, tile, owned++);
+        if (table.owner(slot) == unsigned(segment)) table.set_rank(slot, tile, owned++);
       });
       table.of_tile(tile) = owned;
     });

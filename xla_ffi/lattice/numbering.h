@@ -59,9 +59,7 @@ class VertexTable {
   // Phase 4. The owner's number gives way to one with its rank, which no other tile can match.
   JAXOPS_HD bool overflows() const { return use_->claimed > lattice_.capacity; }
   JAXOPS_HD int size() const { return overflows() ? 0 : use_->claimed; }
-  JAXOPS_HD bool is_owner(int slot, unsigned segment) const {
-    return atomic_load(owners_ + slot) == segment;
-  }
+  JAXOPS_HD unsigned owner(int slot) const { return atomic_load(owners_ + slot); }
   JAXOPS_HD void set_rank(int slot, int tile, int rank) const {
     atomic_store(owners_ + slot, unsigned(tile * lattice_.entries + rank));
   }
@@ -140,8 +138,10 @@ class Numbering : public VertexTable {
   }
 
   // Only if the lattice did not overflow.
-  JAXOPS_HD int vertex_in(int slot) const {
-    const unsigned ranked = owners_[slot], entries = features_.entries();
+  JAXOPS_HD int vertex_in(int slot) const { return vertex_of(ranked_owner(slot)); }
+  JAXOPS_HD unsigned ranked_owner(int slot) const { return owners_[slot]; }
+  JAXOPS_HD int vertex_of(unsigned ranked) const {
+    const unsigned entries = features_.entries();
     return first_vertices_[ranked / entries] + ranked % entries;
   }
 

@@ -120,18 +120,19 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
     for (unsigned base = first; base < end; base += kAtOnce * kWarpSize) {
       const auto segment = [&](int j) { return base + j * kWarpSize + threadIdx.x % kWarpSize; };
       int slots[kAtOnce];
-      bool owns[kAtOnce];
+      unsigned owners[kAtOnce];
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
         slots[j] = segment(j) < end ? vertices[segment(j)] : kMasked;
+      // These loads have no condition, so that all are in flight together.
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j)
-        owns[j] = slots[j] >= 0 && table.is_owner(slots[j], segment(j));
+      for (int j = 0; j < kAtOnce; ++j) owners[j] = table.owner(max(slots[j], 0));
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
-        const unsigned owners = __ballot_sync(kWholeWarp, owns[j]);
-        if (owns[j]) table.set_rank(slots[j], tile, owned + __popc(owners & lanes_below()));
-        owned += __popc(owners);
+        const bool owns = slots[j] >= 0 && owners[j] == segment(j);
+        const unsigned votes = __ballot_sync(kWholeWarp, owns);
+        if (owns) table.set_rank(slots[j], tile, owned + __popc(votes & lanes_below()));
+        owned += __popc(votes);
       }
     }
     if (threadIdx.x % kWarpSize == 0) table.of_tile(tile) = owned;
@@ -187,12 +188,15 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
         codes[j] = i + j * kWarpSize < segments ? vertices[i + j * kWarpSize] : kMasked;
+      unsigned found[kAtOnce];
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
-        codes[j] = codes[j] < 0 ? codes[j] : size == 0 ? 0 : numbering.vertex_in(codes[j]);
+        found[j] = codes[j] >= 0 && size > 0 ? numbering.ranked_owner(codes[j]) : 0;
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) found[j] = numbering.vertex_of(found[j]);
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
-        if (codes[j] >= 0) vertices[i + j * kWarpSize] = codes[j];
+        if (codes[j] >= 0) vertices[i + j * kWarpSize] = found[j];
       }
     }
   }
