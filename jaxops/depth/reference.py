@@ -169,13 +169,12 @@ def smoothness_loss(disparity: jax.Array, image: jax.Array, *, normalize: bool =
     """`jaxops.smoothness_loss` in plain JAX."""
     disparity, image = shapes.check_smoothness(disparity, image, normalize)
     image = image.astype(disparity.dtype)
-    if normalize:
-        disparity /= disparity.mean((1, 2), keepdims=True) + 1e-7
     loss = jnp.zeros(disparity.shape[:1], disparity.dtype)
     for axis in (axis for axis in (1, 2) if disparity.shape[axis] > 1):
         damping = jnp.exp(-_abs(jnp.diff(image, axis=axis)).mean(-1))
         loss += (_abs(jnp.diff(disparity, axis=axis)) * damping).mean((1, 2))
-    return loss
+    # Dividing first would let a fused multiply-add part equal neighbours, and so give them a slope.
+    return loss / _abs(disparity.mean((1, 2)) + 1e-7) if normalize else loss
 
 
 def _abs(t: jax.Array) -> jax.Array:

@@ -179,7 +179,7 @@ def test_the_far_end_of_over_two_billion_elements(op):
     def far_end(arrays):
         def grown(name, a):
             if name == "grid":
-                return a + np.float32([0, rows - 4])
+                return a.at[..., 1].add(rows - 4)
             return jax.numpy.pad(a, [(0, 0), (rows - 4, 0)] + [(0, 0)] * (a.ndim - 2))
 
         y = case.function()({name: grown(name, a) for name, a in arrays.items()})
