@@ -217,8 +217,18 @@ def _result_types(*avals: Any, op: Op, slots: Slots, rank: int, split: int) -> l
 
 
 def _add_mapped_axis(
-    arrays: Sequence[Any], axes: Sequence[Any], *, op: Op, slots: Slots, rank: int, split: int
-) -> tuple[list[Any], list[int]]:
+    axis_data: object,
+    arrays: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    op: Op,
+    slots: Slots,
+    rank: int,
+    split: int,
+) -> tuple[list[Any], Sequence[int | None]]:
+    if all(axis is None for axis in axes):
+        results = _call_p.bind(*arrays, op=op, slots=slots, rank=rank, split=split)
+        return results, [None] * len(results)
     arrays = [
         array[None] if axis is None else jnp.moveaxis(array, axis, 0)
         for array, axis in zip(arrays, axes, strict=True)
@@ -405,7 +415,7 @@ def _refuse_platform(ctx: Any, *values: Any, op: Op, **params: Any) -> NoReturn:
     )
 
 
-batching.primitive_batchers[_call_p] = _add_mapped_axis
+batching.fancy_primitive_batchers[_call_p] = _add_mapped_axis
 ad.primitive_jvps[_call_p] = _refuse_jvp
 mlir.register_lowering(_call_p, _refuse_platform)
 for _platform in ("cpu", "cuda"):
