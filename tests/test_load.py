@@ -131,6 +131,6 @@ assert abs(jax.jit(jaxops.dense_crf)(*scan((32, 32, 32))).mean() - 0.5) < 1e-5
 
 
 @pytest.mark.large
-def test_a_kernel_with_no_room_to_load_says_so_and_spares_the_others():
+def test_kernels_load_before_their_program_starts():
     done = run_python("-m", "tests.full_gpu")
     assert done.returncode == 0, done.stderr

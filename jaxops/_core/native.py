@@ -10,6 +10,7 @@ import jaxlib.version
 
 _PACKAGE = "_jaxops_native"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+_STAGES = {"cpu": ("execute",), "cuda": ("initialize", "execute")}  # the first loads kernels
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -44,7 +45,8 @@ def _register(modules: dict[str, ModuleType]) -> list[str]:
     targets = set()
     for platform, module in modules.items():
         for target, handler in module.handlers().items():
-            jax.ffi.register_ffi_target(target, handler, platform=_XLA_PLATFORMS[platform])
+            stages = dict.fromkeys(_STAGES[platform], handler)
+            jax.ffi.register_ffi_target(target, stages, platform=_XLA_PLATFORMS[platform])
             targets.add(target)
     for target in targets:
         jax.ffi.register_ffi_target_as_batch_partitionable(target)

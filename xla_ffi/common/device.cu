@@ -18,13 +18,8 @@ struct Filling {
 }  // namespace
 
 void throw_cuda_error(cudaError_t status) {
-  std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
-  // The driver loads a kernel at its first use, and on a full GPU can fail with either of these.
-  const bool may_be_full = status == cudaErrorMemoryAllocation || status == cudaErrorUnknown;
-  if (size_t free, total; may_be_full && cudaMemGetInfo(&free, &total) == cudaSuccess)
-    message += ", with " + std::to_string(free >> 20) + " MiB of GPU memory free to load kernels";
   cudaGetLastError();  // or the next launch on this thread would report it again
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
 void check_launch([[maybe_unused]] const void* kernel) {

@@ -1,7 +1,10 @@
 #include "common/handler.h"
 
+#include <algorithm>
+#include <memory>
 #include <string>
 
+#include "common/preload.h"
 #include "probes/isolation.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -69,31 +72,92 @@ std::vector<RawBuffer> decode_all(const Buffers& buffers) {
   return decoded;
 }
 
-}  // namespace
+// What XLA passes to each stage.
+struct Frame {
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+};
 
-std::vector<Target>& targets() {
-  static std::vector<Target> list;
-  return list;
+void execute(Handler* handler, const Device& device, const Frame& frame) {
+  auto inputs = decode_all(frame.operands), outputs = decode_all(frame.results);
+#ifdef JAXOPS_PROBES
+  const probes::Isolation isolation(device, inputs, outputs);
+#endif
+  Call call(std::move(inputs), std::move(outputs), [&](std::string_view key) {
+    const auto value = frame.attributes.get<int64_t>(key);
+    require(value.has_value(), "attribute ", key, " is missing or not an int64");
+    return *value;
+  });
+  handler(device, call);
+#ifdef JAXOPS_PROBES
+  isolation.copy_results_back();
+#endif
 }
 
-const ffi::Ffi* bind(const char* name, Handler* handler) {
-  auto run = [name, handler](ffi::CtxDecoding<Context>::Type context, ffi::RemainingArgs operands,
-                             ffi::RemainingRets results, ffi::Dictionary attributes) {
+// The probes allocate memory and wait for the stream, which cannot be captured.
+#if defined(JAXOPS_CUDA_MODULE) && !defined(JAXOPS_PROBES)
+
+// A hash of all that a handler chooses its kernels by: attributes, dtypes, shapes and alignments.
+// It reads XLA's own structures, since decoding them takes longer than a small kernel runs.
+uint64_t signature_of(const ffi::Ffi& stage, const XLA_FFI_CallFrame& frame) {
+  uint64_t hash = reinterpret_cast<uintptr_t>(&stage);
+  const auto add = [&](uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio
+    hash ^= hash >> 32;
+  };
+  const auto add_buffer = [&](const void* opaque) {
+    const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(opaque);
+    add(buffer.dtype), add(buffer.rank), add(reinterpret_cast<uintptr_t>(buffer.data) % 16);
+    std::for_each(buffer.dims, buffer.dims + buffer.rank, add);
+  };
+  for (int64_t i = 0; i < frame.args.size; ++i) {
+    if (frame.args.types[i] == XLA_FFI_ArgType_BUFFER) add_buffer(frame.args.args[i]);
+  }
+  for (int64_t i = 0; i < frame.rets.size; ++i) {
+    if (frame.rets.types[i] == XLA_FFI_RetType_BUFFER) add_buffer(frame.rets.rets[i]);
+  }
+  for (int64_t i = 0; i < frame.attrs.size; ++i) {
+    if (frame.attrs.types[i] != XLA_FFI_AttrType_SCALAR) continue;
+    const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[i]);
+    if (scalar.dtype == XLA_FFI_DataType_S64) add(*static_cast<const int64_t*>(scalar.value));
+  }
+  return hash;
+}
+
+void initialize(Handler* handler, const Device&, const Frame& frame) {
+  try {
+    preload_kernels([&](const Device& recorder) { execute(handler, recorder, frame); });
+  } catch (const std::invalid_argument&) {
+    // A damaged call needs no kernels. The execute stage refuses it, if the program gets there.
+  }
+}
+
+XLA_FFI_Error* initialize_once(const ffi::Ffi& stage, XLA_FFI_CallFrame* frame) {
+  const uint64_t signature = signature_of(stage, *frame);
+  if (is_preloaded(signature)) return nullptr;
+  XLA_FFI_Error* const error = stage.Call(frame);
+  if (!error) note_preloaded(signature);
+  return error;
+}
+
+#else
+
+void initialize(Handler*, const Device&, const Frame&) {}
+
+XLA_FFI_Error* initialize_once(const ffi::Ffi& stage, XLA_FFI_CallFrame* frame) {
+  return stage.Call(frame);
+}
+
+#endif
+
+template <ffi::ExecutionStage kStage, auto run>
+std::unique_ptr<ffi::Ffi> bind_stage(const char* name, Handler* handler) {
+  auto guarded = [name, handler](ffi::CtxDecoding<Context>::Type context,
+                                 ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                 ffi::Dictionary attributes) {
     try {
-      const Device device = make_device(context);
-      auto inputs = decode_all(operands), outputs = decode_all(results);
-#ifdef JAXOPS_PROBES
-      const probes::Isolation isolation(device, inputs, outputs);
-#endif
-      Call call(std::move(inputs), std::move(outputs), [&](std::string_view key) {
-        const auto value = attributes.get<int64_t>(key);
-        require(value.has_value(), "attribute ", key, " is missing or not an int64");
-        return *value;
-      });
-      handler(device, call);
-#ifdef JAXOPS_PROBES
-      isolation.copy_results_back();
-#endif
+      run(handler, make_device(context), Frame{operands, results, attributes});
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
@@ -101,17 +165,33 @@ const ffi::Ffi* bind(const char* name, Handler* handler) {
       return ffi::Error::Internal(std::string(name) + ": " + error.what());
     }
   };
-  return ffi::Ffi::Bind()
-      .Ctx<Context>()
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<Context>()
       .RemainingArgs()
       .RemainingRets()
       .Attrs()
-      .To(run, {ffi::Traits::kCmdBufferCompatible})
-      .release();
+      .To(guarded, {ffi::Traits::kCmdBufferCompatible});
 }
 
-XLA_FFI_Error* invoke(const ffi::Ffi* bound, XLA_FFI_CallFrame* frame) {
-  return bound->Call(frame);
+}  // namespace
+
+struct BoundHandler {
+  std::unique_ptr<ffi::Ffi> initialize, execute;
+};
+
+std::vector<Target>& targets() {
+  static std::vector<Target> list;
+  return list;
+}
+
+const BoundHandler* bind(const char* name, Handler* handler) {
+  return new BoundHandler{bind_stage<ffi::ExecutionStage::kInitialize, initialize>(name, handler),
+                          bind_stage<ffi::ExecutionStage::kExecute, execute>(name, handler)};
+}
+
+XLA_FFI_Error* invoke(const BoundHandler* bound, XLA_FFI_CallFrame* frame) {
+  const bool initializes = frame->stage == XLA_FFI_ExecutionStage_INITIALIZE;
+  return initializes ? initialize_once(*bound->initialize, frame) : bound->execute->Call(frame);
 }
 
 }  // namespace jaxops

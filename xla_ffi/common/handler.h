@@ -8,9 +8,6 @@
 
 struct XLA_FFI_CallFrame;
 struct XLA_FFI_Error;
-namespace xla::ffi {
-class Ffi;
-}
 
 namespace jaxops {
 
@@ -23,14 +20,16 @@ struct Target {
 
 std::vector<Target>& targets();
 
-// Wraps `handler` in the decoding of a call frame and the translation of exceptions.
-const xla::ffi::Ffi* bind(const char* name, Handler* handler);
-XLA_FFI_Error* invoke(const xla::ffi::Ffi* bound, XLA_FFI_CallFrame* frame);
+// A handler, wrapped in the decoding of a call frame and the translation of exceptions. It serves
+// the FFI's execute stage, and on a GPU also its initialize stage, which loads the kernels.
+struct BoundHandler;
+const BoundHandler* bind(const char* name, Handler* handler);
+XLA_FFI_Error* invoke(const BoundHandler* bound, XLA_FFI_CallFrame* frame);
 
 // `kLine` gives each name of a handler an entry point of its own.
 template <Handler* handler, int kLine>
 bool add_target(const char* name) {
-  static const xla::ffi::Ffi* const bound = bind(name, handler);
+  static const BoundHandler* const bound = bind(name, handler);
   targets().push_back({name, [](XLA_FFI_CallFrame* frame) { return invoke(bound, frame); }});
   return true;
 }
