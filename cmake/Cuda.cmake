@@ -6,11 +6,6 @@ if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${cuda_site}/nvidia/cu13/lib")
 endif()
 
-# The PTX of 90a does not run on later chips, so they get that of 80.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90a-real CACHE STRING "GPU architectures")
-endif()
-
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 enable_language(CUDA)

@@ -3,4 +3,5 @@
 NB_MODULE(cuda, module) {
   jaxops::define_module(module);
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
+  module.attr("imitates") = JAXOPS_IMITATE;
 }

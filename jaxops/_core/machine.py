@@ -39,6 +39,16 @@ def devices(platform: str) -> list[jax.Device]:
         return []
 
 
+def _capabilities() -> tuple[int, ...]:
+    return tuple(int(gpu.compute_capability.replace(".", "")) for gpu in devices("cuda"))
+
+
+def runs_turing_kernels() -> bool:
+    """Whether a GPU of this process lacks the tensor-core instructions of Ampere."""
+    cuda = native.MODULES.get("cuda")
+    return bool(cuda and cuda.imitates == "75") or min(_capabilities(), default=80) < 80
+
+
 def flax_fault() -> str | None:
     """What to mend if Flax is installed and the layers cannot be imported with it."""
     if importlib.util.find_spec("flax") is None:
@@ -65,7 +75,7 @@ def inspect() -> Machine:
             for package in importlib.metadata.distributions()
             if re.fullmatch(r"jax.cuda\d+.plugin", package.name or "")
         ),
-        tuple(int(gpu.compute_capability.replace(".", "")) for gpu in devices("cuda")),
+        _capabilities(),
         tuple(name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ),
     )
 
@@ -107,7 +117,7 @@ def advice(machine: Machine) -> list[str]:
     built = machine.architectures
     for capability in sorted(set(machine.capabilities)):
         if built and not any(_serves(architecture, capability) for architecture in built):
-            remedy = f"Rebuild jaxops with CUDAARCHS={capability}."
+            remedy = f"Rebuild jaxops on this machine, or with CUDAARCHS={capability}."
             found.append(
                 f"This build has no kernels for sm_{capability}. "
                 + (remedy if capability >= 75 else "CUDA 13 needs sm_75: use jaxops.reference.")

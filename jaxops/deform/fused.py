@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core import machine
 from jaxops._core.checks import allows_tensor_cores
 from jaxops._core.primitive import Arrays, call
 from jaxops.deform import calls
@@ -17,6 +18,7 @@ _MAX_VECTORS = 2**32 - 1
 
 
 def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
+    """On Turing these kernels have only scalar arithmetic, which cuBLAS far outruns."""
     _, height, width, channels = operands.x.shape
     vector = _VECTOR_BYTES // operands.x.dtype.itemsize
     run = math.gcd(channels // plan.feature_groups, channels // plan.offset_groups)
@@ -24,6 +26,7 @@ def fits(plan: Plan, precision: Any, operands: Operands) -> bool:
     return (
         operands.kernel_offsets is None
         and allows_tensor_cores(precision, operands.x.dtype)
+        and not machine.runs_turing_kernels()
         and run % vector == 0
         and cells <= _MAX_CELLS
         and max(cells, plan.pixels * plan.taps) * (channels // 4) <= _MAX_VECTORS

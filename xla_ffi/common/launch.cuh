@@ -28,6 +28,31 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// The most shared memory of one block. A build that imitates an older GPU has only that GPU's.
+inline int max_shared_bytes_per_block() {
+#ifdef JAXOPS_IMITATED_SHARED_BYTES
+  return JAXOPS_IMITATED_SHARED_BYTES;
+#else
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+#endif
+}
+
+// The same for all blocks of a multiprocessor, with the driver's own kilobyte.
+inline int max_shared_bytes_per_multiprocessor() { return max_shared_bytes_per_block() + 1024; }
+
+// For `__launch_bounds__`: the `wanted` blocks on each multiprocessor, or as many as this
+// architecture can hold. The limits are those of the CUDA programming guide.
+__host__ __device__ constexpr int blocks_that_fit(int threads, int wanted) {
+#if __CUDA_ARCH__ == 750
+  constexpr int kMaxThreads = 1024, kMaxBlocks = 16;
+#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 10
+  constexpr int kMaxThreads = 2048, kMaxBlocks = 32;
+#else
+  constexpr int kMaxThreads = 1536, kMaxBlocks = 16;
+#endif
+  return std::min({wanted, kMaxThreads / threads, kMaxBlocks});
+}
+
 template <typename Kernel>
 cudaFuncAttributes attributes_of(Kernel kernel) {
   cudaFuncAttributes attributes;
@@ -43,9 +68,8 @@ void allow_shared_bytes(Kernel kernel, size_t shared_bytes) {
   if (shared_bytes <= kSafeSharedBytes) return;
   const cudaFuncAttributes attributes = attributes_of(kernel);
   if (attributes.maxDynamicSharedSizeBytes >= int64_t(shared_bytes)) return;
-  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most - attributes.sharedSizeBytes));
+                                  max_shared_bytes_per_block() - attributes.sharedSizeBytes));
 }
 
 // How many blocks of this kernel the device runs at once.

@@ -1,7 +1,8 @@
 // A block's running matrix product on tensor cores, fed through shared memory.
 //
 // Each step adds A times B transposed to a (kTileRows, columns) sum in float32. Hopper uses wgmma,
-// Ampere and later chips mma.sync, and Turing plain arithmetic.
+// and Ampere and later chips mma.sync. Turing's plain arithmetic runs only for a program that was
+// exported on another machine, since one that is lowered on Turing calls cuBLAS.
 #pragma once
 
 #include "common/team_product.cuh"

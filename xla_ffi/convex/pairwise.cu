@@ -25,7 +25,8 @@ struct Slab {
 };
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 5 : 1)
+__global__ void __launch_bounds__(kThreads,
+                                  blocks_that_fit(kThreads, sizeof(typename V::Real) == 4 ? 5 : 1))
     overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Slab slab) {
   constexpr int kRoundPairs = kRowsAtOnce * kThreads;
   __shared__ int queue[2 * kRoundPairs], queued;

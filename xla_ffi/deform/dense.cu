@@ -122,8 +122,7 @@ template <typename T, int columns>
 void launch_dense(const Device& device, const Problem& p, Layout layout, const Batched& y) {
   constexpr int kFixedBytes = sizeof(Shared<T, columns>) + kTileAlignment;
   constexpr int kBytesPerTap = kTileRows * sizeof(CellRecord<DenseVariant<T>>);
-  const int fitting =
-      (device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kFixedBytes) / kBytesPerTap;
+  const int fitting = (max_shared_bytes_per_block() - kFixedBytes) / kBytesPerTap;
   const int64_t tiles =
       ceil_div(layout.items_per_kernel * p.pixels, kTileRows) * layout.groups.value();
   if constexpr (columns > kTileTeams) {

@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 // Takes the widest tile that the features fill more than half of, and that shared memory holds.
 template <typename T, int columns>
 void launch_gradient(const Device& device, const Problem& p, const Gradients& g, Layout layout) {
-  const int most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kTileAlignment;
+  const int most_bytes = max_shared_bytes_per_block() - kTileAlignment;
   if constexpr (columns > kTileTeams) {
     if (layout.group_features <= columns / 2 || sizeof(Sums<columns>) > most_bytes) {
       return launch_gradient<T, columns / 2>(device, p, g, layout);

@@ -222,8 +222,7 @@ template <typename T, int taps>
 void launch_scatter(const Device& device, const Problem& p, const Gradients& g, Layout layout) {
   constexpr int kBytes = kTileAlignment + sizeof(Shared<taps>) + Sorted<T>::bytes(taps);
   if constexpr (taps > 1) {
-    if (p.taps <= taps / 3 || kBytes + Sorted<T>::kStaticShared >
-                                  device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
+    if (p.taps <= taps / 3 || kBytes + Sorted<T>::kStaticShared > max_shared_bytes_per_block()) {
       return launch_scatter<T, taps / 3>(device, p, g, layout);
     }
   }

@@ -97,8 +97,7 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
   template <typename Kernel, typename... Arguments>
   static void launch(const Device& device, Kernel kernel, const Problem& p, Tiling tiling,
                      const Arguments&... arguments) {
-    const int budget =
-        std::min(kSharedBudget, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    const int budget = std::min(kSharedBudget, max_shared_bytes_per_block());
     const int fitting = (budget - Base::kStaticShared) / Base::bytes(1);
     tiling.passes = Divisor(ceil_div(p.taps, std::min(fitting, kTapsPerRound)));
     const int taps_per_pass = ceil_div(p.taps, tiling.passes.value());

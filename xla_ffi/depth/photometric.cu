@@ -116,7 +116,7 @@ class Column {
 };
 
 template <typename T, int kGroup, bool kMasked>
-__global__ void __launch_bounds__(kWarpSize, 20)
+__global__ void __launch_bounds__(kWarpSize, blocks_that_fit(kWarpSize, 20))
     photometric_kernel(const __grid_constant__ Photometric p, const Strips strips,
                        const Dissimilarity<Accumulator<T>> measure) {
   using Real = Accumulator<T>;

@@ -300,8 +300,7 @@ void launch_tiles(const Device& device, Call& call, const Convolution& p, Layout
   constexpr int kLeastStages = kStepsAhead,
                 kOtherBytes = 1280;  // the driver's, and our static ones
   const int most_bytes =
-      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / least_blocks(columns) -
-      kOtherBytes;
+      max_shared_bytes_per_multiprocessor() / least_blocks(columns) - kOtherBytes;
   const int processors = device_attribute(cudaDevAttrMultiProcessorCount);
   int teams = most_teams(columns);
   while (teams > 1 && (shared_bytes(teams, kLeastStages) > most_bytes ||
