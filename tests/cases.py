@@ -1,5 +1,7 @@
 """One small call of every op, for the tests that all of them share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,9 +45,40 @@ def with_gradients(function):
     return both
 
 
+# For what the shared primitive does alike for all ops: a native and a composite op with a shared
+# weight, an op with summed results, one with scratch memory, and two with structures.
+REPRESENTATIVES = (
+    "conv_depthwise",
+    "conv_dense",
+    "cross_entropy",
+    "convex_iou",
+    "dense_crf_binary",
+    "sparse_conv3d",
+)
+_NAMES = {id(case): name for name, case in CASES.items()}
+
+
+@functools.cache
+def jitted(name):
+    """The value and gradients of a case. Each is traced and compiled once."""
+    return jax.jit(with_gradients(CASES[name].function()))
+
+
 def plain(case, arrays=None):
-    return jax.jit(with_gradients(case.function()))(arrays or case.arrays)
+    """With no transformation but `jit`."""
+    name = _NAMES.get(id(case))
+    function = jitted(name) if name else jax.jit(with_gradients(case.function()))
+    return function(arrays or case.arrays)
 
 
 def varied(array, step):
     return array * (1 + step / 8) if array.dtype.kind == "f" else np.roll(array, step, 0)
+
+
+def stacked(case, names, size):
+    """Arrays with a new leading axis on `names`, and the axes for vmap."""
+    arrays = {
+        name: np.stack([varied(array, i) for i in range(size)]) if name in names else array
+        for name, array in case.arrays.items()
+    }
+    return arrays, {name: 0 if name in names else None for name in arrays}

@@ -1,14 +1,14 @@
 import os
-import zlib
 from pathlib import Path
 
 import hypothesis
 import jax
 import pytest
 
-from tests import settings
+from tests import program_cache, settings
 
 settings.apply()
+PROGRAMS = program_cache.enable()
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile(
@@ -17,9 +17,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("jaxops")
 
 
-def pytest_addoption(parser):
-    text = "run only some of four parts of the suite, such as 1 or 234"
-    parser.addoption("--quarters", default="1234", help=text)
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):  # once, and not in each of xdist's workers
+        program_cache.trim(PROGRAMS)
 
 
 def pytest_report_header():
@@ -30,11 +30,6 @@ def pytest_collection_modifyitems(config, items):
     marks = ["gpu", "large"] if jax.default_backend() == "cpu" else []
     marks += [] if config.getoption("markexpr") == "torch" else ["torch"]
     left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
-    left_out |= {
-        item
-        for item in items
-        if str(zlib.crc32(item.nodeid.encode()) % 4 + 1) not in config.getoption("quarters")
-    }
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -106,14 +106,23 @@ def with_structures_rebuilt(pull_back, forward, arguments):
 
 
 def assert_close(got, expected, tolerance=TOLERANCE["float32"]):
-    """Compares trees of arrays. Non-finite values must be the same ones in the same places."""
+    """Compares trees of arrays. Non-finite values must be the same ones in the same places.
+
+    The largest error is held against the largest value. So that one large value cannot hide the
+    loss of many small ones, the error's norm is held against the values' norm too.
+    """
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
         name = jax.tree_util.keystr(path)
         assert a.shape == b.shape, name
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        finite = np.isfinite(b)
+        scale = np.abs(b[finite]).max(initial=0)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
+        error, size = (np.linalg.norm(x / (scale or 1)) for x in (a[finite] - b[finite], b[finite]))
+        assert error <= tolerance * size, (
+            f"{name}: the error's norm is {error / size:.2g} of theirs"
+        )
 
 
 def build_layer(framework, name, in_features, *arguments, **options):

@@ -1,18 +1,26 @@
 """JAX's settings for the tests and the fuzzer. They must be made before a back end starts."""
 
+import gc
 import os
 
 import jax
+
+_QUICK_TO_COMPILE = (
+    "--xla_backend_optimization_level=0",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",  # they take thrice as long
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_gpu_autotune_level=0",
+    "--xla_gpu_enable_triton_gemm=false",
+)
 
 
 def apply():
     # Several processes share one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Thousands of small programs are compiled, and each runs briefly.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 "
-        f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
-    )
+    os.environ["XLA_FLAGS"] = " ".join([*_QUICK_TO_COMPILE, os.environ.get("XLA_FLAGS", "")])
+    # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches.
+    gc.set_threshold(50_000, 20, 50)
     jax.config.update("jax_default_matmul_precision", "highest")
     # Users may set these, and code that passes under them passes without them.
     jax.config.update("jax_numpy_rank_promotion", "raise")

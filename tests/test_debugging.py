@@ -8,6 +8,7 @@ import jaxops
 from tests.cases import CASES, plain, with_gradients
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.jax_internals
 SPOILT = {
     "conv_dense": "offsets",
     "convex_iou": "points1",

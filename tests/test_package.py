@@ -1,10 +1,14 @@
 """Importing, loading and the thread pool."""
 
+import os
+import re
+
 import jax
 import pytest
 
 import jaxops
-from jaxops._core import native
+from jaxops._core import machine, native
+from tests import program_cache
 from tests.deform.cases import make
 from tests.helpers import run_python
 
@@ -62,3 +66,26 @@ assert len(results) == 1
 """
     done = run_python("-c", script, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+def test_turing_takes_the_dense_deformable_convolution_to_cublas(monkeypatch):
+    def targets(capability):
+        monkeypatch.setattr(machine, "_capabilities", lambda: (capability,))
+        case = make("conv", (1, 5, 5, 8), groups=1)
+        case.options["precision"] = "default"
+        export = jax.export.export(
+            jax.jit(case.function()), platforms=["cuda"], disabled_checks=jaxops.EXPORT_CHECKS
+        )
+        return re.findall(r"@jaxops_deform_(\w+)_v", export(case.arrays).mlir_module())
+
+    monkeypatch.setattr(native, "MODULES", {})
+    assert targets(80) == ["dense_fwd"]
+    assert targets(75) == ["columns_fwd"]
+
+
+def test_the_program_cache_drops_what_was_used_longest_ago(tmp_path):
+    for name, used in (("a", 3), ("b", 1), ("c", 2)):
+        (file := tmp_path / f"{name}-cache").write_bytes(bytes(10))
+        os.utime(file, (used, 0))
+    program_cache.trim(tmp_path, 25)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a-cache", "c-cache"]

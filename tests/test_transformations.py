@@ -1,4 +1,4 @@
-"""Every op under every transformation."""
+"""Every op under each transformation. Meshes are in test_sharding.py."""
 
 import functools
 import re
@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.cases import BATCH, CASES, plain, varied, with_gradients
+from tests.cases import BATCH, CASES, REPRESENTATIVES, plain, stacked, varied, with_gradients
 from tests.helpers import assert_close, floats
 
+pytestmark = pytest.mark.jax_internals
 DISCRETE = (
     "convex_hull",
     "points_in_polygons",
@@ -29,13 +28,7 @@ def case(request):
     return CASES[request.param]
 
 
-def stacked(case, names, size):
-    """Arrays with a new leading axis on `names`, and the axes for vmap."""
-    arrays = {
-        name: np.stack([varied(array, i) for i in range(size)]) if name in names else array
-        for name, array in case.arrays.items()
-    }
-    return arrays, {name: 0 if name in names else None for name in arrays}
+representatives = pytest.mark.parametrize("case", REPRESENTATIVES, indirect=True)
 
 
 def looped(function, arrays, axes):
@@ -55,6 +48,7 @@ def test_eager_and_jit_equal_the_reference(case):
     assert_close(with_gradients(case.function())(case.arrays), expected)
 
 
+@representatives
 def test_gradients_do_not_depend_on_which_were_asked_for_before(case):
     """JAX reuses a traced rule, but keeps the tree of only its latest residuals."""
     function, expected = jax.jit(case.function()), plain(case)[1]
@@ -73,7 +67,7 @@ def test_x64_changes_nothing(case):
 
 
 def test_vmap_over_each_array_and_over_all(case):
-    both = jax.jit(with_gradients(case.function()))
+    both = functools.partial(plain, case)
     for names in [*([name] for name in case.arrays), list(case.arrays)]:
         arrays, axes = stacked(case, names, 3)
         assert_close(jax.jit(jax.vmap(both, (axes,)))(arrays), looped(both, arrays, axes))
@@ -87,6 +81,7 @@ def test_vmap_adds_no_native_call(case):
     assert "while" not in text
 
 
+@representatives
 def test_gradient_of_nested_vmap_on_other_axes(case):
     """The levels alternate between two sets of arrays, so each set shares the axes between."""
     odd, even = list(case.arrays)[::2], list(case.arrays)[1::2] or list(case.arrays)
@@ -164,6 +159,7 @@ def test_a_cuda_graph_holds_every_call_and_replays_on_new_data(
         assert_close(jax.device_get(graph(arrays)), expect(arrays))
 
 
+@representatives
 def test_checkpoint(case):
     assert_close(jax.jit(with_gradients(jax.checkpoint(case.function())))(case.arrays), plain(case))
 
@@ -180,88 +176,6 @@ def test_forward_mode_and_second_derivatives_raise(name):
         )
 
 
-@pytest.mark.parametrize("platform", [None, "cpu"])
-def test_the_last_device(case, platform):
-    device = jax.devices(platform)[-1]
-    got = plain(case, jax.device_put(case.arrays, device))
-    assert jax.tree.leaves(got)[0].devices() == {device}
-    assert_close(got, plain(case))
-
-
-def make_mesh(axis_type, shape=(4,), names=("data",)):
-    devices = jax.devices() if jax.device_count() >= 4 else jax.devices("cpu")
-    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=devices[:4])
-
-
-def batch_specs(case, *mapped):
-    return {name: P(*mapped) if name in case.shared else P(*mapped, "data") for name in case.arrays}
-
-
-def place(arrays, mesh, specs):
-    return {name: jax.device_put(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()}
-
-
-def assert_no_gather(compiled):
-    assert not re.search("all-gather|all-to-all", compiled.as_text())
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit_sums_the_gradient_of_shared_weights(case, axis_type):
-    mesh = make_mesh(axis_type)
-    arrays, expected = place(case.arrays, mesh, batch_specs(case)), plain(case)
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(with_gradients(case.function())).lower(arrays).compile()
-        got = compiled(arrays)
-    assert_close(got, expected)
-    assert_no_gather(compiled)
-    assert jax.tree.leaves(got)[0].addressable_shards[0].data.shape[0] == BATCH // 4
-
-
-@pytest.mark.parametrize("name", ["dense_crf", "dense_crf_binary"])
-def test_a_spacing_for_each_item_shards_with_the_batch(name):
-    axes = CASES[name].arrays["image"].ndim - 2
-    spacing = 1 + np.random.default_rng(0).random((BATCH, axes), np.float32)
-    case, mesh = CASES[name].replace(spacing=spacing), make_mesh(AxisType.Explicit)
-    arrays, expected = place(case.arrays, mesh, batch_specs(case)), plain(case)
-    with jax.set_mesh(mesh):
-        assert_close(plain(case, arrays), expected)
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_vmap_and_batch_together(case, axis_type):
-    mesh = make_mesh(axis_type, (2, 2), ("model", "data"))
-    arrays, _ = stacked(case, case.arrays, 2)
-    function = jax.jit(jax.vmap(with_gradients(case.function())))
-    expected, arrays = function(arrays), place(arrays, mesh, batch_specs(case, "model"))
-    with jax.set_mesh(mesh):
-        compiled = function.lower(arrays).compile()
-        assert_close(compiled(arrays), expected)
-    assert_no_gather(compiled)
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("batch", [1, 3])
-def test_another_sharded_axis_and_a_batch_that_does_not_divide(case, axis_type, batch):
-    arrays = {name: a if name in case.shared else a[:batch] for name, a in case.arrays.items()}
-    specs = dict.fromkeys(arrays, P())
-    first = next(iter(arrays))
-    specs[first] = P(None, "model")
-    mesh = make_mesh(axis_type, (2, 2), ("model", "data"))
-    assert_close(plain(case, place(arrays, mesh, specs)), plain(case, arrays))
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("gradient", ["inside", "outside"])
-def test_shard_map_sums_the_gradient_of_replicated_weights(case, axis_type, gradient):
-    mesh, specs = make_mesh(axis_type), batch_specs(case)
-    mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=(specs,))
-    if gradient == "inside":
-        function = mapped(with_gradients(case.function()), out_specs=(P("data"), specs))
-    else:
-        function = with_gradients(mapped(case.function(), out_specs=P("data")))
-    assert_close(jax.jit(function)(place(case.arrays, mesh, specs)), plain(case))
-
-
 def test_export_with_a_symbolic_batch(case):
     (batch,) = jax.export.symbolic_shape("batch")
     types = {
@@ -276,11 +190,12 @@ def test_export_with_a_symbolic_batch(case):
         disabled_checks=jaxops.EXPORT_CHECKS,
     )(types)
     restored = jax.export.deserialize(exported.serialize())
-    for size in (1, 5):
+    for size in (1, BATCH):
         arrays = {name: a if name in case.shared else a[:size] for name, a in case.arrays.items()}
         assert_close(restored.call(arrays), plain(case, arrays))
 
 
+@representatives
 def test_an_export_keeps_its_gradient(case):
     exported = jax.export.export(jax.jit(case.function()), disabled_checks=jaxops.EXPORT_CHECKS)
     restored = jax.export.deserialize(exported(case.arrays).serialize(vjp_order=1))
