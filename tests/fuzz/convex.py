@@ -123,6 +123,6 @@ OPS = {
     "polygons_to_rotated_boxes": _least_box,
     "rotated_boxes_to_polygons": functools.partial(_each, "boxes", _boxes, {}),
     "points_in_polygons": _containment,
-    "polygon_nms": functools.partial(_nms, "polygons", _sets),
+    "polygon_nms": functools.partial(_nms, "polygons", functools.partial(_sets, least=3)),
     "rotated_box_nms": functools.partial(_nms, "boxes", _boxes),
 }

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 
 from tests.deform.cases import make
-from tests.fuzz.draw import FAR, NOT_FINITE, Draw, normal, precision
+from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, calling, normal, precision
 
 _PLACES = (*NOT_FINITE, *FAR, -1, 0, 1, 0.5)
 
@@ -54,6 +54,24 @@ def _deformable(op, dice):
     return Draw(arrays, case.options, atomic=atomic, rounding=rounding)
 
 
+def _crowded(dice):
+    """So many taps land on a few pixels that their sums are taken again, in float64."""
+    channels, plane = dice.pick(1, 4, 6), dice.several(2, 130, 150)
+    to_corner = -np.moveaxis(np.indices(plane), 0, -1)
+
+    def offsets(rng, shape):
+        return to_corner + rng.uniform(0.1, 0.9, shape)
+
+    groups = dice.pick(1, channels)
+    arrays = {
+        "x": normal((1, *plane, channels), "float32"),
+        "offsets": Array((1, *plane, 2), "float32", offsets),
+        "kernel": normal((1, 1, channels // groups, channels), "float32"),
+    }
+    options = {"feature_group_count": groups}
+    return Draw(arrays, options, calling("deform_conv2d"), ["d_x"], ("offsets", "kernel"))
+
+
 OPS = {
     f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")
-}
+} | {"deform_conv2d_crowded": _crowded}

@@ -1,7 +1,17 @@
 import numpy as np
 
 from tests.depth.cases import MODES, PADDINGS, camera
-from tests.fuzz.draw import FAR, INTEGERS, NOT_FINITE, Array, Draw, integers, normal, uniform
+from tests.fuzz.draw import (
+    FAR,
+    INTEGERS,
+    NOT_FINITE,
+    Array,
+    Draw,
+    calling,
+    integers,
+    normal,
+    uniform,
+)
 
 
 def _plane(dice, axes=2, least=1):
@@ -74,6 +84,19 @@ def _warp(dice):
     batch, mode, dtype = dice.count(3), dice.pick(*MODES), dice.pick("float32", dice.dtype())
     source, has_own_camera = _image(dice, batch, 2, mode), dice.chance()
     plane = _points(dice, source, 2) if has_own_camera else source.shape[1:3]
+    return _warp_onto(dice, source, plane, has_own_camera, mode, dtype)
+
+
+def _crowded_warp(dice):
+    """Like `_crowded_sample`."""
+    source = uniform((1, 5, dice.between(1, 2), dice.pick(1, 3, 4)), "float32")
+    plain = _warp_onto(dice, source, dice.several(2, 200, 250), True, dice.pick(*MODES), "float32")
+    constant = [name for name in plain.arrays if name != "source"]
+    return Draw(plain.arrays, plain.options, calling("warp_by_depth"), ["d_source"], constant)
+
+
+def _warp_onto(dice, source, plane, has_own_camera, mode, dtype):
+    batch = source.shape[0]
 
     def pose(rng, shape):
         return np.eye(4)[: shape[-2]] + rng.uniform(-0.1, 0.1, shape)
@@ -103,19 +126,13 @@ def _photometric(dice):
 
 
 def _masked_photometric(dice):
-    def call(module, **arguments):
-        return module.photometric_loss(**arguments)
-
     plain, share = _photometric(dice), dice.pick(0.1, 0.9, 0.9)
     mask = Array(plain.arrays["x"].shape[:3], "bool", lambda rng, shape: rng.random(shape) < share)
-    return Draw(plain.arrays | {"mask": mask}, plain.options, call)
+    return Draw(plain.arrays | {"mask": mask}, plain.options, calling("photometric_loss"))
 
 
 def _crowded_sample(dice):
     """So many points on so few pixels that their sums are taken again, in float64."""
-
-    def call(module, **arguments):
-        return module.grid_sample(**arguments)
 
     axes, batch = dice.pick(2, 2, 3), dice.between(1, 2)
     options = {"mode": dice.pick(*MODES[: 5 - axes]), "padding_mode": dice.pick(*PADDINGS)}
@@ -123,7 +140,7 @@ def _crowded_sample(dice):
         "x": uniform((batch, 5, *dice.several(axes - 1, 1, 2), dice.pick(1, 3, 4, 21)), "float32"),
         "grid": uniform((batch, dice.between(20_000, 40_000), axes), "float32", 0.2, 1.1),
     }
-    return Draw(arrays, options, call, atomic=["d_x"], constant=["grid"])
+    return Draw(arrays, options, calling("grid_sample"), atomic=["d_x"], constant=["grid"])
 
 
 def _smoothness(dice):
@@ -140,6 +157,7 @@ OPS = {
     "grid_sample": _grid_sample,
     "warp_by_depth": _warp,
     "grid_sample_crowded": _crowded_sample,
+    "warp_by_depth_crowded": _crowded_warp,
     "photometric_loss": _photometric,
     "photometric_loss_masked": _masked_photometric,
     "smoothness_loss": _smoothness,

@@ -92,6 +92,11 @@ class Draw:
         self.arrays = {name: array for name, array in self.arrays.items() if array}
 
 
+def calling(op):
+    """The `call` of a draw that is not named after its op."""
+    return lambda module, **arguments: getattr(module, op)(**arguments)
+
+
 def normal(shape, dtype, scale=1.0, defined=()):
     return Array(shape, dtype, lambda rng, shape: scale * rng.standard_normal(shape), defined)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxops
 from jaxops.lattice.shapes import NORMALIZATIONS
-from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, mask, normal, uniform
+from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, calling, mask, normal, uniform
 from tests.lattice.cases import PARAMS, short_of_memory
 
 _FEATURES = (*NOT_FINITE, *FAR[:-1])
@@ -127,7 +127,7 @@ def _bilateral(dice):
 def _frugal(draw, dice):
     """A draw that takes the paths of a very large item."""
     plain, limit = draw(dice), dice.pick(1, 1, dice.size(10**6))
-    call = plain.call or (lambda module, **arguments: module.permutohedral_filter(**arguments))
+    call = plain.call or calling("permutohedral_filter")
 
     def frugal_call(module, **arguments):
         with short_of_memory(limit):
