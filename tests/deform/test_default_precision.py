@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._core import machine
 from tests.deform.cases import make
 from tests.helpers import TENSOR_CORE_TOLERANCE, assert_close
 
@@ -27,6 +28,12 @@ LAYOUTS = {
     "large_window": {"window": (5, 4), "strides": (2, 1), "padding": 3},
     "kernel_for_each_image": {"op": "kernel", "local": False, "offsets": False, "mask": False},
 }
+
+
+@pytest.fixture(autouse=True)
+def fused_on_turing_too(monkeypatch):
+    """There, these kernels serve the programs that other machines have exported."""
+    monkeypatch.setattr(machine, "runs_turing_kernels", lambda: False)
 
 
 def dense_case(layout, dtype):
