@@ -14,6 +14,7 @@ export JAXOPS_CUDA
 export JAXOPS_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/jaxops
 export CCACHE_DIR ?= $(JAXOPS_CACHE)/ccache
 export CCACHE_MAXSIZE ?= 2G
+export MYPY_CACHE_DIR ?= $(JAXOPS_CACHE)/mypy
 
 BIN := .venv/bin
 COMPILERS := build/compilers/bin
@@ -65,9 +66,10 @@ test-torch:
 	JAXOPS_CUDA=0 build/torch/bin/pip install ".[test,torch]"
 	build/torch/bin/python -m pytest -m torch tests/convert $(ARGS)
 
-# Needs no GPU. Every file compiles for Turing, whose limits are the tightest, and the tensor-core
-# files for their other two code paths.
+# Needs no GPU. Every file compiles, unoptimised, for Turing, whose limits are the tightest, and the
+# tensor-core files for their other two code paths.
 check-cuda: export CUDAARCHS = 75-real
+check-cuda: export CUDAFLAGS = --Ofast-compile=max
 check-cuda: $(INSTALLED) $(call built,cuda-check,1)
 	PYTHONPATH=build/cuda-check $(BIN)/python -c \
 		"import jaxops; assert jaxops.backends() == ('cpu', 'cuda')"
@@ -138,7 +140,7 @@ build/%/built-cuda1: $(SOURCES) build/compilers/installed-cuda1
 
 .venv/requirements-cuda%: pyproject.toml | build/plain/built-cuda%
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install "$$(echo build/plain/*.whl)[$(EXTRAS)]"
+	$(BIN)/pip install --no-compile "$$(echo build/plain/*.whl)[$(EXTRAS)]"
 	touch $@
 
 # The Python code runs from the checkout, so only the native code needs reinstalling.

@@ -7,7 +7,10 @@ import jax
 
 _QUICK_TO_COMPILE = (
     "--xla_backend_optimization_level=0",
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",  # they take thrice as long
+    # XLA's older CPU emitters compile in half the time. They are gone from jaxlib 0.12.
+    "--xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11)
+    else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_gpu_autotune_level=0",
     "--xla_gpu_enable_triton_gemm=false",
@@ -21,6 +24,7 @@ def apply():
     os.environ["XLA_FLAGS"] = " ".join([*_QUICK_TO_COMPILE, os.environ.get("XLA_FLAGS", "")])
     # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches.
     gc.set_threshold(50_000, 20, 50)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
     jax.config.update("jax_default_matmul_precision", "highest")
     # Users may set these, and code that passes under them passes without them.
     jax.config.update("jax_numpy_rank_promotion", "raise")

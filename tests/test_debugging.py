@@ -8,7 +8,6 @@ import jaxops
 from tests.cases import CASES, plain, with_gradients
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.jax_internals
 SPOILT = {
     "conv_dense": "offsets",
     "convex_iou": "points1",
@@ -18,6 +17,7 @@ SPOILT = {
 }
 
 
+@pytest.mark.jax_internals
 @pytest.mark.parametrize("name", SPOILT)
 @pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
 def test_the_error_names_our_op(name, transform):

@@ -42,10 +42,14 @@ def looped(function, arrays, axes):
     return jax.tree.map(lambda *parts: np.stack(parts), *results)
 
 
-def test_eager_and_jit_equal_the_reference(case):
-    expected = jax.jit(with_gradients(case.function(jaxops.reference)))(case.arrays)
-    assert_close(plain(case), expected)
-    assert_close(with_gradients(case.function())(case.arrays), expected)
+def test_jit_equals_the_reference(case):
+    assert_close(plain(case), jax.jit(with_gradients(case.function(jaxops.reference)))(case.arrays))
+
+
+@representatives
+def test_eager(case):
+    """test_debugging.py runs every op eagerly."""
+    assert_close(with_gradients(case.function())(case.arrays), plain(case))
 
 
 @representatives

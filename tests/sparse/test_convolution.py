@@ -170,6 +170,7 @@ def test_kernel_sizes(size, ins):
     check_at_default_precision(convolution(SITES, size, ins, 40), "float16")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
     ("size", "options"),
