@@ -9,12 +9,19 @@ import numpy as np
 import pytest
 
 from tests.helpers import run_python
+from tests.photographs import save_small_photographs
 
 
 def train(picture, devices, *options, **variables):
+    options = "--images", picture.parent / "photos", *options
     options = "--crop", 16, "--batch", 4, "--steps", 4, "--output", picture, *options
     variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     return run_python("-m", "examples.denoise", *options, **variables)
+
+
+@pytest.fixture(autouse=True)
+def photographs(tmp_path):
+    save_small_photographs(tmp_path / "photos")
 
 
 def figures(done, devices, processes):

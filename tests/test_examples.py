@@ -11,6 +11,7 @@ from examples.denoise.unet import LAYERS, UNet
 from examples.joint_depth import losses
 from examples.point_cloud import clouds
 from tests.helpers import run_python
+from tests.photographs import save_small_photographs
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -46,8 +47,7 @@ def test_a_small_photograph_is_mirrored_to_fill_a_crop():
 
 
 def test_training_on_a_folder_raises_psnr_and_skips_bad_files(tmp_path):
-    for path in photos.bundled_files()[:2]:
-        (tmp_path / path.name).write_bytes(path.read_bytes())
+    save_small_photographs(tmp_path)
     (tmp_path / "broken.jpg").write_text("not a photograph")
     (tmp_path / "empty.png").touch()
     picture = tmp_path / "result.png"
