@@ -35,4 +35,6 @@ class Scatter(NamedTuple):
         pixels, channels = math.prod(self.image.shape[:-1]), self.image.shape[-1]
         samples = (self.points + _SAMPLED - 1) // _SAMPLED
         rows = jax.core.min_dim(samples * self.pixels_per_point // _HOT_COUNT + 1, pixels)
+        # Each pixel has a count and a row number, and each item a count of its hot pixels. Each hot
+        # pixel has a row, with its index and a float64 sum for each channel.
         return items_bytes(batch, 8 * pixels + 4 + 8 * rows * (channels + 1), parts=5)

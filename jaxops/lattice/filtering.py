@@ -66,7 +66,11 @@ def origins_of(lattice: PermutohedralLattice) -> jax.Array | None:
 
 
 def as_record(lattice: PermutohedralLattice) -> PermutohedralLattice:
-    """A lattice of colours alone, with the leaves that exported programs expect, and its own."""
+    """Prepares a lattice that has no spatial axes to be returned to the user.
+
+    A record's leaves are a stored format, so the origins are subtracted from the colours and not
+    kept beside them. The colours never share the caller's buffer, so that both can be donated.
+    """
     arrays = dict(lattice._arrays)
     found = arrays.pop("origins", None)
     colours = arrays["colours"]

@@ -22,8 +22,7 @@ def is_legal(coords: jax.Array) -> jax.Array:
 def is_inside(coords: jax.Array, shape: Any) -> jax.Array:
     """For as many of the last columns as `shape` has sides."""
     coords = coords[..., -len(shape) :]
-    sides = jax.lax.broadcast_to_rank(jnp.asarray(shape, jnp.int32), coords.ndim)
-    return ((coords >= 0) & (coords < sides)).all(-1)
+    return ((coords >= 0) & (coords < jnp.asarray(shape, jnp.int32))).all(-1)
 
 
 def admitted(coords: jax.Array, mask: jax.Array, shape: Any) -> tuple[jax.Array, jax.Array]:
@@ -46,7 +45,7 @@ def as_coords(cloud: shapes.Cloud, cells: jax.Array) -> jax.Array:
 def in_cells(cloud: shapes.Cloud) -> jax.Array:
     """Each point's place. The barrier keeps XLA from multiplying by a rounded reciprocal."""
     size = jax.lax.optimization_barrier(jnp.broadcast_to(cloud.cell_size, cloud.points.shape))
-    return (cloud.points - cloud.origin[None]) / size
+    return (cloud.points - cloud.origin) / size
 
 
 def first_corners(cloud: shapes.Cloud) -> tuple[jax.Array, jax.Array]:
@@ -56,7 +55,7 @@ def first_corners(cloud: shapes.Cloud) -> tuple[jax.Array, jax.Array]:
     place = jax.lax.optimization_barrier(jnp.where(jnp.isfinite(place), place, 2.0 * LIMIT)) - 0.5
     first = jnp.floor(place)
     fraction = (place - first)[:, None]
-    x, y, z = jnp.unstack(jnp.where(_CORNERS[None], fraction, 1 - fraction), axis=-1)
+    x, y, z = jnp.unstack(jnp.where(_CORNERS, fraction, 1 - fraction), axis=-1)
     return as_coords(cloud, first), x * y * z
 
 
