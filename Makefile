@@ -20,8 +20,8 @@ BIN := .venv/bin
 COMPILERS := build/compilers/bin
 PACKAGING := build/packaging/bin
 EXTRAS := test,lint$(if $(filter 1,$(JAXOPS_CUDA)),$(shell echo ,cuda13))
-NATIVE := $(shell find xla_ffi -type f)
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
+NATIVE := $(shell find xla_ffi -type f ! -name CMakeLists.txt)
+SOURCES := pyproject.toml CMakeLists.txt xla_ffi/CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # Each variant of the native modules is built in build/cmake/NAME, and unpacked in build/NAME.

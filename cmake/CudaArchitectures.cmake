@@ -61,7 +61,7 @@ function(add_cuda_architectures target)
   endif()
 
   get_target_property(tensor_core_sources ${target} SOURCES)
-  list(FILTER tensor_core_sources INCLUDE REGEX "/(dense[^/]*|convolution|kernel_gradient)\\.cu$")
+  list(FILTER tensor_core_sources INCLUDE REGEX "/(deform/conv/dense|sparse/conv)/[^/]*\\.cu$")
   foreach(number IN LISTS JAXOPS_TENSOR_CORE_ARCHITECTURES)
     set_property(SOURCE ${tensor_core_sources} APPEND
                  PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_${number},code=sm_${number}")

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "common/handler.h"
+#include "core/ffi/handler.h"
 #include "probes/probes.h"
 
 namespace jaxops {

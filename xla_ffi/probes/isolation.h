@@ -11,8 +11,8 @@
 #include <mutex>
 #include <vector>
 
-#include "common/call.h"
-#include "common/device.h"
+#include "core/ffi/call.h"
+#include "core/ffi/device.h"
 
 namespace jaxops::probes {
 

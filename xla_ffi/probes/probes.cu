@@ -6,7 +6,7 @@
 #include <mutex>
 #include <utility>
 
-#include "common/launch.cuh"
+#include "core/cuda/launch.cuh"
 #include "probes/probes.h"
 
 namespace jaxops::probes {

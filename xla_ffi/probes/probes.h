@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "common/device.h"
+#include "core/ffi/device.h"
 
 namespace jaxops::probes {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/batched.h"
+#include "core/ffi/batched.h"
 
 namespace jaxops::sparse {
 

@@ -1,1 +1,0 @@
-#include "convex/itemwise.inl"

@@ -1,0 +1,71 @@
+// Functions for inner loops, good to a few ulps in float32: one instruction on the GPU, and free of
+// branches and calls on the CPU, so that loops vectorise. float64 gets the exact ones.
+#pragma once
+
+#include <cmath>
+
+#include "core/dtype.h"
+
+namespace jaxops {
+
+#ifdef __CUDACC__
+__device__ __forceinline__ double power_of_two(double x) { return exp2(x); }
+__device__ __forceinline__ float power_of_two(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+#endif
+
+// Adding this to a number under 2^22 rounds it, and `rounded_bits` then reads it as an integer.
+constexpr float kRounder = 0x1.8p23f;
+JAXOPS_HD uint32_t rounded_bits(float sum) {
+  return bit_cast<uint32_t>(sum) - bit_cast<uint32_t>(float{kRounder});
+}
+
+// e^x for x <= 0 or NaN. A result under the least normal number may become 0.
+JAXOPS_HD double decay(double x) { return std::exp(x); }
+JAXOPS_HD float decay(float x) {
+  constexpr float kLog2E = 1.44269504f;
+#ifdef __CUDA_ARCH__
+  return power_of_two(x * kLog2E);
+#else
+  // Adding this rounds to a whole number n, and leaves n + 127 in the lowest bits.
+  constexpr float kBiased = kRounder + 127;
+  constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
+  const float marked = x * kLog2E + kBiased, n = marked - kBiased;
+  const float r = x - n * kLn2High - n * kLn2Low;
+  const float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
+  const float series = 1 + r * (1 + r * (0.5f + r * tail));
+  return x < -87 ? 0 : series * bit_cast<float>(bit_cast<uint32_t>(marked) << 23);
+#endif
+}
+
+// 1 / x. Subnormal arguments and results may count as 0.
+JAXOPS_HD double reciprocal(double x) { return 1 / x; }
+JAXOPS_HD float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1 / x;
+#endif
+}
+
+template <typename Real>
+JAXOPS_HD Real reciprocal_root(Real x) {
+#ifdef __CUDA_ARCH__
+  return rsqrt(x);
+#else
+  return 1 / std::sqrt(x);
+#endif
+}
+
+// The slope of |x|, which is 0 at 0, and NaN at NaN.
+template <typename Real>
+JAXOPS_HD Real sign(Real x) {
+  return std::abs(x) > 0 ? std::copysign(Real{1}, x) : x;
+}
+
+}  // namespace jaxops

@@ -1,0 +1,156 @@
+// The gradients of a scope and of the kernel offsets: parallel as the kernel for d_x is.
+//
+// Taps are sorted by their cell in the scope. A tile has hundreds for each cell, so a team keeps
+// both the cell's weights and its sums in registers for most of its stretch. All blocks add to the
+// same few addresses, so they share out several copies of d_kernel, which a last kernel sums.
+#include "deform/conv/backward_scope.cuh"
+#include "deform/conv/sorted_taps.cuh"
+#include "deform/conv/tap_gradient.cuh"
+#include "deform/conv/variant.cuh"
+
+namespace jaxops::deform {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A small tile, so that L1 holds all of x that its taps read.
+template <typename V>
+using Sorted = SortedTile<V, kThreads, 7>;
+
+struct Copies {
+  void* data;  // (kernel_items, count, SH, SW, C), or null if d_kernel is not wanted
+  int count;
+  int64_t size, items_per_kernel;
+};
+
+// Whether the cotangent is non-zero anywhere in a chunk. Only poisoned taps ask.
+template <typename T>
+__device__ __noinline__ bool is_live(const T* cotangent, int channels) {
+  for (int c = 0; c < channels; ++c) {
+    if (widen(cotangent[c]) != 0) return true;
+  }
+  return false;
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 1)
+    scope_kernel(const __grid_constant__ Problem p, const Tiling tiling, const int taps_per_pass,
+                 const __grid_constant__ Batched cotangent, const Copies copies,
+                 const PerTapResult d_kernel_offsets) {
+  using T = typename V::T;
+  using Real = typename V::Real;
+  constexpr int kInFlight = V::kDisplaced ? 1 : 2;
+  const int64_t item = grid_item();
+  if (item >= p.items) return;
+  const Place<V> place(p, tiling, item);
+  const TapLocator locator(p, item, place.channel);
+  const Sorted<V> taps(p, tiling, place, locator, taps_per_pass, &Tap<Real>::scope);
+  const Plane<V, const T> x(p.x.item<const T>(item), p.cols.size, p.channels, place.channel);
+  const Weights<V> weights(p, item, place.channel);
+  const Output<V, const T> d_out(p, cotangent.item<const T>(item), place.channel);
+  const int64_t copy =
+      item / copies.items_per_kernel * copies.count + (blockIdx.x + blockIdx.y) % copies.count;
+  OpenCell<V, true> cell({static_cast<Real*>(copies.data) + copy * copies.size, p.cols.scope,
+                          p.channels, place.channel},
+                         place.has_channels && copies.data);
+  Patch<V> scope{};
+  // An entry's dot products take the place of its record of the image.
+  const auto dots = [&](unsigned entry) { return reinterpret_cast<Real*>(taps.records + entry); };
+  static_assert(sizeof(CellRecord<V>) >= sizeof(Corners<Real>));
+
+  // Every team takes as many steps, for the shuffles' sake.
+  const int steps = ceil_div(taps.total, kThreads >> tiling.lanes_log2);
+  const int begin = place.team * steps, end = min(begin + steps, taps.total);
+  for (int step = 0; step < steps; step += kInFlight) {
+    unsigned entry[kInFlight];
+    TapRecord<V> record[kInFlight] = {};
+    Patch<V, V::kDisplaced> patch[kInFlight];
+    Channels<V> cotangents[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const bool real = begin + step + k < end;
+      entry[k] = real ? taps.entry(begin + step + k) : 0;
+      if (real) record[k] = taps.records[entry[k]];
+      patch[k].load(x, record[k].image());
+      cotangents[k] =
+          load_pack<V::kWidth>(d_out.at(taps.pixel(entry[k])), real && place.has_channels);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (!cell.is(record[k].scope())) {
+        cell.move_to(record[k].scope());
+        scope = weights.patch(record[k]);
+      }
+      const Channels<V> term = cotangents[k] * patch[k].blend(record[k].image());
+      cell.add(record[k].scope(), term);
+      const Real sum = team_sums(scope.dots(term), place.lane, tiling.lanes_log2);
+      if (place.lane < 4 && begin + step + k < end) dots(entry[k])[place.lane] = sum;
+    }
+  }
+  cell.close();
+  __syncthreads();
+
+  if (!taps.own_pixel_covered) return;
+  const auto pixel = taps.pixel(threadIdx.x);
+  for (unsigned entry = threadIdx.x; entry < taps.entries; entry += kThreads) {
+    const TapRecord<V> record = taps.records[entry];
+    const Real* const sums = reinterpret_cast<const Real*>(&record);
+    Tap<Real> tap{};
+    tap.scope = record.scope().cell();
+    tap.poisoned = record.scope().poisoned();
+    bool live = true;
+    if (tap.poisoned) {
+      const int first = place.channel - (place.has_channels ? place.lane * V::kWidth : 0);
+      live = is_live(d_out.at(pixel) + (first - place.channel),
+                     min(V::kWidth << tiling.lanes_log2, p.run - first % p.run));
+    }
+    const Interpolated<Real> d = scope_gradient(tap, {{sums[0], sums[1], sums[2], sums[3]}}, live);
+    d_kernel_offsets.put<V, 2>(item, locator.scope_index(pixel, taps.tap(entry)),
+                               {d.row_slope, d.col_slope});
+  }
+}
+
+template <typename Real>
+__global__ void sum_copies_kernel(const Copies copies, int64_t elements, Real* d_kernel) {
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < elements;
+       i += int64_t{gridDim.x} * blockDim.x) {
+    const Real* const first = static_cast<const Real*>(copies.data) +
+                              i / copies.size * copies.count * copies.size + i % copies.size;
+    Real sum = 0;
+#pragma unroll 8
+    for (int copy = 0; copy < copies.count; ++copy) sum += first[copy * copies.size];
+    d_kernel[i] = sum;
+  }
+}
+
+}  // namespace
+
+void scope_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
+  const int64_t kernels = g.kernel_items;
+  const int width = byte_width(accumulator(p.x.dtype));
+  Copies copies{nullptr, static_cast<int>(g.sums_per_kernel()), p.kernel_size(),
+                g.d_kernel.sharing(p.items)};
+  if (g.d_kernel) {
+    const int64_t bytes = kernels * copies.count * copies.size * width;
+    copies.data = call.scratch<char>(bytes);
+    device.zero(copies.data, bytes);
+  }
+  const Batched scratch{static_cast<char*>(copies.data)};
+  dispatch_variant<4>(p, {p.x, p.kernel, g.d_out, g.d_kernel_offsets, scratch}, [&](auto variant) {
+    using V = decltype(variant);
+    using Real = typename V::Real;
+    if constexpr (V::kScoped) {
+      const Tiling tiling = Tiling::of_channels<V>(p, kLeastSummingLanesLog2, false);
+      Sorted<V>::launch(device, scope_kernel<V>, p, tiling, g.d_out, copies,
+                        PerTapResult(device, p, tiling, g.d_kernel_offsets, p.scope_groups));
+      if (!g.d_kernel) return;
+      const int64_t elements = kernels * copies.size;
+      launch(device, sum_copies_kernel<Real>,
+             std::min<int64_t>(ceil_div(elements, kThreads), INT32_MAX), kThreads, 0, copies,
+             elements, g.d_kernel.item<Real>(0));
+    }
+  });
+}
+
+}  // namespace jaxops::deform

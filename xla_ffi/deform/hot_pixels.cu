@@ -1,1 +1,0 @@
-#include "deform/hot_pixels.inl"

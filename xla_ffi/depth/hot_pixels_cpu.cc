@@ -1,1 +1,0 @@
-#include "depth/hot_pixels.inl"

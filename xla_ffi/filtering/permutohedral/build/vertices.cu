@@ -1,0 +1,234 @@
+// The second half of building a lattice on CUDA: phases 2 to 6 of numbering.h, a kernel for each.
+#include <cub/block/block_scan.cuh>
+
+#include "filtering/permutohedral/build/key_box.cuh"
+#include "filtering/permutohedral/build/vertex_table.h"
+
+namespace jaxops::filtering {
+namespace {
+
+constexpr int kLeastInsertThreads = 32, kMostInsertThreads = 256;
+
+constexpr int kClearThreads = 256, kScanThreads = 512, kScanTilesPerThread = 16;
+constexpr int kAtOnce = 8;  // segments whose loads a lane has in flight
+
+// Parallel over the slots that the segments could need.
+__global__ void __launch_bounds__(kClearThreads) clear_kernel(const __grid_constant__ Building p) {
+  if (grid_item() >= p.lattice.cloud.items) return;
+  const VertexTable table(p, grid_item());
+  const unsigned slots = table.slots_needed();
+  for (unsigned slot = blockIdx.x * kClearThreads + threadIdx.x; slot < slots;
+       slot += gridDim.x * kClearThreads) {
+    table.clear(slot);
+  }
+}
+
+// Drops the first, and appends `last`.
+template <typename T, int N>
+__device__ __forceinline__ void rotate(T (&ring)[N], T last) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) ring[i] = i + 1 < N ? ring[(i + 1) % N] : last;
+}
+
+// A block takes a tile, and turns its segments' cells into slots of the global table.
+template <typename Real, typename D>
+__global__ void __launch_bounds__(kMostInsertThreads, D::kIsKnown ? 4 : 1)
+    insert_kernel(const __grid_constant__ Building p,
+                  const __grid_constant__ Stretches<Real> stretches) {
+  const int64_t item = grid_item();
+  if (item >= p.lattice.cloud.items) return;
+  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Numbering<Real, D> numbering(p, features, item);
+  const Grid<D> grid(*box_of<D>(p, item));
+  const unsigned first = blockIdx.x * features.entries();
+  int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
+  const int segments = count_segments(p.lattice, item, blockIdx.x);
+  using Search = typename Numbering<Real, D>::Search;
+  // All places in the list come from one counter, so a warp asks for those of several turns at
+  // once.
+  constexpr int kTurns = 4;
+  const int lane = threadIdx.x % kWarpSize;
+  JAXOPS_ROLLED
+  for (int base = threadIdx.x; base - lane < segments; base += kTurns * blockDim.x) {
+    Search searches[kTurns] = {};
+    unsigned present = 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int i = base + turn * blockDim.x;
+      searches[turn].slot = i < segments ? vertices[i] : kMasked;
+    }
+    // Rolled, since working a key out takes much code. The searches move round instead.
+    JAXOPS_ROLLED
+    for (int turn = 0; turn < kTurns; ++turn) {
+      Search search = searches[0];
+      if (const int cell = search.slot; cell >= 0) {
+        present |= 1 << turn;
+        search = numbering.search(
+            D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell),
+            first + cell);
+      }
+      rotate(searches, search);
+    }
+    unsigned unfinished = present;
+    int rounds = 0;
+    do {
+      unsigned claimed = 0;
+      JAXOPS_ROLLED
+      for (int turn = 0; turn < kTurns; ++turn) {
+        Search search = searches[0];
+        if (unfinished >> turn & 1) {
+          const auto outcome = numbering.probe(search);
+          unfinished ^= (outcome != numbering.kUnfinished) << turn;
+          claimed |= (outcome == numbering.kClaimed) << turn;
+        }
+        rotate(searches, search);
+      }
+      unsigned votes[kTurns];
+      int count = 0;
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn)
+        count += __popc(votes[turn] = __ballot_sync(kWholeWarp, claimed >> turn & 1));
+      int next = __shfl_sync(kWholeWarp, lane == 0 && count ? numbering.take_places(count) : 0, 0);
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (claimed >> turn & 1)
+          numbering.list(next + __popc(votes[turn] & lanes_below()), searches[turn].slot);
+        next += __popc(votes[turn]);
+      }
+    } while (__any_sync(kWholeWarp, unfinished && numbering.goes_on(++rounds)));
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (!(present >> turn & 1)) continue;
+      vertices[base + turn * blockDim.x] = searches[turn].slot;
+      numbering.bid(searches[turn].slot, first + base + turn * blockDim.x);
+    }
+  }
+}
+
+// A warp takes a tile, and ranks the segments that own their vertices. Then all reset the links.
+__global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constant__ Building p) {
+  const int64_t item = grid_item();
+  if (item >= p.lattice.cloud.items) return;
+  const VertexTable table(p, item);
+  const int64_t thread = blockIdx.x * int64_t{kTileThreads} + threadIdx.x;
+  if (const int tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
+    const int* const vertices = p.lattice.vertices.own_item<int>(item);
+    const unsigned first = tile * p.lattice.entries,
+                   end = first + count_segments(p.lattice, item, tile);
+    int owned = 0;
+    JAXOPS_ROLLED
+    for (unsigned base = first; base < end; base += kAtOnce * kWarpSize) {
+      const auto segment = [&](int j) { return base + j * kWarpSize + threadIdx.x % kWarpSize; };
+      int slots[kAtOnce];
+      unsigned owners[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        slots[j] = segment(j) < end ? vertices[segment(j)] : kMasked;
+      // These loads have no condition, so that all are in flight together.
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) owners[j] = table.owner(max(slots[j], 0));
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        const bool owns = slots[j] >= 0 && owners[j] == segment(j);
+        const unsigned votes = __ballot_sync(kWholeWarp, owns);
+        if (owns) table.set_rank(slots[j], tile, owned + __popc(votes & lanes_below()));
+        owned += __popc(votes);
+      }
+    }
+    if (threadIdx.x % kWarpSize == 0) table.of_tile(tile) = owned;
+  }
+  const int64_t words = table.link_words();
+  for (int64_t word = thread; word < words; word += gridDim.x * int64_t{kTileThreads})
+    table.reset_links(word);
+}
+
+// One block takes an item, and turns the tiles' counts into their prefix sums.
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ Building p) {
+  using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  if (grid_item() >= p.lattice.cloud.items) return;
+  const VertexTable table(p, grid_item());
+  const int tiles = p.lattice.cloud.tiling.tiles;
+  for (int base = 0, before = 0; base < tiles; base += kScanThreads * kScanTilesPerThread) {
+    const int first = base + threadIdx.x * kScanTilesPerThread;
+    int counts[kScanTilesPerThread], total;
+#pragma unroll
+    for (int i = 0; i < kScanTilesPerThread; ++i)
+      counts[i] = first + i < tiles ? table.of_tile(first + i) : 0;
+    Scan(storage).ExclusiveSum(counts, counts, total);
+#pragma unroll
+    for (int i = 0; i < kScanTilesPerThread; ++i) {
+      if (first + i < tiles) table.of_tile(first + i) = before + counts[i];
+    }
+    before += total;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) table.publish_size();
+}
+
+// A warp takes a tile, and turns its segments' slots into vertices. Then all threads stride over
+// the vertices and axes, and find the neighbours.
+template <typename Real, typename D>
+__global__ void __launch_bounds__(kTileThreads)
+    link_kernel(const __grid_constant__ Building p,
+                const __grid_constant__ Stretches<Real> stretches) {
+  const int64_t item = grid_item();
+  if (item >= p.lattice.cloud.items) return;
+  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Numbering<Real, D> numbering(p, features, item);
+  const int size = numbering.size();
+  const int64_t thread = blockIdx.x * kTileThreads + threadIdx.x,
+                threads = gridDim.x * kTileThreads;
+  if (const int64_t tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
+    int* const vertices = p.lattice.vertices.own_item<int>(item) + tile * features.entries();
+    const int segments = count_segments(p.lattice, item, tile);
+    JAXOPS_ROLLED
+    for (int i = threadIdx.x % kWarpSize; i < segments; i += kAtOnce * kWarpSize) {
+      int codes[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        codes[j] = i + j * kWarpSize < segments ? vertices[i + j * kWarpSize] : kMasked;
+      unsigned found[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j)
+        found[j] = codes[j] >= 0 && size > 0 ? numbering.ranked_owner(codes[j]) : 0;
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) found[j] = numbering.vertex_of(found[j]);
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (codes[j] >= 0) vertices[i + j * kWarpSize] = found[j];
+      }
+    }
+  }
+  const int axes = features.dims.corners();
+  JAXOPS_ROLLED
+  for (int64_t task = thread; task < int64_t{size} * axes; task += threads)
+    numbering.link(task / axes, task % axes, p.lattice.is_one_way(size));
+}
+
+}  // namespace
+
+void number_vertices(const Device& device, const Building& p) {
+  const Cloud& cloud = p.lattice.cloud;
+  dispatch_cloud(cloud, [&](auto real, auto dims) {
+    using Real = decltype(real);
+    using D = decltype(dims);
+    const Stretches<Real> stretches;
+    launch(device, clear_kernel, striding_grid(ceil_div(p.most_slots, kClearThreads), cloud.items),
+           kClearThreads, 0, p);
+    // Inserts wait for memory, so few tiles get more threads each.
+    const bool are_few =
+        cloud.items * cloud.tiling.tiles < 16 * device_attribute(cudaDevAttrMultiProcessorCount);
+    launch(device, insert_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
+           are_few ? kMostInsertThreads : kLeastInsertThreads, 0, p, stretches);
+    const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
+    const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
+                                             2 * striding_grid(links, cloud.items).x);
+    launch(device, rank_kernel, item_grid(blocks, cloud.items), kTileThreads, 0, p);
+    launch(device, scan_kernel, item_grid(1, cloud.items), kScanThreads, 0, p);
+    launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kTileThreads, 0, p,
+           stretches);
+  });
+}
+
+}  // namespace jaxops::filtering

@@ -1,0 +1,146 @@
+// The enclosing rectangle of least area, and its gradient.
+#pragma once
+
+#include "geometry/overlap/math.h"
+
+namespace jaxops::geometry {
+
+// How a rectangle is given: as a box in one of three ranges of angle, or by the corners of kLe90.
+enum class Form { kLe90, kLe135, kOpenCv, kCorners };
+
+// The rectangle is the set of points u * axis + v * axis.left() with u and v in two intervals.
+template <typename Real>
+class Rectangle {
+ public:
+  // The outline must be finite.
+  JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form)
+      : hull_{outline.corners, outline.count, {}, unit_scale(outline.reach)} {
+    if (hull_.count == 1) return;
+    Real least = std::numeric_limits<Real>::infinity();
+    for (int i = 0; i < (hull_.count == 2 ? 1 : hull_.count); ++i) {
+      const Point<Real> axis = direction(i);
+      const Interval u = project(axis), v = project(axis.left());
+      if (!(u.length() * v.length() < least)) continue;
+      least = u.length() * v.length();
+      edge_ = i;
+      axis_ = axis;
+      u_ = u;
+      v_ = v;
+    }
+    if (hull_.count == 2) v_ = {};
+
+    // Rounding must not decide which side of a square is the long one.
+    square_ = std::abs(u_.length() - v_.length()) <=
+              4 * std::numeric_limits<Real>::epsilon() * u_.length();
+    for (int turns = 0; turns < 3 && !has_form(form); ++turns) {
+      const Interval across = {-u_.high, -u_.low, u_.at_high, u_.at_low};
+      axis_ = axis_.left();
+      u_ = v_;
+      v_ = across;
+    }
+  }
+
+  JAXOPS_HD Point<Real> corner(int k) const {
+    const Point<Real> signs = corner_signs<Real>(k);
+    return to_world(u_.end(signs.x), v_.end(signs.y));
+  }
+  JAXOPS_HD Point<Real> centre() const { return to_world(u_.middle(), v_.middle()); }
+  JAXOPS_HD Point<Real> size() const {
+    const Real height = square_ ? u_.length() : v_.length();
+    return {u_.length() / hull_.scale / kEighth, height / hull_.scale / kEighth};
+  }
+  JAXOPS_HD Real angle() const { return std::atan2(axis_.y + 0, axis_.x); }
+
+  // The chosen edge and the four extreme corners stay the same, and move.
+  JAXOPS_HD void add_gradient(Form form, const Real* cotangent, Point<Real>* gradient) const {
+    Real d_u[2] = {}, d_v[2] = {};  // of the low and the high end
+    Real d_angle = 0;               // in the frame's lengths
+    const auto add_point = [&](Point<Real> d, Real u_share, Real v_share) {
+      const Real along = dot(d, axis_), across = dot(d, axis_.left());
+      d_u[0] += along * (1 - u_share);
+      d_u[1] += along * u_share;
+      d_v[0] += across * (1 - v_share);
+      d_v[1] += across * v_share;
+      d_angle +=
+          across * (u_.low + u_share * u_.length()) - along * (v_.low + v_share * v_.length());
+    };
+    if (form == Form::kCorners) {
+      for (int k = 0; k < 4; ++k) {
+        const Point<Real> signs = corner_signs<Real>(k);
+        add_point({cotangent[2 * k], cotangent[2 * k + 1]}, signs.x > 0, signs.y > 0);
+      }
+    } else {
+      add_point({cotangent[0], cotangent[1]}, 0.5f, 0.5f);
+      for (int end = 0; end < 2; ++end) {
+        d_u[end] += end ? cotangent[2] : -cotangent[2];
+        d_v[end] += end ? cotangent[3] : -cotangent[3];
+      }
+      d_angle += cotangent[4] * (hull_.scale * kEighth);
+    }
+    for (int end = 0; end < 2; ++end) {
+      const int i = end ? u_.at_high : u_.at_low, j = end ? v_.at_high : v_.at_low;
+      gradient[i] += axis_ * d_u[end];
+      gradient[j] += axis_.left() * d_v[end];
+      d_angle += d_u[end] * dot(hull_.at(i), axis_.left()) - d_v[end] * dot(hull_.at(j), axis_);
+    }
+    if (hull_.count == 1) return;
+    const Point<Real> along = direction(edge_);
+    const Real length = std::max(dot(hull_.edge(edge_), along), std::numeric_limits<Real>::min());
+    gradient[hull_.after(edge_)] += along.left() * (d_angle / length);
+    gradient[edge_] += along.left() * -(d_angle / length);
+  }
+
+ private:
+  struct Interval {
+    Real low, high;
+    int at_low, at_high;  // the corners there
+
+    JAXOPS_HD Real length() const { return high - low; }
+    JAXOPS_HD Real middle() const { return (low + high) / 2; }
+    JAXOPS_HD Real end(Real sign) const { return sign > 0 ? high : low; }
+  };
+
+  JAXOPS_HD Point<Real> direction(int i) const {
+    const Point<Real> from = hull_.corners[i], to = hull_.corners[hull_.after(i)];
+    Point<Real> edge = (to - from).finite() ? to - from : eighths(to, from);
+    if (edge == Point<Real>{}) return {1, 0};  // a subnormal difference, flushed to zero
+    edge = edge * unit_scale(edge.reach());
+    const Real length = std::sqrt(dot(edge, edge));
+    return {edge.x / length, edge.y / length};
+  }
+
+  JAXOPS_HD Interval project(Point<Real> axis) const {
+    Interval span{};
+    for (int i = 1; i < hull_.count; ++i) {
+      const Real place = dot(hull_.at(i), axis);
+      if (place < span.low) span = {place, span.high, i, span.at_high};
+      if (place > span.high) span = {span.low, place, span.at_low, i};
+    }
+    return span;
+  }
+
+  // Exactly one of the four quarter turns passes.
+  JAXOPS_HD bool has_form(Form form) const {
+    const Real x = axis_.x, y = axis_.y;
+    if (form == Form::kOpenCv) return x > 0 && y >= 0;
+    if (square_) return x >= -y && x > y;
+    if (u_.length() < v_.length()) return false;
+    if (form == Form::kLe135) return x > -y || (x == -y && x > 0);
+    return x > 0 || (x == 0 && y < 0);
+  }
+
+  JAXOPS_HD Point<Real> to_world(Real u, Real v) const {
+    const Point<Real> local = axis_ * u + axis_.left() * v, first = hull_.corners[0];
+    const Point<Real> moved = {local.x / hull_.scale, local.y / hull_.scale};
+    const Point<Real> direct = first + moved * (1 / kEighth);
+    return direct.finite() ? direct : (first * kEighth + moved) * (1 / kEighth);
+  }
+
+  Placed<Real> hull_;
+  int edge_ = 0;
+  Point<Real> axis_ = {1, 0};
+  Interval u_{}, v_{};
+  bool square_ = false;
+};
+
+}  // namespace jaxops::geometry

@@ -1,0 +1,218 @@
+// Point sets and rotated boxes: from their arrays to convex outlines, and gradients back.
+#pragma once
+
+#include "core/ffi/batched.h"
+#include "geometry/hull/math.h"
+
+namespace jaxops::geometry {
+
+constexpr int kBoxNumbers = 5;
+
+// An operand: `count` shapes in each item.
+struct Shapes {
+  Batched data;  // (count, points, 2), or (count, 5) for boxes
+  Batched mask;  // (count), or absent
+  int count;
+  int points;  // 4 for boxes
+  bool boxes;
+
+  JAXOPS_HD int numbers() const { return boxes ? kBoxNumbers : 2 * points; }
+  JAXOPS_HD bool masked(int64_t item, int index) const {
+    return mask && !mask.item<const uint8_t>(item)[index];
+  }
+  JAXOPS_HD AnyFloats at(int64_t item, int index) const {
+    const int64_t bytes = int64_t{index} * numbers() * byte_width(data.dtype);
+    return {data.item<const char>(item) + bytes, data.dtype};
+  }
+};
+
+template <typename Real>
+JAXOPS_HD Point<Real> load_point(const AnyFloats& numbers, int index) {
+  if (numbers.dtype == DType::kFloat32) {  // with no branch between the two loads
+    return {numbers.load<Real, float>(2 * index), numbers.load<Real, float>(2 * index + 1)};
+  }
+  return {numbers.load<Real>(2 * index), numbers.load<Real>(2 * index + 1)};
+}
+
+template <typename Real>
+JAXOPS_HD void store_point(const AnyFloatsOut& numbers, int64_t index, Point<Real> point) {
+  numbers.store(2 * index, point.x);
+  numbers.store(2 * index + 1, point.y);
+}
+
+// The sides of the box that corner k lies on: -1 or 1 along its width, and along its height.
+template <typename Real>
+JAXOPS_HD Point<Real> corner_signs(int k) {
+  return {Real(k == 1 || k == 2 ? 1 : -1), Real(k >= 2 ? 1 : -1)};
+}
+
+template <typename Real>
+struct Box {
+  Point<Real> centre, size, axis;
+  bool finite;
+
+  JAXOPS_HD explicit Box(const AnyFloats& numbers)
+      : centre(load_point<Real>(numbers, 0)), size(load_point<Real>(numbers, 1)) {
+    const Real angle = numbers.load<Real>(4);
+    axis = {std::cos(angle), std::sin(angle)};
+    finite = centre.finite() && size.finite() && is_finite(angle);
+  }
+
+  // From the centre.
+  JAXOPS_HD Point<Real> corner(int k) const {
+    const Point<Real> signs = corner_signs<Real>(k);
+    return axis * (signs.x * std::abs(size.x) / 2) + axis.left() * (signs.y * std::abs(size.y) / 2);
+  }
+
+  // The gradient of the five numbers, from that of the corners.
+  JAXOPS_HD void pull_back(const Point<Real>* d_corners, Real* gradient) const {
+    Point<Real> d_centre{}, d_size{};
+    Real d_angle = 0;
+    for (int k = 0; k < 4; ++k) {
+      const Point<Real> signs = corner_signs<Real>(k), d = d_corners[k];
+      d_centre += d;
+      d_size += {signs.x * dot(d, axis) / 2, signs.y * dot(d, axis.left()) / 2};
+      d_angle += cross(corner(k), d);
+    }
+    gradient[0] = d_centre.x;
+    gradient[1] = d_centre.y;
+    gradient[2] = size.x < 0 ? -d_size.x : d_size.x;
+    gradient[3] = size.y < 0 ? -d_size.y : d_size.y;
+    gradient[4] = d_angle;
+  }
+};
+
+// A bounding box. That of a masked shape is NaN, and meets nothing. That of a non-finite shape is
+// the whole plane, so that all its pairs are visited.
+template <typename Real>
+struct alignas(16) Bounds {
+  Point<Real> low, high;
+
+  JAXOPS_HD static Bounds everywhere(Real far = std::numeric_limits<Real>::infinity()) {
+    return {{-far, -far}, {far, far}};
+  }
+  JAXOPS_HD bool masked() const { return low.x != low.x; }
+  JAXOPS_HD bool meets(const Bounds& other) const {
+    return (low.x <= other.high.x) & (other.low.x <= high.x) & (low.y <= other.high.y) &
+           (other.low.y <= high.y);
+  }
+};
+
+// What describes an outline, beside its corners.
+template <typename Real>
+struct Summary {
+  static constexpr int kNotFinite = -1, kMasked = -2;
+
+  Point<Real> origin;  // corners count from here: a box's centre, so that far boxes lose nothing
+  Real reach;          // from the first corner to the farthest, in eighths
+  int count;           // of corners, or one of the two above. Under 3, the outline is flat
+};
+
+template <typename Real>
+struct Outline : Summary<Real> {
+  const Point<Real>* corners;
+};
+
+// Reads a shape. Fills `corners` and `sources` (their indices in a point set), each with room for
+// shapes.points, which is at most `capacity`.
+template <int capacity, typename Real>
+JAXOPS_HD Summary<Real> trace_outline(const Shapes& shapes, int64_t item, int index,
+                                      Point<Real>* corners, uint8_t* sources) {
+  if (shapes.masked(item, index)) return {{}, 0, Summary<Real>::kMasked};
+  const AnyFloats numbers = shapes.at(item, index);
+  Summary<Real> summary{{}, 0, Summary<Real>::kNotFinite};
+  if (shapes.boxes) {
+    const Box<Real> box(numbers);
+    if (!box.finite) return summary;
+    for (int k = 0; k < 4; ++k) corners[k] = box.corner(k);
+    summary.origin = box.centre;
+    summary.count = box.size.x != 0 && box.size.y != 0 ? 4 : 1;
+  } else {
+    Point<Real> points[capacity];
+    bool finite = true;
+    for (int i = 0; i < shapes.points; ++i) {
+      points[i] = load_point<Real>(numbers, i);
+      finite &= points[i].finite();
+    }
+    if (!finite) return summary;
+    summary.count = find_hull<capacity>(points, shapes.points, sources);
+    for (int i = 0; i < summary.count; ++i) corners[i] = points[sources[i]];
+  }
+  for (int i = 1; i < summary.count; ++i) {
+    summary.reach = std::max(summary.reach, eighths(corners[i], corners[0]).reach());
+  }
+  return summary;
+}
+
+template <typename Real>
+JAXOPS_HD Bounds<Real> bounds_of(const Outline<Real>& outline) {
+  if (outline.count == outline.kMasked) return Bounds<Real>::everywhere(kNaN<Real>);
+  if (outline.count < 0) return Bounds<Real>::everywhere();
+  Point<Real> low = outline.corners[0], high = low;
+  for (int i = 1; i < outline.count; ++i) {
+    const Point<Real> corner = outline.corners[i];
+    low = {std::min(low.x, corner.x), std::min(low.y, corner.y)};
+    high = {std::max(high.x, corner.x), std::max(high.y, corner.y)};
+  }
+  return {outline.origin + low, outline.origin + high};
+}
+
+// An outline that a thread keeps to itself.
+template <typename Real, int capacity>
+struct OwnOutline {
+  Point<Real> corners[capacity];
+  uint8_t sources[capacity];
+  Summary<Real> summary;
+
+  JAXOPS_HD OwnOutline(const Shapes& shapes, int64_t item, int index = 0) {
+    summary = trace_outline<capacity>(shapes, item, index, corners, sources);
+  }
+  JAXOPS_HD Outline<Real> view() const { return {summary, corners}; }
+};
+
+// The gradient of an outline's corners, as it is summed.
+template <typename Real, int capacity>
+struct CornerGradient {
+  Point<Real> at[capacity];
+  bool spoilt = false;  // a NaN result with a non-zero cotangent depends on the shape
+
+  JAXOPS_HD explicit CornerGradient(int corners) {
+    for (int i = 0; i < corners; ++i) at[i] = {};
+  }
+
+  // Writes the gradient of the whole shape into `result`, which is laid out as the operand is.
+  JAXOPS_HD void write(const Shapes& shapes, int64_t item, int index, int corners,
+                       const uint8_t* sources, const Batched& result) const {
+    Real* const out = result.own_item<Real>(item) + int64_t{index} * shapes.numbers();
+    for (int i = 0; i < shapes.numbers(); ++i) {
+      out[i] = spoilt ? kNaN<Real> : 0;
+    }
+    if (spoilt) return;
+    if (shapes.boxes) {
+      if (corners == 4) Box<Real>(shapes.at(item, index)).pull_back(at, out);
+      return;
+    }
+    for (int i = 0; i < corners; ++i) {
+      out[2 * sources[i]] = at[i].x;
+      out[2 * sources[i] + 1] = at[i].y;
+    }
+  }
+};
+
+template <typename Real_, int capacity>
+struct Variant {
+  using Real = Real_;
+  static constexpr int kCapacity = capacity;
+};
+
+// Calls `body` with the variant for shapes of up to `points` points. The usual ones get small
+// arrays.
+template <typename Body>
+void dispatch_variant(DType dtype, int points, Body&& body) {
+  constexpr int kFew = 12;
+  if (dtype == DType::kFloat64) return body(Variant<double, kMaxPoints>{});
+  if (points <= kFew) return body(Variant<float, kFew>{});
+  body(Variant<float, kMaxPoints>{});
+}
+
+}  // namespace jaxops::geometry

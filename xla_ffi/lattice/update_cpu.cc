@@ -1,1 +1,0 @@
-#include "lattice/update.inl"

@@ -1,1 +1,0 @@
-#include "probes/planted.inl"

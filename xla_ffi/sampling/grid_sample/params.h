@@ -1,0 +1,54 @@
+// The checked arguments of grid_sample and warp_by_depth, which differ only in their points.
+#pragma once
+
+#include "core/ffi/call.h"
+#include "core/ffi/device.h"
+#include "core/math/stencil.h"
+
+namespace jaxops::sampling {
+
+constexpr int kCameraNumbers = 12;  // [A | b], by rows
+
+// Sizes are in the order (x, y, z). All arrays but x, y and dy have the working dtype.
+struct Sampling {
+  int64_t items;
+  int axes, size[3], channels;
+  int points, extent[3];  // the points, and the box that they form
+  Mode mode;
+  Padding padding;
+  bool align_corners, normalized;
+  Batched x;
+  Batched coordinates;  // the grid, or the depth
+  Batched camera;       // absent for a grid
+
+  Batched y, valid;                          // forward
+  Batched dy, d_x, d_coordinates, d_camera;  // backward: any gradient may be absent
+
+  template <typename Real, int kAxes, typename Index>
+  Image<Real, kAxes, Index> image() const {
+    Image<Real, kAxes, Index> image;
+    image.padding = padding;
+    for (int a = 0; a < kAxes; ++a) {
+      image.axis[a] = {size[a], align_corners};
+      image.stride[a] = a == 0 ? channels : image.stride[a - 1] * size[a - 1];
+    }
+    return image;
+  }
+
+  int64_t pixels() const { return int64_t{size[0]} * size[1] * size[2]; }
+
+  // What nearest sampling gives for a NaN position: one element, repeated.
+  uint64_t nan_bits() const {
+    if (x.dtype == DType::kFloat64) return bit_cast<uint64_t>(kNaN<double>);
+    if (x.dtype == DType::kFloat32) return bit_cast<uint32_t>(kNaN<float>) * 0x100000001u;
+    return is_float(x.dtype) ? 0x7fff7fff7fff7fffu : 0;  // a NaN in both half types
+  }
+};
+
+// None is called without points. Backward, d_x has been zeroed.
+void sample(const Device& device, const Sampling& p);
+void sample_backward(const Device& device, const Sampling& p, Call& call);
+// The same for a float32 d_x: see core/parallel/float64_resum.h.
+void sample_backward_with_long_sums(const Device& device, const Sampling& p, Call& call);
+
+}  // namespace jaxops::sampling

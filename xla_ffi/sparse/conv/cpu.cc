@@ -1,0 +1,229 @@
+// The convolution on the CPU: small blocks of products, over the pairs that exist.
+#include "core/parallel/for_each.h"
+#include "sparse/conv/params.h"
+
+namespace jaxops::sparse {
+namespace {
+
+constexpr int kBlockRows = 6, kLeastGroupWidth = 4;
+
+// A cache line of adjacent output channels.
+template <typename Real>
+struct Panel {
+  static constexpr int kWidth = 64 / sizeof(Real);
+  typedef Real Half __attribute__((vector_size(32), aligned(sizeof(Real)), may_alias));
+
+  Real at[kWidth];
+};
+
+// Adds the sum over i of factor(r, i) * panels[i] to *targets[r], for each of kBlockRows rows.
+template <typename Real, typename Factor>
+void add_block(Panel<Real>* const (&targets)[kBlockRows], const Factor& factor,
+               const Panel<Real>* panels, int depth) {
+  using Half = typename Panel<Real>::Half;
+  Half sums[kBlockRows][2] = {};
+  for (int i = 0; i < depth; ++i) {
+    const Half* const panel = reinterpret_cast<const Half*>(panels + i);
+    JAXOPS_UNROLLED
+    for (int r = 0; r < kBlockRows; ++r) {
+      const Real value = factor(r, i);
+      sums[r][0] += value * panel[0], sums[r][1] += value * panel[1];
+    }
+  }
+  JAXOPS_UNROLLED
+  for (int r = 0; r < kBlockRows; ++r) {
+    Half* const target = reinterpret_cast<Half*>(targets[r]);
+    target[0] += sums[r][0], target[1] += sums[r][1];
+  }
+}
+
+// The array itself, or a float32 copy of a 16-bit one.
+Batched widened(const Device& device, Call& call, const Batched& array, int64_t size) {
+  if (byte_width(array.dtype) != 2) return array;
+  Batched copy;
+  copy.data = reinterpret_cast<char*>(call.scratch<float>(product({call.items(), size})));
+  copy.bytes_per_item = size * sizeof(float);
+  const auto convert = [&](auto element) {
+    using T = decltype(element);
+    for_each_stretch(device, call.items(), size, 1 << 16,
+                     [&](int64_t item, int64_t i, int64_t end) {
+                       const T* const from = array.item<const T>(item);
+                       for (float* const to = copy.own_item<float>(item); i < end; ++i)
+                         to[i] = widen(from[i]);
+                     });
+  };
+  array.dtype == DType::kFloat16 ? convert(Float16{}) : convert(BFloat16{});
+  return copy;
+}
+
+template <typename Real>
+struct Convolving {
+  static constexpr int kWidth = Panel<Real>::kWidth, kRows = 192, kPanels = 4;
+
+  const Convolution& p;
+  Batched x;
+  const Panel<Real>* weights;  // by kernel, group, tap, panel and input channel
+  int panels;
+
+  void run(int64_t item, int begin, int end, int group, int first_panel) const {
+    const int own_panels = std::min(kPanels, panels - first_panel);
+    const int live = std::min(end, p.live_rows(item));
+    const int* const table = p.table.item<const int>(item);
+    Panel<Real> sums[kRows + 1][kPanels] = {};  // the last row takes what fills up a block
+    for (int tap = 0; tap < p.taps; ++tap) {
+      const Real* inputs[kRows + kBlockRows];
+      int rows[kRows + kBlockRows], count = 0;
+      for (int row = begin; row < live; ++row) {
+        const int source = table[row * p.taps + tap];
+        const bool is_present = in_range(source, p.sources);
+        inputs[count] = x.item<const Real>(item) +
+                        int64_t{is_present ? source : 0} * p.in_channels() + group * p.ins;
+        rows[count] = row - begin;
+        count += is_present;
+      }
+      for (int i = count; i % kBlockRows != 0; ++i) inputs[i] = inputs[0], rows[i] = kRows;
+      const int64_t matrix = (item / p.items_per_kernel * p.groups + group) * p.taps + tap;
+      for (int panel = 0; panel < own_panels; ++panel) {
+        for (int first = 0; first < count; first += kBlockRows) {
+          Panel<Real>* targets[kBlockRows];
+          for (int r = 0; r < kBlockRows; ++r) targets[r] = &sums[rows[first + r]][panel];
+          add_block(
+              targets, [&](int r, int in) { return inputs[first + r][in]; },
+              weights + (matrix * panels + first_panel + panel) * p.ins, p.ins);
+        }
+      }
+    }
+    const int channel = group * p.outs + first_panel * kWidth;
+    const int channels = std::min(own_panels * kWidth, p.outs - first_panel * kWidth);
+    dispatch_float(p.dtype, [&](auto element) {
+      using T = decltype(element);
+      if constexpr (std::is_same_v<Accumulator<T>, Real>) {
+        Real bias[kPanels * kWidth] = {};
+        for (int c = 0; p.bias && c < channels; ++c) {
+          bias[c] = widen(p.bias.item<const T>(item)[channel + c]);
+        }
+        for (int row = begin; row < end; ++row) {
+          T* const y = p.y.own_item<T>(item) + int64_t{row} * p.out_channels() + channel;
+          const Real* const own = reinterpret_cast<const Real*>(sums[row - begin]);
+          for (int c = 0; c < channels; ++c) y[c] = narrow<T>(row < live ? own[c] + bias[c] : 0);
+        }
+      }
+    });
+  }
+};
+
+template <typename Real>
+void convolve_in(const Device& device, Call& call, const Convolution& p) {
+  using Job = Convolving<Real>;
+  const int panels = ceil_div(p.outs, Job::kWidth);
+  const int64_t matrices = product({p.kernels(), p.groups, p.taps});
+  auto* const weights = call.scratch<Panel<Real>>(product({matrices, panels, p.ins}));
+  dispatch_float(p.dtype, [&](auto element) {
+    device.parallel_for(matrices, [&](int64_t matrix) {
+      Panel<Real>* panel = weights + matrix * panels * p.ins;
+      const int tap = matrix % p.taps, group = matrix / p.taps % p.groups;
+      const int64_t copy = matrix / p.taps / p.groups;
+      for (int out = 0; out < p.outs; out += Job::kWidth) {
+        for (int in = 0; in < p.ins; ++in, ++panel) {
+          for (int c = 0; c < Job::kWidth; ++c) {
+            panel->at[c] = p.weight<decltype(element)>(copy, tap, group, in, out + c);
+          }
+        }
+      }
+    });
+  });
+  const Job job{p, widened(device, call, p.x, int64_t{p.sources} * p.in_channels()), weights,
+                panels};
+  for_each_stretch(device, p.items, p.rows, Job::kRows, [&](int64_t item, int begin, int end) {
+    for (int group = 0; group < p.groups; ++group) {
+      for (int panel = 0; panel < panels; panel += Job::kPanels) {
+        job.run(item, begin, end, group, panel);
+      }
+    }
+  });
+}
+
+// Adds the products of some pairs to `sums`, which has a row for each input channel of a group.
+template <typename Real>
+void add_pairs(const KernelGradient& p, const Real* x, const Real* dy, const Pair* pairs, int count,
+               Real* sums) {
+  constexpr int kWidth = Panel<Real>::kWidth, kStep = 128;
+  for (int first = 0; first < count; first += kStep) {
+    const Real *inputs[kStep], *cotangents[kStep];
+    int depth = 0;
+    for (int i = first; i < std::min(first + kStep, count); ++i) {
+      Pair pair = pairs[i];
+      if (!p.orient(pair)) continue;
+      inputs[depth] = x + int64_t{pair.source} * p.in_channels();
+      cotangents[depth++] = dy + int64_t{pair.row} * p.out_channels();
+    }
+    for (int group = 0; group < p.groups; ++group) {
+      for (int out = 0; out < p.outs; out += kWidth) {
+        const int channel = group * p.outs + out, channels = std::min(kWidth, p.outs - out);
+        Panel<Real> panels[kStep];
+        for (int i = 0; i < depth; ++i) {
+          const Real* const from = cotangents[i] + channel;
+          if (channels == kWidth) {
+            std::memcpy(panels + i, from, sizeof(panels[i]));
+          } else {
+            for (int c = 0; c < kWidth; ++c) panels[i].at[c] = c < channels ? from[c] : 0;
+          }
+        }
+        for (int in = 0; in < p.ins; in += kBlockRows) {
+          Panel<Real> block[kBlockRows] = {}, *targets[kBlockRows];
+          int offsets[kBlockRows];
+          for (int r = 0; r < kBlockRows; ++r) {
+            targets[r] = block + r, offsets[r] = group * p.ins + std::min(in + r, p.ins - 1);
+          }
+          add_block(targets, [&](int r, int i) { return inputs[i][offsets[r]]; }, panels, depth);
+          for (int r = 0; r < std::min(kBlockRows, p.ins - in); ++r) {
+            Real* const row = sums + int64_t{in + r} * p.out_channels() + channel;
+            for (int c = 0; c < channels; ++c) row[c] += block[r].at[c];
+          }
+        }
+      }
+    }
+  }
+}
+
+template <typename Real>
+void kernel_gradient_in(const Device& device, Call& call, const KernelGradient& p) {
+  const int64_t size = int64_t{p.ins} * p.out_channels();
+  Real* const partial_sums = call.scratch<Real>(product({p.items, p.slots, size}));
+  const Batched x = widened(device, call, p.x, int64_t{p.sources} * p.in_channels());
+  const Batched dy = widened(device, call, p.dy, int64_t{p.rows} * p.out_channels());
+  for_each_stretch(device, p.items, p.slots, 1, [&](int64_t item, int slot, int) {
+    Real* const sums = partial_sums + (item * p.slots + slot) * size;
+    std::fill_n(sums, size, 0);
+    // Threads do not keep one pace, so here a slot's pairs are adjacent.
+    const Share share = p.share(item, slot);
+    const int64_t count = std::max(share.end - share.begin, 0);
+    const int first = count * share.part / share.parts,
+              end = count * (share.part + 1) / share.parts;
+    add_pairs(p, x.item<const Real>(item), dy.item<const Real>(item),
+              p.pairs.item<const Pair>(item) + share.begin + first, end - first, sums);
+  });
+  add_partial_sums(device, p, partial_sums);
+}
+
+bool suits_blocks(const Contraction& p) {
+  return p.sources > 0 && p.ins > 0 && (p.groups == 1 || p.outs >= kLeastGroupWidth);
+}
+
+}  // namespace
+
+void convolve(const Device& device, Call& call, const Convolution& p) {
+  if (!suits_blocks(p)) return convolve_directly(device, call, p);
+  p.dtype == DType::kFloat64 ? convolve_in<double>(device, call, p)
+                             : convolve_in<float>(device, call, p);
+}
+
+void kernel_gradient(const Device& device, Call& call, KernelGradient p) {
+  if (!suits_blocks(p)) return kernel_gradient_directly(device, call, p);
+  constexpr int kSpareSlots = 64;  // not by the threads, or the result would depend on them
+  p.slots = std::min(p.slots, p.taps + kSpareSlots);
+  p.dtype == DType::kFloat64 ? kernel_gradient_in<double>(device, call, p)
+                             : kernel_gradient_in<float>(device, call, p);
+}
+
+}  // namespace jaxops::sparse

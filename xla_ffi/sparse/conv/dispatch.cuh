@@ -1,0 +1,43 @@
+// Rows whose groups of channels start on whole vectors, as the tensor-core kernels load them.
+#pragma once
+
+#include "core/parallel/for_each.h"
+#include "sparse/conv/params.h"
+
+namespace jaxops::sparse {
+
+// The array itself, or a copy in which each group is filled up with zeros to `padded` channels.
+template <typename T>
+Batched padded_groups(const Device& device, Call& call, const Batched& array, int64_t groups,
+                      int width, int padded) {
+  if (width == padded) return array;
+  Batched copy;
+  copy.data = reinterpret_cast<char*>(call.scratch<T>(product({call.items(), groups, padded})));
+  copy.bytes_per_item = groups * padded * sizeof(T);
+  for_each(device, call.items(), groups * padded, [=] JAXOPS_TASK(int64_t item, int64_t index) {
+    const int channel = index % padded;
+    copy.own_item<T>(item)[index] =
+        channel < width ? array.item<const T>(item)[index / padded * width + channel] : T{};
+  });
+  return copy;
+}
+
+// Calls `body` with a value of the element type, if the tensor cores can take this call.
+template <typename Kernel, typename Body>
+bool on_tensor_cores(const Contraction& p, std::initializer_list<Batched> arrays, Kernel any_kernel,
+                     const Body& body) {
+  const auto is_aligned = [](const Batched& array) {
+    return array && array.aligned(sizeof(uint4));
+  };
+  if (!p.tensor_cores || p.dtype == DType::kFloat64 ||
+      !std::all_of(arrays.begin(), arrays.end(), is_aligned) ||
+      attributes_of(any_kernel).ptxVersion < 80) {
+    return false;
+  }
+  dispatch_float(p.dtype, [&](auto element) {
+    if constexpr (!std::is_same_v<decltype(element), double>) body(element);
+  });
+  return true;
+}
+
+}  // namespace jaxops::sparse

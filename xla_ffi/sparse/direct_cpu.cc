@@ -1,1 +1,0 @@
-#include "sparse/direct.inl"
