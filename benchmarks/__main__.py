@@ -64,9 +64,9 @@ def format_row(row: dict[str, Any]) -> str:
 def variants(case: Case, dtype: str, options: argparse.Namespace) -> list[str | None]:
     wanted = {
         None: True,
-        "neighbour": options.neighbours,
-        "crowded": options.crowds and case.can_crowd,
-        "tenfold": options.growth and case.can_grow and dtype == case.dtypes[0],
+        "unaligned": options.unaligned,
+        "contended": options.contended and case.can_contend,
+        "ten_times": options.growth and case.can_grow and dtype == case.dtypes[0],
     }
     return [variant for variant in wanted if wanted[variant]]
 
@@ -78,7 +78,9 @@ def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[s
         problem = case.problem(dtype, Size.of(variant, options.scans))
         for pass_ in case.passes:
             peers = options.peers and not variant
-            figures = timing.measure(problem, dtype, pass_, options.seconds, peers, options.check)
+            figures = timing.measure(
+                problem, dtype, pass_, options.seconds, peers=peers, check=options.check
+            )
             row = {"case": case.name, "dtype": dtype, "pass": pass_, "variant": variant}
             cost = figures["jaxops"]["wall_ms"] / problem.elements
             row |= {"time_per_element_ratio": cost / per_element.setdefault(pass_, cost)}
@@ -94,8 +96,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     parser.add_argument("--peers", action=switch, default=True, help="time the other libraries")
     parser.add_argument("--check", action=switch, default=True, help="compare with the reference")
-    parser.add_argument("--neighbours", action=switch, default=True, help="time awkward sizes")
-    parser.add_argument("--crowds", action=switch, default=True, help="time inputs that contend")
+    parser.add_argument("--unaligned", action=switch, default=True, help="time unaligned sizes")
+    parser.add_argument("--contended", action=switch, default=True, help="time inputs that contend")
     parser.add_argument("--growth", action=switch, default=True, help="time ten times the size")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
     parser.add_argument(

@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 
 Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
+PyTree: TypeAlias = Any  # nested containers of arrays, for which JAX has no type
+Tensor: TypeAlias = Any  # PyTorch's, which is optional and so has no type here
 Arrays = dict[str, Any]
 
 
-def cast(tree: Any, old: str, new: str) -> Any:
+def cast(tree: PyTree, old: str, new: str) -> PyTree:
     """Converts the arrays of one dtype, and leaves the others."""
     return jax.tree.map(lambda a: a.astype(new) if a.dtype == old else a, tree)
 
@@ -39,7 +41,7 @@ class JaxContender:
     def in_float64(self) -> "JaxContender":
         """Its arguments and results stay float32."""
 
-        def function(arrays: Arrays) -> Any:
+        def function(arrays: Arrays) -> PyTree:
             return cast(self.function(cast(arrays, "float32", "float64")), "float64", "float32")
 
         return dataclasses.replace(self, function=function, x64=True)
@@ -57,7 +59,7 @@ class TorchContender:
 class Problem:
     """One input, and who is timed on it. `ours` is checked against `reference`, if there is one."""
 
-    elements: int  # for comparing a case with its neighbour
+    elements: int  # for comparing a case with its unaligned variant
     ours: JaxContender
     reference: JaxContender | None
     peers: dict[str, JaxContender | TorchContender]
@@ -74,15 +76,15 @@ class Problem:
 @dataclasses.dataclass(frozen=True)
 class Size:
     small: bool  # for the CPU
-    neighbour: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
+    unaligned: bool  # odd sizes, a smaller batch, fewer channels, a wider spread
     scans: Path | None = None
-    crowded: bool = False  # everything meets in one place
+    contended: bool = False  # everything meets in one place
     growth: int = 1  # times the pixels, pairs or voxels of one item
 
     @classmethod
     def of(cls, variant: str | None, scans: Path | None) -> "Size":
-        small, growth = jax.default_backend() == "cpu", 10 if variant == "tenfold" else 1
-        return cls(small, variant == "neighbour", scans, variant == "crowded", growth)
+        small, growth = jax.default_backend() == "cpu", 10 if variant == "ten_times" else 1
+        return cls(small, variant == "unaligned", scans, variant == "contended", growth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Case:
     build: Callable[[str, Size], Problem]
     passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")
     needs_scans: bool = False
-    can_crowd: bool = False
+    can_contend: bool = False
     can_grow: bool = False
 
     def problem(self, dtype: str, size: Size) -> Problem:

@@ -12,16 +12,17 @@ import numpy as np
 import jaxops
 from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
 
-Build = Callable[[np.random.Generator, Size], tuple[str, Arrays, dict[str, Any]]]
+Task = tuple[str, Arrays, dict[str, Any]]  # the name of an op, its arrays and its options
+Build = Callable[[np.random.Generator, Size], Task]
 
 
 def _count(usual: int, size: Size) -> int:
     count = (usual // 8 if size.small else usual) * size.growth
-    return count * 3 // 4 | 1 if size.neighbour else count
+    return count * 3 // 4 | 1 if size.unaligned else count
 
 
 def _placed(centres: np.ndarray, size: Size) -> np.ndarray:
-    return 512 + (centres - 512) / 256 if size.crowded else centres
+    return 512 + (centres - 512) / 256 if size.contended else centres
 
 
 def _grid(size: Size) -> tuple[np.ndarray, np.ndarray]:
@@ -32,8 +33,8 @@ def _grid(size: Size) -> tuple[np.ndarray, np.ndarray]:
         for stride in strides
         for y, x in np.ndindex(1024 // stride, 1024 // stride)
     ]
-    table = np.array(cells[: len(cells) * 3 // 4 | 1] if size.neighbour else cells)
-    return _placed(table[:, :2], size), table[:, 2:] * (3 if size.neighbour else 1)
+    table = np.array(cells[: len(cells) * 3 // 4 | 1] if size.unaligned else cells)
+    return _placed(table[:, :2], size), table[:, 2:] * (3 if size.unaligned else 1)
 
 
 def _targets(rng: np.random.Generator, usual: int, size: Size) -> np.ndarray:
@@ -52,12 +53,12 @@ def _point_sets(rng: np.random.Generator, size: Size) -> np.ndarray:
     return centres[:, None] + 1.5 * strides[:, None] * rng.normal(size=(len(centres), 9, 2))
 
 
-def _assign(targets: int, rng: np.random.Generator, size: Size) -> Any:
+def _assign(targets: int, rng: np.random.Generator, size: Size) -> Task:
     quads = _corners(_targets(rng, targets, size))
     return "convex_iou", {"points1": _point_sets(rng, size), "points2": quads}, {}
 
 
-def _giou(rng: np.random.Generator, size: Size) -> Any:
+def _giou(rng: np.random.Generator, size: Size) -> Task:
     targets = _targets(rng, 4096, size)
     noise = 0.3 * rng.normal(size=(len(targets), 1, 2)) + 0.35 * rng.normal(
         size=(len(targets), 9, 2)
@@ -66,11 +67,11 @@ def _giou(rng: np.random.Generator, size: Size) -> Any:
     return "convex_giou", {"points1": points, "points2": _corners(targets)}, {}
 
 
-def _rect(rng: np.random.Generator, size: Size) -> Any:
+def _rect(rng: np.random.Generator, size: Size) -> Task:
     return "min_area_polygons", {"points": _point_sets(rng, size)}, {}
 
 
-def _box_iou(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
+def _box_iou(rng: np.random.Generator, size: Size, *, rotated: bool) -> Task:
     centres, strides = _grid(size)
     sides, angles = (
         strides * rng.uniform(2, 6, centres.shape),
@@ -82,7 +83,7 @@ def _box_iou(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
     return "convex_iou", {"points1": _corners(boxes), "points2": _corners(targets)}, {}
 
 
-def _nms(rotated: bool, rng: np.random.Generator, size: Size) -> Any:
+def _nms(rng: np.random.Generator, size: Size, *, rotated: bool) -> Task:
     targets, count = _targets(rng, 512, size), _count(5344, size)
     drawn = rng.integers(len(targets), size=count)
     boxes, noise = targets[drawn], 0.1 * rng.normal(size=(count, 5))
@@ -124,10 +125,10 @@ _WITH_GRADIENTS: dict[str, Build] = {
     "rect": _rect,
 }
 _FORWARD: dict[str, Build] = {
-    "boxiou_rotated": functools.partial(_box_iou, True),
-    "boxiou_quad": functools.partial(_box_iou, False),
-    "nms_rotated": functools.partial(_nms, True),
-    "nms_quad": functools.partial(_nms, False),
+    "boxiou_rotated": functools.partial(_box_iou, rotated=True),
+    "boxiou_quad": functools.partial(_box_iou, rotated=False),
+    "nms_rotated": functools.partial(_nms, rotated=True),
+    "nms_quad": functools.partial(_nms, rotated=False),
 }
 
 CASES = [
@@ -136,7 +137,7 @@ CASES = [
         ("float32",),
         functools.partial(_problem, build),
         ("fwd",) if name in _FORWARD else ("fwd", "fwd+bwd"),
-        can_crowd=name not in ("giou", "rect"),
+        can_contend=name not in ("giou", "rect"),
         can_grow=name in ("assign512", "giou"),
     )
     for name, build in (_WITH_GRADIENTS | _FORWARD).items()

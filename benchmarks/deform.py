@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks.case import Arrays, Case, JaxContender, Problem, Size, TorchContender
+from benchmarks.case import (
+    Arrays,
+    Case,
+    JaxContender,
+    Problem,
+    Size,
+    Tensor,
+    TorchContender,
+)
 
 _TAPS = 9
 
@@ -26,7 +35,7 @@ class Layer:
 
     def arrays(self, dtype: str, size: Size) -> Arrays:
         batch, height, width, channels = self.small_shape if size.small else self.shape
-        if size.neighbour:
+        if size.unaligned:
             batch, height, width = max(batch * 3 // 4 | 1, 1), height + 1 | 1, width - 3 | 1
             channels = channels * 3 // 4
         height *= size.growth
@@ -35,9 +44,9 @@ class Layer:
         taps = self.offset_groups * _TAPS
         shapes_and_scales = {
             "x": ((*pixels, channels), 1.0),
-            "offsets": ((*pixels, 2 * taps), 6.0 if size.neighbour else 2.0),
+            "offsets": ((*pixels, 2 * taps), 6.0 if size.unaligned else 2.0),
             "mask": ((*pixels, taps), 1.0),
-            "kernel_offsets": ((*pixels, 2 * _TAPS), 1.5 if size.neighbour else 0.5),
+            "kernel_offsets": ((*pixels, 2 * _TAPS), 1.5 if size.unaligned else 0.5),
             "kernel": ((side, side, per_group, channels), (_TAPS * per_group) ** -0.5),
         }
         arrays = {}
@@ -45,7 +54,7 @@ class Layer:
             shape, scale = shapes_and_scales[name]
             draw: Any = jax.random.uniform if name == "mask" else jax.random.normal
             arrays[name] = (scale * draw(jax.random.key(10 + seed), shape)).astype(dtype)
-        if size.crowded:
+        if size.contended:
             taps_down_across = jnp.stack(jnp.indices((3, 3)), -1).reshape(_TAPS, 2) - 1
             places = jnp.stack(jnp.indices((height, width)), -1)[:, :, None] + taps_down_across
             aims = {
@@ -68,7 +77,7 @@ class Layer:
         if self.op != "deform_conv2d":
             options["kernel_size"] = (3, 3)
 
-        def contender(module: Any) -> JaxContender:
+        def contender(module: ModuleType) -> JaxContender:
             return JaxContender.of(getattr(module, self.op), arrays, options)
 
         kernel_shape = (3, 3, x.shape[-1] // groups, x.shape[-1])
@@ -94,12 +103,12 @@ def _torchvision(arrays: Arrays) -> tuple[Any, list[Any]]:
     import torch
     from torchvision.ops import deform_conv2d
 
-    def convert(name: str) -> Any:
+    def convert(name: str) -> Tensor:
         axes = (3, 2, 0, 1) if name == "kernel" else (0, 3, 1, 2)
         values = np.array(arrays[name].transpose(axes), np.float32)
         return torch.from_numpy(values).to(getattr(torch, arrays[name].dtype.name))
 
-    def function(x: Any, offsets: Any, kernel: Any, mask: Any = None) -> Any:
+    def function(x: Tensor, offsets: Tensor, kernel: Tensor, mask: Tensor | None = None) -> Tensor:
         return deform_conv2d(x, offsets, kernel, padding=1, mask=mask)
 
     return function, [convert(n) for n in ("x", "offsets", "kernel", "mask") if n in arrays]
@@ -147,7 +156,7 @@ CASES = [
         name,
         ("float32", half) if half else ("float32",),
         layer.problem,
-        can_crowd=True,
+        can_contend=True,
         can_grow=name in ("unet_dw", "dcn2_c3"),
     )
     for name, (layer, half) in _LAYERS.items()

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 
 import jaxops
 from benchmarks import depth_torch
-from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+from benchmarks.case import Arrays, Case, JaxContender, Problem, Size, TorchContender
 from examples.joint_depth import losses
 
 Shape = tuple[int, ...]
@@ -24,7 +25,7 @@ def _sized(usual: Shape, small: Shape, size: Size) -> Shape:
     """RGB images keep their channels."""
     batch, *sides, channels = small if size.small else usual
     sides[0] *= size.growth
-    if not size.neighbour:
+    if not size.unaligned:
         return batch, *sides, channels
     return (
         min(batch * 3 // 4 | 1, 3) if batch < 12 else 9,
@@ -42,7 +43,8 @@ def _problem(
     arrays: Arrays,
     constants: tuple[str, ...],
     elements: int,
-    peer: Any,
+    peer: TorchContender,
+    *,
     has_kinks: bool = True,
 ) -> Problem:
     ours, reference = (
@@ -56,7 +58,7 @@ def _problem(
 
 def _scene(shape: Shape, sources: int, maps: int, size: Size) -> Arrays:
     batch, height, width, _ = shape
-    rng, spread = np.random.default_rng(0), 0.03 if size.neighbour else 0.01
+    rng, spread = np.random.default_rng(0), 0.03 if size.unaligned else 0.01
     camera = [[0.58 * width, 0, width / 2], [0, 1.92 * height, height / 2], [0, 0, 1]]
 
     def disparity(k: int) -> jax.Array:
@@ -82,17 +84,17 @@ def _views(a: Arrays) -> list[losses.View]:
     ]
 
 
-def _four_scales(ops: Any, a: Arrays) -> jax.Array:
+def _four_scales(ops: ModuleType, a: Arrays) -> jax.Array:
     scene = a["disparities"], a["target"], a["intrinsics"], _views(a)
     return losses.depth_loss(*scene, ops=ops, masked=False)  # as the peers' is
 
 
-def _one_warp(ops: Any, a: Arrays) -> jax.Array:
+def _one_warp(ops: ModuleType, a: Arrays) -> jax.Array:
     warped = _views(a)[0].seen_from(losses.to_depth(a["disparities"][0]), a["intrinsics"], ops)
     return ops.photometric_loss(warped, a["target"]).mean()
 
 
-def _warping(usual: Shape, small: Shape, whole: bool, dtype: str, size: Size) -> Problem:
+def _warping(usual: Shape, small: Shape, dtype: str, size: Size, *, whole: bool) -> Problem:
     shape = _sized(usual, small, size)
     arrays = _scene(shape, 2, 4, size) if whole else _scene(shape, 1, 1, size)
     constants = ("sources", "target", "intrinsics")
@@ -125,11 +127,11 @@ def _entropy(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
 
 def _sampling(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
     shape = _sized(usual, small, size)
-    sides, reach = shape[1:-1], 6 if size.neighbour else 2
+    sides, reach = shape[1:-1], 6 if size.unaligned else 2
     centres = (
-        jnp.array(sides[::-1]) // 2 if size.crowded else jnp.stack(jnp.indices(sides)[::-1], -1)
+        jnp.array(sides[::-1]) // 2 if size.contended else jnp.stack(jnp.indices(sides)[::-1], -1)
     )
-    pixels = centres + (0.25 if size.crowded else reach) * (
+    pixels = centres + (0.25 if size.contended else reach) * (
         2 * _uniform(1, (*shape[:-1], len(sides))) - 1
     )
     arrays = {"x": _uniform(0, shape), "grid": 2 * pixels / (jnp.array(sides[::-1]) - 1) - 1}
@@ -159,11 +161,11 @@ def _image_loss(op: str, dtype: str, size: Size) -> Problem:
 _CROPS, _SMALL, _FLOAT32 = (12, 192, 640, 3), (2, 192, 640, 3), ("float32",)
 
 CASES = [
-    Case("depth_loss", _FLOAT32, functools.partial(_warping, _CROPS, (1, 192, 640, 3), True)),
+    Case("depth_loss", _FLOAT32, functools.partial(_warping, _CROPS, (1, 192, 640, 3), whole=True)),
     Case(
         "warp_photo_full",
         _FLOAT32,
-        functools.partial(_warping, (2, 1024, 2048, 3), (2, 256, 512, 3), False),
+        functools.partial(_warping, (2, 1024, 2048, 3), (2, 256, 512, 3), whole=False),
         can_grow=True,
     ),
     Case(
@@ -177,12 +179,12 @@ CASES = [
         ("float32", "bfloat16"),
         functools.partial(_entropy, (4, 1024, 2048, 20), (4, 256, 512, 20)),
     ),
-    Case("sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_crowd=True),
+    Case("sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_contend=True),
     Case(
         "sample_3d",
         _FLOAT32,
         functools.partial(_sampling, (2, 96, 96, 96, 16), (2, 48, 48, 48, 16)),
-        can_crowd=True,
+        can_contend=True,
     ),
     Case("photometric", _FLOAT32, functools.partial(_image_loss, "photometric_loss")),
     Case("smoothness", _FLOAT32, functools.partial(_image_loss, "smoothness_loss")),

@@ -1,15 +1,16 @@
 """The depth cases in eager PyTorch, channels first, with no matrix product for each pixel."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.case import Arrays, TorchContender
+from benchmarks.case import Arrays, Tensor, TorchContender
 
 
-def _tensor(array: jax.Array, channels_first: bool = False) -> Any:
+def _tensor(array: jax.Array, *, channels_first: bool = False) -> Tensor:
     import torch
 
     if array.dtype.kind in "iu":
@@ -18,7 +19,7 @@ def _tensor(array: jax.Array, channels_first: bool = False) -> Any:
     return tensor.movedim(-1, 1).contiguous() if channels_first else tensor
 
 
-def _photometric(x: Any, y: Any) -> Any:
+def _photometric(x: Tensor, y: Tensor) -> Tensor:
     from torch.nn import functional
 
     mean = functools.partial(functional.avg_pool2d, kernel_size=3, stride=1)
@@ -30,7 +31,7 @@ def _photometric(x: Any, y: Any) -> Any:
     return (0.85 * ((1 - ssim) / 2).clamp(0, 1) + 0.15 * (x - y).abs()).mean(1)
 
 
-def _smoothness(disparity: Any, image: Any) -> Any:
+def _smoothness(disparity: Tensor, image: Tensor) -> Tensor:
     disparity = disparity / (disparity.mean((1, 2), keepdim=True) + 1e-7)
     return sum(
         (disparity.diff(dim=axis).abs() * (-image.diff(dim=axis).abs().mean(1)).exp()).mean((1, 2))
@@ -38,7 +39,7 @@ def _smoothness(disparity: Any, image: Any) -> Any:
     )
 
 
-def _warp(source: Any, disparity: Any, pose: Any, intrinsics: Any) -> Any:
+def _warp(source: Tensor, disparity: Tensor, pose: Tensor, intrinsics: Tensor) -> Tensor:
     import torch
 
     height, width = disparity.shape[1:]
@@ -56,7 +57,7 @@ def _warp(source: Any, disparity: Any, pose: Any, intrinsics: Any) -> Any:
 def warping(arrays: Arrays) -> TorchContender:
     maps, views = len(arrays["disparities"]), len(arrays["sources"])
 
-    def loss(*tensors: Any) -> Any:
+    def loss(*tensors: Tensor) -> Tensor:
         import torch
 
         disparities, intrinsics = tensors[:maps], tensors[-1]
@@ -83,8 +84,10 @@ def warping(arrays: Arrays) -> TorchContender:
             )
         return total / maps
 
-    def build() -> Any:
-        images = [_tensor(image, True) for image in (*arrays["sources"], arrays["target"])]
+    def build() -> tuple[Callable[..., Tensor], list[Tensor]]:
+        images = [
+            _tensor(image, channels_first=True) for image in (*arrays["sources"], arrays["target"])
+        ]
         return loss, [
             *map(_tensor, arrays["disparities"] + arrays["poses"]),
             *images,
@@ -95,10 +98,10 @@ def warping(arrays: Arrays) -> TorchContender:
 
 
 def entropy(arrays: Arrays) -> TorchContender:
-    def build() -> Any:
+    def build() -> tuple[Callable[..., Tensor], list[Tensor]]:
         from torch.nn import functional
 
-        logits = _tensor(arrays["logits"], True)
+        logits = _tensor(arrays["logits"], channels_first=True)
         tensors = [
             logits,
             _tensor(arrays["labels"]),
@@ -110,11 +113,11 @@ def entropy(arrays: Arrays) -> TorchContender:
 
 
 def sampling(arrays: Arrays, options: dict[str, Any]) -> TorchContender:
-    def build() -> Any:
+    def build() -> tuple[Callable[..., Tensor], list[Tensor]]:
         from torch.nn import functional
 
         return functools.partial(functional.grid_sample, **options), [
-            _tensor(arrays["x"], True),
+            _tensor(arrays["x"], channels_first=True),
             _tensor(arrays["grid"]),
         ]
 
@@ -124,5 +127,6 @@ def sampling(arrays: Arrays, options: dict[str, Any]) -> TorchContender:
 def image_loss(op: str, arrays: Arrays) -> TorchContender:
     function = _photometric if op == "photometric_loss" else _smoothness
     return TorchContender(
-        lambda: (function, [_tensor(a, a.ndim == 4) for a in arrays.values()]), constants=1
+        lambda: (function, [_tensor(a, channels_first=a.ndim == 4) for a in arrays.values()]),
+        constants=1,
     )

@@ -20,7 +20,7 @@ _WIDE = 1e4  # a sigma that spans any image
 def _sides(usual: Shape, small: Shape, size: Size) -> Shape:
     first, *others = small if size.small else usual
     sides = (first * size.growth, *others)
-    return tuple(side - 3 | 1 for side in sides) if size.neighbour else sides
+    return tuple(side - 3 | 1 for side in sides) if size.unaligned else sides
 
 
 def _uniform(seed: int, sides: Shape, channels: int) -> jax.Array:
@@ -37,6 +37,7 @@ def _problem(
     arrays: Arrays,
     size: Size,
     constants: tuple[str, ...] = (),
+    *,
     has_lattice: bool = True,
 ) -> Problem:
     # The reference's time follows its capacity, so it is spared the worst case.
@@ -49,14 +50,14 @@ def _problem(
             functools.partial(function, jaxops.reference, **options),
         )
     )
-    if size.crowded:  # in float32, its sums over millions of points are up to a quarter off
+    if size.contended:  # in float32, its sums over millions of points are up to a quarter off
         reference = reference.in_float64()
     return Problem(next(iter(arrays.values())).size, ours, reference, {}, has_ties=has_lattice)
 
 
 def _crf(size: Size, logits: jax.Array, image: jax.Array, *given: float) -> Problem:
     params = jaxops.CRFParams(*given)
-    if size.crowded:
+    if size.contended:
         # The gradients would be mere rounding with any other flat image, or if no class led
         # in some part of it.
         image = jnp.zeros_like(image)
@@ -77,12 +78,12 @@ def _crf_scan(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
 
 def _crf_photograph(dtype: str, size: Size) -> Problem:
     image = _photograph(size)
-    logits = jax.random.normal(jax.random.key(0), (*image.shape[:-1], 15 if size.neighbour else 21))
+    logits = jax.random.normal(jax.random.key(0), (*image.shape[:-1], 15 if size.unaligned else 21))
     return _crf(size, logits, image, 10, 3, 80, 13, 3)
 
 
 def _filter(size: Size, values: jax.Array, colours: jax.Array, spatial_sigma: float) -> Problem:
-    if size.crowded:
+    if size.contended:
         colours, spatial_sigma = jnp.full_like(colours, 0.1), _WIDE
     places = jnp.stack(jnp.indices(values.shape[1:-1], jnp.float32), -1)[None] / spatial_sigma
     arrays = {"values": values, "features": jnp.concatenate([places, colours], -1)}
@@ -121,7 +122,7 @@ CASES = [
         name,
         ("float32",),
         build,
-        can_crowd=build is not _exact,
+        can_contend=build is not _exact,
         can_grow=name in ("crf_small", "bilateral_exact"),
     )
     for name, build in _BUILDERS.items()

@@ -30,9 +30,11 @@ def _ratio(ratio: float | None) -> str:
 
 
 def _growth(row: Result) -> str:
-    if not row.tenfold:
+    if not row.ten_times:
         return ""
-    return f"{row.tenfold['wall_ms'] / row.ours['wall_ms']:.1f}, {row.tenfold['temp_mib']:.0f} MiB"
+    return (
+        f"{row.ten_times['wall_ms'] / row.ours['wall_ms']:.1f}, {row.ten_times['temp_mib']:.0f} MiB"
+    )
 
 
 _COLUMNS: dict[str, Callable[[Result], str]] = {
@@ -48,9 +50,9 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Speed-up": lambda r: _ratio(r.speed_up),
     "Plain": lambda r: _ms(r.yardstick),
     "Temp": lambda r: f"{r.ours['temp_mib']:.0f}",
-    "Awkward": lambda r: _ratio(r.variants.get("neighbour")),
-    "Crowded": lambda r: _ratio(r.variants.get("crowded")),
-    "Tenfold": _growth,
+    "Unaligned": lambda r: _ratio(r.variants.get("unaligned")),
+    "Contended": lambda r: _ratio(r.variants.get("contended")),
+    "10x size": _growth,
 }
 
 

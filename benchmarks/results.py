@@ -31,7 +31,7 @@ class Result:
     floor: float | None
     yardstick: float | None
     variants: dict[str, float]  # time per element, relative to the case's
-    tenfold: dict[str, float] | None  # our figures at ten times the size
+    ten_times: dict[str, float] | None  # our figures at ten times the size
 
     @property
     def rivals(self) -> list[float]:
@@ -61,7 +61,9 @@ def results(run: Run) -> list[Result]:
             floor=float(record["floor_ms"]) if record.get("floor_ms") else None,
             yardstick=next((times[name] for name in _YARDSTICKS if name in times), None),
             variants={name: other["time_per_element_ratio"] for name, other in variants.items()},
-            tenfold=variants["tenfold"]["figures"]["jaxops"] if "tenfold" in variants else None,
+            ten_times=variants["ten_times"]["figures"]["jaxops"]
+            if "ten_times" in variants
+            else None,
         )
 
     return [result(row) for row in run["rows"] if not row["variant"]]

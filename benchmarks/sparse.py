@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks import scenes
-from benchmarks.case import Arrays, Case, JaxContender, Problem, Size, cast
-from jaxops.sparse import backbones
+from benchmarks.case import Arrays, Case, JaxContender, Problem, PyTree, Size, cast
+from jaxops._src.models import backbones
+from jaxops._src.sparse.records import NO_FEATURES
 
 _SCENES = {"lidar": ("lidar", 100), "fine": ("lidar", 10), "room": ("room", 20)}
 _QUICKLY = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -24,11 +26,13 @@ def _sites(scene: str, size: Size) -> jaxops.SparseTensor:
     assert size.scans is not None
     scan, millimetres = _SCENES[scene]
     points = scenes.read_scan(size.scans, scan)
-    points = points[: len(points) * 3 // 4 if size.neighbour else None] if size.small else points
-    copies = (1 if size.small else 3 if size.neighbour else 8) * size.growth
+    points = points[: len(points) * 3 // 4 if size.unaligned else None] if size.small else points
+    copies = (1 if size.small else 3 if size.unaligned else 8) * size.growth
     coords, shape = scenes.scene(points, millimetres, copies)
     count = jnp.int32(len(coords))
-    return jaxops.SparseTensor(None, jnp.asarray(coords), count, jnp.bool_(False), (1, 1, 1), shape)
+    return jaxops.SparseTensor(
+        NO_FEATURES, jnp.asarray(coords), count, jnp.bool_(False), (1, 1, 1), tuple(shape)
+    )
 
 
 def _problem(function: Callable[[Any, Arrays], Any], arrays: Arrays, elements: int) -> Problem:
@@ -49,11 +53,11 @@ def _map(scene: str, dtype: str, size: Size) -> Problem:
 
 
 def _convolution(
-    scene: str, side: int, ins: int, outs: int, dtype: str, size: Size, **options: Any
+    scene: str, side: int, ins: int, outs: int, dtype: str, size: Size, **options: PyTree
 ) -> Problem:
     """Without options, it is a submanifold convolution that is given its map."""
     sites = _sites(scene, size)
-    if size.neighbour:
+    if size.unaligned:
         ins, outs = ins * 3 // 4, outs * 3 // 4
     arrays: Arrays = {
         "sites": sites,
@@ -62,10 +66,10 @@ def _convolution(
     }
     if not options:
         arrays["kmap"] = jaxops.sparse_kernel_map(sites, kernel_size=side)
-    if "capacity" in options and (size.small or size.neighbour):
+    if "capacity" in options and (size.small or size.unaligned):
         options["capacity"] = 2 * sites.capacity
 
-    def convolve(ops: Any, a: Arrays) -> jaxops.SparseTensor:
+    def convolve(ops: ModuleType, a: Arrays) -> jaxops.SparseTensor:
         x = a["sites"].replace(features=a["features"])
         return ops.sparse_conv3d(x, a["kernel"], kmap=a.get("kmap"), **options)
 
@@ -77,50 +81,64 @@ def _backbone(
 ) -> Problem:
     """Inference, and for training the gradient of the last output's mean square."""
     sites = _sites(scene, size)
-    if size.small or size.neighbour:
+    if size.small or size.unaligned:
         capacities = backbone.required_capacities(sites)
-    multiplier = (0.25 if size.small else 1) * (0.75 if size.neighbour else 1)
+    multiplier = (0.25 if size.small else 1) * (0.75 if size.unaligned else 1)
     model = getattr(jaxops.linen, backbone.name)(
         capacities=capacities, width_multiplier=multiplier, dtype=dtype, param_dtype=dtype
     )
     x = sites.replace(features=_normal(0, (sites.capacity, 4), dtype))
     arrays = {"x": x, **jax.jit(model.init)(jax.random.key(1), x)}
 
-    def ours(a: Arrays, frozen: bool) -> Any:
+    def ours(a: Arrays, *, frozen: bool) -> PyTree:
         variables = {name: a[name] for name in ("params", "batch_stats")}
         outputs, updates = model.apply(
             variables, a["x"], frozen, mutable=[] if frozen else "batch_stats"
         )
         return outputs, updates
 
-    def reference(a: Arrays, frozen: bool) -> Any:
-        def apply(unit: backbones.Unit, x: Any, kmap: Any, **after: Any) -> Any:
+    def reference(a: Arrays, *, frozen: bool) -> PyTree:
+        def apply(
+            unit: backbones.Unit,
+            x: jaxops.SparseTensor,
+            kmap: jaxops.KernelMap,
+            *,
+            residual: jax.Array | None = None,
+            relu: bool = False,
+        ) -> jaxops.SparseTensor:
             norm = f"norms_{unit.number}"
             x = jaxops.reference.sparse_conv3d(x, **a["params"][f"convs_{unit.number}"], kmap=kmap)
             statistics = a["batch_stats"][norm] if frozen else {}
             return jaxops.reference.sparse_batch_norm(
-                x, **a["params"][norm], **statistics, **after
+                x, **a["params"][norm], **statistics, residual=residual, relu=relu
             )[0]
 
         run = backbones.Pass(apply, multiplier, jaxops.reference.sparse_kernel_map)
         return backbone.run(run, a["x"], capacities), {}
 
-    def exact(a: Arrays, frozen: bool) -> Any:
-        return reference(cast(a, dtype, "float32"), frozen)
+    def exact(a: Arrays, *, frozen: bool) -> PyTree:
+        return reference(cast(a, dtype, "float32"), frozen=frozen)
 
-    def contender(network: Callable[[Arrays, bool], Any], **options: Any) -> JaxContender:
-        def loss(params: Any, a: Arrays) -> Any:
-            outputs, updates = network(a | {"params": params}, False)
+    def contender(
+        network: Callable[..., PyTree], compiler_options: dict[str, Any] | None = None
+    ) -> JaxContender:
+        def loss(params: PyTree, a: Arrays) -> PyTree:
+            outputs, updates = network(a | {"params": params}, frozen=False)
             y = outputs[-1]
             squares = jnp.square(y.features.astype(jnp.float32)).sum()
             # Scaled, as float16 training is: the mean's own gradient would be flushed to zero.
             return _LOSS_SCALE * squares / (y.count * y.features.shape[1]), updates
 
-        def step(a: Arrays) -> Any:
+        def step(a: Arrays) -> PyTree:
             (value, updates), gradients = jax.value_and_grad(loss, has_aux=True)(a["params"], a)
             return value, gradients, updates
 
-        return JaxContender(lambda a: network(a, True)[0], arrays, with_backward=step, **options)
+        return JaxContender(
+            lambda a: network(a, frozen=True)[0],
+            arrays,
+            with_backward=step,
+            compiler_options=compiler_options,
+        )
 
     return Problem(
         int(sites.capacity * multiplier * 16),
@@ -132,7 +150,13 @@ def _backbone(
     )
 
 
-def _case(name: str, dtypes: tuple[str, ...], build: Any, *arguments: Any, **options: Any) -> Case:
+def _case(
+    name: str,
+    dtypes: tuple[str, ...],
+    build: Callable[..., Problem],
+    *arguments: object,
+    **options: object,
+) -> Case:
     passes: Any = ("fwd",) if build is _map else ("fwd", "fwd+bwd")
     build = functools.partial(build, *arguments, **options)
     can_grow = name in ("down_k2s2_fine", "subm_room_64")

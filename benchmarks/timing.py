@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import Arrays, JaxContender, Pass, Problem, TorchContender
+from benchmarks.case import Arrays, JaxContender, Pass, Problem, PyTree, TorchContender
 
 _BATCHES = 5
 _MAX_CALLS = 200
@@ -41,11 +41,11 @@ class Compiled:
     """A contender under `jax.jit`, with every array an argument and every result returned."""
 
     def __init__(self, contender: JaxContender, pass_: Pass) -> None:
-        def first_and_rest(arrays: Arrays) -> Any:
+        def first_and_rest(arrays: Arrays) -> PyTree:
             first, *rest = jax.tree.leaves(contender.function(arrays))
             return first, rest
 
-        def with_gradients(arrays: Arrays, dy: jax.Array | None = None) -> Any:
+        def with_gradients(arrays: Arrays, dy: jax.Array | None = None) -> PyTree:
             variables = {k: v for k, v in arrays.items() if k not in contender.constants}
             y, pull_back, rest = jax.vjp(
                 lambda v: first_and_rest(arrays | v), variables, has_aux=True
@@ -64,7 +64,7 @@ class Compiled:
             lowered = jax.jit(function).lower(*self.arguments)
         self.executable = lowered.compile(contender.compiler_options)
 
-    def __call__(self) -> Any:
+    def __call__(self) -> PyTree:
         return self.executable(*self.arguments)
 
     def measure(self, seconds: float) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
     except NotImplementedError:  # it has no kernel for this dtype
         return None
 
-    def call() -> Any:
+    def call() -> PyTree:
         y = function(*tensors)
         return y if pass_ == "fwd" else torch.autograd.grad(y, variables, dy)
 
@@ -159,7 +159,7 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
 
 
 def measure(
-    problem: Problem, dtype: str, pass_: Pass, seconds: float, peers: bool, check: bool = True
+    problem: Problem, dtype: str, pass_: Pass, seconds: float, *, peers: bool, check: bool = True
 ) -> dict[str, dict[str, Any]]:
     """The figures of each contender that can run here, by name."""
     ours = Compiled(problem.ours, pass_)

@@ -1,12 +1,11 @@
 """A whole training step of the demo's UNet, with each deformable layer beside the plain one."""
 
 import functools
-from typing import Any
 
 import jax
 from flax import nnx
 
-from benchmarks.case import Arrays, Case, JaxContender, Problem, Size
+from benchmarks.case import Arrays, Case, JaxContender, Problem, PyTree, Size
 from examples.denoise import training
 from examples.denoise.unet import LAYERS, UNet
 
@@ -21,7 +20,7 @@ def _step(layer: str, clean: jax.Array) -> JaxContender:
             predictor.kernel[...] = jax.random.normal(jax.random.key(1), predictor.kernel.shape)
     graph, state = nnx.split((model, training.optimizer_for(model, steps=1000)))
 
-    def step(arrays: Arrays) -> Any:
+    def step(arrays: Arrays) -> PyTree:
         return training.step(graph, arrays["state"], arrays["clean"], arrays["key"])
 
     return JaxContender(step, {"state": state, "clean": clean, "key": jax.random.key(0)})
@@ -29,7 +28,7 @@ def _step(layer: str, clean: jax.Array) -> JaxContender:
 
 def _problem(layer: str, dtype: str, size: Size) -> Problem:
     batch, side = (2, 64) if size.small else (4, 512)
-    shape = (batch - 1, side - 1, side - 3, 4) if size.neighbour else (batch, side, side, 4)
+    shape = (batch - 1, side - 1, side - 3, 4) if size.unaligned else (batch, side, side, 4)
     clean = jax.random.uniform(jax.random.key(0), shape, dtype)
     return Problem(clean.size, _step(layer, clean), None, {"plain": _step("plain", clean)})
 

@@ -58,7 +58,9 @@ def random_patch(scan: Scan, side: int, rng: np.random.Generator) -> Scan:
 
 
 @nnx.jit
-def step(crf: jaxops.nnx.DenseCRF, optimizer: Any, patch: Scan) -> None:
+def step(
+    crf: jaxops.nnx.DenseCRF, optimizer: nnx.Optimizer[jaxops.nnx.DenseCRF], patch: Scan
+) -> None:
     def loss(crf: jaxops.nnx.DenseCRF) -> jax.Array:
         return jaxops.cross_entropy(crf(patch.logits, patch.image), patch.labels)
 

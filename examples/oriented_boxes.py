@@ -7,7 +7,7 @@ found by an edge detector.
 
 import argparse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +133,7 @@ def main() -> None:
     optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
 
     @nnx.jit
-    def step(model: Head, optimizer: Any, key: jax.Array) -> None:
+    def step(model: Head, optimizer: nnx.Optimizer[Head], key: jax.Array) -> None:
         optimizer.update(model, nnx.grad(loss_of)(model, views_for(key, 8)))
 
     held_out = jax.jit(views_for, static_argnums=1)(jax.random.key(0), 16)

@@ -4,62 +4,37 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxops._core.native import EXPORT_CHECKS, backends
-from jaxops._core.rows import take_rows
-from jaxops.convex.ops import (
-    convex_giou,
-    convex_giou_loss,
-    convex_hull,
-    convex_iou,
+from jaxops._src.core.native import EXPORT_CHECKS, backends
+from jaxops._src.core.rows import take_rows
+from jaxops._src.deform.conv import deform_aggregate2d, deform_conv2d, deform_kernel2d
+from jaxops._src.filtering.bilateral import bilateral_filter
+from jaxops._src.filtering.crf.ops import dense_crf, dense_crf_num_vertices
+from jaxops._src.filtering.permutohedral.ops import permutohedral_filter, permutohedral_lattice
+from jaxops._src.filtering.records import CRFParams, PermutohedralLattice
+from jaxops._src.geometry.boxes import (
     min_area_polygons,
-    points_in_polygons,
-    polygon_nms,
     polygons_to_rotated_boxes,
-    rotated_box_iou,
-    rotated_box_nms,
     rotated_boxes_to_polygons,
 )
-from jaxops.convex.records import NMSResult
-from jaxops.deform.ops import deform_aggregate2d, deform_conv2d, deform_kernel2d
-from jaxops.depth.cameras import pose_matrix
-from jaxops.depth.ops import (
-    cross_entropy,
-    grid_sample,
-    photometric_loss,
-    smoothness_loss,
-    warp_by_depth,
-)
-from jaxops.depth.plain import (
-    count_invalid_labels,
-    min_reprojection,
-    moving_object_mask,
-    scale_gradient,
-)
-from jaxops.lattice.ops import (
-    bilateral_filter,
-    dense_crf,
-    dense_crf_num_vertices,
-    permutohedral_filter,
-    permutohedral_lattice,
-)
-from jaxops.lattice.records import CRFParams, PermutohedralLattice
-from jaxops.sparse.fused import sparse_conv3d_norm
-from jaxops.sparse.norm import sparse_batch_norm
-from jaxops.sparse.ops import (
-    devoxelize,
-    sparse_add,
-    sparse_conv3d,
-    sparse_conv3d_transpose,
-    sparse_from_dense,
-    sparse_global_pool,
-    sparse_kernel_map,
-    sparse_pool3d,
-    sparse_prune,
-    sparse_tensor,
-    sparse_to_dense,
-    voxelize,
-)
-from jaxops.sparse.records import KernelMap, SparseTensor
+from jaxops._src.geometry.hull import convex_hull, points_in_polygons
+from jaxops._src.geometry.nms import polygon_nms, rotated_box_nms
+from jaxops._src.geometry.overlap import convex_giou, convex_giou_loss, convex_iou, rotated_box_iou
+from jaxops._src.geometry.records import NMSResult
+from jaxops._src.losses.cross_entropy import count_invalid_labels, cross_entropy
+from jaxops._src.losses.photometric import photometric_loss
+from jaxops._src.losses.self_supervision import min_reprojection, moving_object_mask, scale_gradient
+from jaxops._src.losses.smoothness import smoothness_loss
+from jaxops._src.sampling.cameras import pose_matrix
+from jaxops._src.sampling.grid_sample import grid_sample
+from jaxops._src.sampling.warp import warp_by_depth
+from jaxops._src.sparse.conv import sparse_conv3d, sparse_conv3d_transpose
+from jaxops._src.sparse.conv_norm import sparse_conv3d_norm
+from jaxops._src.sparse.maps import sparse_kernel_map
+from jaxops._src.sparse.norm import sparse_batch_norm
+from jaxops._src.sparse.pool import sparse_global_pool, sparse_pool3d
+from jaxops._src.sparse.records import KernelMap, SparseTensor
+from jaxops._src.sparse.select import sparse_from_dense, sparse_prune, sparse_to_dense
+from jaxops._src.sparse.voxelize import devoxelize, sparse_add, sparse_tensor, voxelize
 
 if TYPE_CHECKING:
     from jaxops import convert as convert

@@ -7,14 +7,14 @@ layer. Keys that are missing, extra or misshapen raise one `ValueError` that nam
 leave the layer as it was.
 """
 
-from jaxops.deform.convert import (
+from jaxops._src.convert.deform import (
     channel_order,
     from_deformable_kernels,
     from_mmcv,
     from_torchvision,
 )
-from jaxops.lattice.convert import from_monai
-from jaxops.sparse.convert import from_spconv, from_torchsparse
+from jaxops._src.convert.filtering import from_monai
+from jaxops._src.convert.sparse import from_spconv, from_torchsparse
 
 __all__ = [
     "channel_order",

@@ -1,13 +1,12 @@
 """Flax Linen layers. They need the `flax` extra."""
 
-from jaxops.deform.linen import CondConv, DeformConv, DeformKernel
-from jaxops.lattice.linen import BilateralFilter, DenseCRF
-from jaxops.sparse.linen import (
-    MinkUNet,
+from jaxops._src.deform.linen import CondConv, DeformConv, DeformKernel
+from jaxops._src.filtering.linen import BilateralFilter, DenseCRF
+from jaxops._src.models.linen import MinkUNet, SparseResNet21D
+from jaxops._src.sparse.linen import (
     SparseBatchNorm,
     SparseConv3d,
     SparseConvTranspose3d,
-    SparseResNet21D,
 )
 
 __all__ = [

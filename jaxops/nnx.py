@@ -1,13 +1,12 @@
 """Flax NNX layers. They need the `flax` extra."""
 
-from jaxops.deform.nnx import CondConv, DeformConv, DeformKernel
-from jaxops.lattice.nnx import BilateralFilter, DenseCRF
-from jaxops.sparse.nnx import (
-    MinkUNet,
+from jaxops._src.deform.nnx import CondConv, DeformConv, DeformKernel
+from jaxops._src.filtering.nnx import BilateralFilter, DenseCRF
+from jaxops._src.models.nnx import MinkUNet, SparseResNet21D
+from jaxops._src.sparse.nnx import (
     SparseBatchNorm,
     SparseConv3d,
     SparseConvTranspose3d,
-    SparseResNet21D,
 )
 
 __all__ = [

@@ -1,6 +1,14 @@
-"""Plain-JAX twins of the native ops: for forward mode, higher derivatives and other platforms."""
+"""The native ops in plain JAX: for forward mode, higher derivatives and other platforms."""
 
-from jaxops.convex.reference import (
+from jaxops._src.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
+from jaxops._src.filtering.reference import (
+    bilateral_filter,
+    dense_crf,
+    dense_crf_num_vertices,
+    permutohedral_filter,
+    permutohedral_lattice,
+)
+from jaxops._src.geometry.reference import (
     convex_giou,
     convex_giou_loss,
     convex_hull,
@@ -13,22 +21,9 @@ from jaxops.convex.reference import (
     rotated_box_nms,
     rotated_boxes_to_polygons,
 )
-from jaxops.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
-from jaxops.depth.reference import (
-    cross_entropy,
-    grid_sample,
-    photometric_loss,
-    smoothness_loss,
-    warp_by_depth,
-)
-from jaxops.lattice.reference import (
-    bilateral_filter,
-    dense_crf,
-    dense_crf_num_vertices,
-    permutohedral_filter,
-    permutohedral_lattice,
-)
-from jaxops.sparse.reference import (
+from jaxops._src.losses.reference import cross_entropy, photometric_loss, smoothness_loss
+from jaxops._src.sampling.reference import grid_sample, warp_by_depth
+from jaxops._src.sparse.reference import (
     devoxelize,
     sparse_add,
     sparse_batch_norm,

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.convex.cases import calls as convex_calls
 from tests.deform.cases import on_path
-from tests.depth.cases import calls as depth_calls
+from tests.filtering.cases import calls as filtering_calls
+from tests.geometry.cases import calls as geometry_calls
 from tests.helpers import vjp
-from tests.lattice.cases import calls as lattice_calls
+from tests.losses.cases import calls as loss_calls
+from tests.sampling.cases import calls as sampling_calls
 from tests.sparse.cases import calls as sparse_calls
 
 BATCH = 8
@@ -27,9 +28,10 @@ CASES = (
             "kernel_global_dense",
         )
     }
-    | convex_calls(BATCH)
-    | depth_calls(BATCH)
-    | lattice_calls(BATCH)
+    | geometry_calls(BATCH)
+    | sampling_calls(BATCH)
+    | loss_calls(BATCH)
+    | filtering_calls(BATCH)
     | sparse_calls(BATCH)
 )
 

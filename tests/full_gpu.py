@@ -19,7 +19,7 @@ import pytest
 import jaxops
 from tests import settings
 from tests.cases import CASES, plain, with_gradients
-from tests.convex.cases import sets
+from tests.geometry.cases import sets
 from tests.helpers import Case, assert_close
 
 

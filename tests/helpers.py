@@ -183,3 +183,26 @@ def run_python(*arguments, timeout=600, **variables):
     return subprocess.run(
         command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout
     )
+
+
+def assert_matches_reference(case, dtype="float32", rounded=None):
+    """The value and gradients in `dtype`. If given, only the arrays `rounded` take it."""
+    with jax.enable_x64(dtype == "float64"):
+        case = case.astype(dtype, None if dtype == "float64" else rounded)
+        got, expected = case.run(), case.expected()
+    assert all(
+        got[gradient_key(name)].dtype == array.dtype for name, array in floats(case.arrays).items()
+    )
+    assert_close(got, expected, TOLERANCE[dtype])
+
+
+def uniform(rng, *shape):
+    return rng.random(shape, np.float32)
+
+
+def abstract_ints(*shape):
+    return abstract(*shape, dtype=np.int32)
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)

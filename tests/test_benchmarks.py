@@ -17,7 +17,7 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     rows = json.loads(file.read_text())["rows"]
     assert [(row["case"], row["pass"], row["variant"]) for row in rows] == [
         ("wide_dw", pass_, variant)
-        for variant in (None, "neighbour", "crowded")
+        for variant in (None, "unaligned", "contended")
         for pass_ in ("fwd", "fwd+bwd")
     ]
     assert {"jaxops", "reference", "conv"} <= rows[0]["figures"].keys()
@@ -29,10 +29,10 @@ def test_a_case_gives_a_table_and_json(tmp_path):
 
 
 def test_jobs_compile_the_programs_that_are_then_timed():
-    flags = ["--no-peers", "--no-check", "--no-crowds", "--seconds", "0.01", "--jobs", "2"]
+    flags = ["--no-peers", "--no-check", "--no-contended", "--seconds", "0.01", "--jobs", "2"]
     done = run_python("-m", "benchmarks", "wide_dw", *flags, JAX_LOG_COMPILES="1")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("fwd+bwd") == 2  # the case and its neighbour
+    assert done.stdout.count("fwd+bwd") == 2  # the case and its unaligned variant
     assert done.stderr.count("cache hit for 'jit_with_gradients'") == 2
 
 
@@ -41,12 +41,12 @@ def test_a_task_that_fails_ahead_is_named_and_the_run_goes_on():
 from benchmarks.deform import CASES
 from benchmarks.precompile import Task, precompiled
 (case,) = (case for case in CASES if case.name == "wide_dw")
-with precompiled([Task(case, "float7", "crowded")], None, jobs=2):
+with precompiled([Task(case, "float7", "contended")], None, jobs=2):
     print("timing")
 """
     done = run_python("-c", program)
     assert done.stdout == "timing\n"
-    assert "wide_dw float7 crowded was not compiled ahead: TypeError" in done.stderr
+    assert "wide_dw float7 contended was not compiled ahead: TypeError" in done.stderr
 
 
 def test_without_check_and_peers_the_reference_is_never_traced():

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from jaxops import __main__ as command
-from jaxops._core.machine import Machine, advice
+from jaxops._src.machine import Machine, advice
 from tests.helpers import run_python
 
 GOOD = Machine(("75-real", "80", "90a-real"), 13000, ("jax-cuda13-plugin 0.11.2",), (90,))

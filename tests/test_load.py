@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 from tests.cases import CASES, varied, with_gradients
-from tests.convex.cases import boxes, sets
 from tests.deform.cases import on_path
-from tests.depth.cases import entropy, photometric, sampling, smoothness, warp
+from tests.filtering.cases import bilateral, crf, filtering
+from tests.geometry.cases import boxes, sets
 from tests.helpers import Case, assert_close, run_python
-from tests.lattice.cases import bilateral, crf, filtering
+from tests.losses.cases import entropy, photometric, smoothness
+from tests.sampling.cases import sampling, warp
 from tests.sparse.cases import convolution, on_tensor, random_sites
 
 
@@ -123,7 +124,7 @@ def test_too_little_memory_is_an_ordinary_error():
 import os
 os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.025"
 import jax, jaxops, pytest
-from tests.lattice.cases import scan
+from tests.filtering.cases import scan
 with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
     jax.block_until_ready(jax.jit(jaxops.dense_crf)(*scan((512, 512, 96))))
 assert abs(jax.jit(jaxops.dense_crf)(*scan((32, 32, 32))).mean() - 0.5) < 1e-5

@@ -11,10 +11,10 @@ from flax import nnx
 import jaxops
 from examples.denoise import training
 from examples.denoise.unet import UNet
-from tests.convex.cases import degenerate
-from tests.depth.cases import entropy
+from tests.filtering.cases import scan
+from tests.geometry.cases import degenerate
 from tests.helpers import Case, assert_close
-from tests.lattice.cases import scan
+from tests.losses.cases import entropy
 from tests.sparse.cases import convolution, live
 
 ON_A_GPU = jax.default_backend() == "gpu"

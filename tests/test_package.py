@@ -7,7 +7,8 @@ import jax
 import pytest
 
 import jaxops
-from jaxops._core import machine, native
+from jaxops._src import machine
+from jaxops._src.core import native
 from tests import program_cache
 from tests.deform.cases import make
 from tests.helpers import run_python

@@ -28,7 +28,7 @@ def add(tmp_path, monkeypatch):
 
 
 def test_the_speed_up_is_over_the_fastest_peer_and_a_loss_stays_in(add, tmp_path):
-    page = add(row(1.348, reference=2.0, conv=0.1), row(9, "crowded"))
+    page = add(row(1.348, reference=2.0, conv=0.1), row(9, "contended"))
     assert (
         "| `dcn2_c3` | float32 | fwd | **1.35** | 0.080 | 2.00 "
         "| plain JAX 0.674, torchvision 1.31 | 0.50 | 0.100 | 7 | 1.5 |\n"
@@ -37,7 +37,7 @@ def test_the_speed_up_is_over_the_fastest_peer_and_a_loss_stays_in(add, tmp_path
 
 
 def test_growth_is_the_ratio_of_the_times(add):
-    assert add(row(2), row(19, "tenfold"), device="card").endswith("| 7 | 9.5, 7 MiB |\n")
+    assert add(row(2), row(19, "ten_times"), device="card").endswith("| 7 | 9.5, 7 MiB |\n")
 
 
 def test_the_page_in_the_docs_is_that_of_its_json():

@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -66,7 +65,9 @@ def train(model: UNet, images: list[np.ndarray], options: argparse.Namespace) ->
     state = jax.device_put(jax.device_get(state), devices.replicated(mesh))
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=devices.replicated(mesh))
-    def training_step(state: Any, clean: jax.Array, index: int) -> tuple[Any, jax.Array]:
+    def training_step(
+        state: training.State, clean: jax.Array, index: int
+    ) -> tuple[training.State, jax.Array]:
         return training.step(graph, state, clean, jax.random.key(1 + index))
 
     def crop(index: int, number: int) -> np.ndarray:

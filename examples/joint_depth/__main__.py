@@ -45,7 +45,7 @@ def loss_of(
 
 
 @nnx.jit
-def step(model: Network, optimizer: Any, *batch: Any) -> None:
+def step(model: Network, optimizer: nnx.Optimizer[Network], *batch: object) -> None:
     optimizer.update(model, nnx.grad(loss_of)(model, *batch))
 
 

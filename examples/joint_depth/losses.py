@@ -1,7 +1,8 @@
 """The depth loss of Monodepth2 and SGDepth, from jaxops' pieces."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +19,24 @@ class View(NamedTuple):
     intrinsics: jax.Array
 
     def seen_from(
-        self, depth: jax.Array, intrinsics: jax.Array, ops: Any = jaxops, **options: Any
+        self,
+        depth: jax.Array,
+        intrinsics: jax.Array,
+        ops: ModuleType = jaxops,
+        **options: bool | str,
     ) -> jax.Array:
         return ops.warp_by_depth(
             self.image, depth, self.pose, intrinsics, self.intrinsics, **options
         )[0]
 
     def error(
-        self, target: jax.Array, depth: jax.Array, intrinsics: jax.Array, ops: Any, masked: bool
+        self,
+        target: jax.Array,
+        depth: jax.Array,
+        intrinsics: jax.Array,
+        ops: ModuleType,
+        *,
+        masked: bool,
     ) -> jax.Array:
         """Of the warped picture. If `masked`, it is infinite where this camera sees nothing."""
         warped, valid = ops.warp_by_depth(self.image, depth, self.pose, intrinsics, self.intrinsics)
@@ -56,8 +67,8 @@ def static_pixels(
     intrinsics: jax.Array,
     views: Sequence[View],
     labels: jax.Array,
-    view_labels: Any,
-    iou_threshold: Any,
+    view_labels: Iterable[jax.Array],
+    iou_threshold: jax.Array | float,
     moving_classes: Sequence[int],
 ) -> tuple[jax.Array, jax.Array]:
     """`jaxops.moving_object_mask`, with each view's labels warped to the target."""
@@ -78,7 +89,8 @@ def depth_loss(
     intrinsics: jax.Array,
     views: Sequence[View],
     keep: jax.Array | None = None,
-    ops: Any = jaxops,
+    ops: ModuleType = jaxops,
+    *,
     masked: bool = True,
 ) -> jax.Array:
     """The mean over the maps, of which map k has 1 / 2^k of the target's height and width.
@@ -90,7 +102,7 @@ def depth_loss(
     losses = []
     for k, disparity in enumerate(disparities):
         depth = to_depth(jax.image.resize(disparity, target.shape[:3], "bilinear"))
-        errors = [view.error(target, depth, intrinsics, ops, masked) for view in views]
+        errors = [view.error(target, depth, intrinsics, ops, masked=masked) for view in views]
         least = jaxops.min_reprojection(jnp.stack(errors), unwarped)
         roughness = ops.smoothness_loss(disparity, shrunk(target, *disparity.shape[1:])).mean()
         losses.append(

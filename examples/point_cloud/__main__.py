@@ -10,7 +10,6 @@ import argparse
 import math
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +56,9 @@ class Segmenter(nnx.Module):
 
 
 @nnx.jit(static_argnums=3)
-def step(model: Segmenter, optimizer: Any, cloud: Cloud, capacities: tuple[int, ...]) -> jax.Array:
+def step(
+    model: Segmenter, optimizer: nnx.Optimizer[Segmenter], cloud: Cloud, capacities: tuple[int, ...]
+) -> jax.Array:
     print("Compiling the training step")  # this runs while tracing only
 
     def loss(model: Segmenter) -> tuple[jax.Array, jax.Array]:
@@ -70,7 +71,7 @@ def step(model: Segmenter, optimizer: Any, cloud: Cloud, capacities: tuple[int, 
     return overflow
 
 
-def stop_if(overflow: Any, model: Segmenter, cloud: Cloud) -> None:
+def stop_if(overflow: jax.Array, model: Segmenter, cloud: Cloud) -> None:
     if overflow:
         sys.exit(f"Overflow: a cloud needs {model.required_capacities(cloud)}. Raise --margin.")
 

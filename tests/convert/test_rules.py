@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxops
 from jaxops import convert, reference
-from jaxops.sparse import backbones
+from jaxops._src.models import backbones
 from tests.convert.helpers import both_frameworks, loaded, normal
 from tests.helpers import assert_close, build_layer
 

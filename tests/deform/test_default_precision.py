@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import machine
+from jaxops._src import machine
 from tests.deform.cases import make
 from tests.helpers import TENSOR_CORE_TOLERANCE, assert_close
 

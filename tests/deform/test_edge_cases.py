@@ -22,7 +22,7 @@ def test_far_taps_add_nothing_and_have_no_gradient(name, path, axis):
 
 
 def _poisoned(name, path):
-    """A case with a NaN in the second of two groups, its clean twin, its place and its features."""
+    """A case with a NaN in the second of two groups, its clean copy, its place and its features."""
     case = on_path(path, offset_groups=2, scope_groups=2)
     array = case.arrays[name].copy()
     pixel = (0, 0, 0) if array.shape[1] == 1 else (0, 2, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.deform import dense
+from jaxops._src.deform import im2col
 from tests.deform.cases import PATHS, make, on_path
 from tests.helpers import DTYPES, TOLERANCE, assert_close
 
@@ -51,7 +51,7 @@ def test_layouts(path, layout):
 @pytest.mark.parametrize("path", [path for path in PATHS if "dense" in path])
 @pytest.mark.parametrize("chunk_bytes", [1, 6000])
 def test_dense_path_in_several_chunks(path, chunk_bytes, monkeypatch):
-    monkeypatch.setattr(dense, "_CHUNK_BYTES", dict.fromkeys(dense._CHUNK_BYTES, chunk_bytes))
+    monkeypatch.setattr(im2col, "_CHUNK_BYTES", dict.fromkeys(im2col._CHUNK_BYTES, chunk_bytes))
     jax.clear_caches()
     case = on_path(path, shape=(2, 7, 11, 8), features=6)
     assert "while" in jax.jit(case.function()).lower(case.arrays).as_text()

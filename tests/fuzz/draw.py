@@ -61,7 +61,7 @@ class Array:
 
     Attributes:
         calm: `(rng, shape) -> ordinary values`, where the shape has one more axis, for problems.
-        defined: Hostile values for which both the op and its twin define the answer.
+        defined: Hostile values for which both the op and its reference define the answer.
     """
 
     shape: tuple
@@ -119,3 +119,11 @@ def precision(dice, dtype):
     """The option, and the rounding that it allows. TF32 has the digits of float16."""
     chosen = dice.pick("default", "default", "default", "highest")
     return chosen, "float16" if (chosen, dtype) == ("default", "float32") else dtype
+
+
+def image_sides(dice, axes=2, least=1):
+    return dice.sides(axes, dice.pick(30, 30, 5000), least)
+
+
+def image_channels(dice):
+    return dice.pick(1, 2, 3, 3, 4, 5, 8, 8, 16, 24, dice.size(200))

@@ -92,7 +92,7 @@ def compare(program, batch, is_defined, results):
         got, expected = _wide(results), _wide(program.expected(batch))
         assert jax.tree.map(np.shape, got) == jax.tree.map(np.shape, expected)
         slack = _slack(program, results, expected)
-        # The twins do not define what a NaN sends back.
+        # The references do not define what a NaN sends back.
         arrays = [expected["y"], *_wide(batch).values()]
         has_gradients = is_defined & ~np.any([np.isnan(array).any(1) for array in arrays], 0)
         wrong = {

@@ -4,7 +4,7 @@ import math
 import numpy as np
 
 import jaxops
-from jaxops.sparse.shapes import LIMIT, MERGES, POOLS
+from jaxops._src.sparse.arguments import LIMIT, MERGES, POOLS
 from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, integers, mask, normal, precision, uniform
 
 _BATCHES = 2

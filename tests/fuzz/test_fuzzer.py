@@ -15,7 +15,7 @@ from tests.helpers import run_python
 
 
 def test_every_op_is_called_by_a_draw(monkeypatch, x64):
-    """Those without a twin are plain JAX themselves."""
+    """Those without a reference are plain JAX themselves."""
     ops = {name for name in jaxops.__all__ if inspect.isfunction(getattr(reference, name, None))}
     called = set()
 

@@ -1,4 +1,4 @@
-"""Runs the kernel of xla_ffi/probes/planted.inl with one fault, between other work of a program."""
+"""Runs the probes' faulty kernel with one planted fault, between other work of a program."""
 
 import sys
 

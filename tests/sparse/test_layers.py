@@ -23,8 +23,8 @@ def in_both(name, *arguments, **options):
     """The same layer twice, as functions of a call's arguments."""
     layer = getattr(jaxops.nnx, name)(4, *arguments, **options, rngs=nnx.Rngs(0))
     variables = {"params": nnx.to_pure_dict(nnx.state(layer, nnx.Param))}
-    twin = getattr(jaxops.linen, name)(*arguments, **options)
-    return layer, lambda *a, **k: twin.apply(variables, *a, **k)
+    linen_layer = getattr(jaxops.linen, name)(*arguments, **options)
+    return layer, lambda *a, **k: linen_layer.apply(variables, *a, **k)
 
 
 def test_convolutions_call_the_functions(x):
@@ -33,10 +33,12 @@ def test_convolutions_call_the_functions(x):
         ("SparseConv3d", jaxops.sparse_conv3d, {"sites": "window"}),
         ("SparseConvTranspose3d", jaxops.sparse_conv3d_transpose, {"output_shape": 9}),
     ):
-        layer, twin = in_both(name, 6, [3, 2, 1], **options, **more, bias_init=nn.initializers.ones)
+        layer, linen_layer = in_both(
+            name, 6, [3, 2, 1], **options, **more, bias_init=nn.initializers.ones
+        )
         assert layer.kernel.shape == (3, 2, 1, 2, 6)
         expected = op(x, layer.kernel[...], layer.bias[...], **options, **more)
-        assert_close([nnx.jit(lambda layer, x: layer(x))(layer, x), twin(x)], [expected] * 2)
+        assert_close([nnx.jit(lambda layer, x: layer(x))(layer, x), linen_layer(x)], [expected] * 2)
 
 
 def test_a_map_supplies_the_geometry_unless_it_contradicts_the_layer(x):
@@ -76,15 +78,15 @@ def test_batch_norm_follows_flax(x):
         kind(4, momentum=0.5, rngs=nnx.Rngs(0))
         for kind in (jaxops.nnx.SparseBatchNorm, nnx.BatchNorm)
     )
-    twin = jaxops.linen.SparseBatchNorm(momentum=0.5)
-    y, variables = twin.apply(twin.init(jax.random.key(0), x), x, mutable=True)
+    linen_layer = jaxops.linen.SparseBatchNorm(momentum=0.5)
+    y, variables = linen_layer.apply(linen_layer.init(jax.random.key(0), x), x, mutable=True)
     assert_close([ours(x).features[:200], y.features[:200]], [theirs(x.features[:200])] * 2)
     statistics = {"mean": theirs.mean[...], "var": theirs.var[...]}
 
     empty, frozen = x.replace(count=0), theirs(x.features[:200], use_running_average=True)
     assert not ours(empty).features.any()
-    assert_close(twin.apply(variables, empty, mutable=True)[1]["batch_stats"], statistics)
-    assert_close(twin.apply(variables, x, True).features[:200], frozen)
+    assert_close(linen_layer.apply(variables, empty, mutable=True)[1]["batch_stats"], statistics)
+    assert_close(linen_layer.apply(variables, x, True).features[:200], frozen)
     assert_close(nnx.view(ours, use_running_average=True)(x).features[:200], frozen)
     ours.eval()
     assert_close(ours(x).features[:200], frozen)
@@ -112,8 +114,8 @@ def test_batch_norm_shares_its_statistics_over_a_named_axis(x):
 )
 def test_backbones_have_their_published_sizes(x, name, units, parameters, widths):
     model = nnx.eval_shape(lambda: getattr(jaxops.nnx, name)(rngs=nnx.Rngs(0)))
-    twin = getattr(jaxops.linen, name)(capacities=(9, 8, 7, 6), dtype=jnp.float16)
-    outputs, variables = jax.eval_shape(twin.init_with_output, jax.random.key(0), x)
+    linen_layer = getattr(jaxops.linen, name)(capacities=(9, 8, 7, 6), dtype=jnp.float16)
+    outputs, variables = jax.eval_shape(linen_layer.init_with_output, jax.random.key(0), x)
     assert len(model.convs) == len(model.norms) == units
     for params in (nnx.state(model, nnx.Param), variables["params"]):
         assert sum(leaf.size for leaf in jax.tree.leaves(params)) == parameters
@@ -135,10 +137,10 @@ def test_a_backbone_is_the_same_in_both_frameworks(x):
             for name, state in states.items()
         }
 
-    twin = jaxops.linen.MinkUNet(width_multiplier=1 / 16)
-    got = jax.jit(lambda variables: twin.apply(variables, x, mutable=True))(variables())
+    linen_layer = jaxops.linen.MinkUNet(width_multiplier=1 / 16)
+    got = jax.jit(lambda variables: linen_layer.apply(variables, x, mutable=True))(variables())
     assert_close(got, (nnx.jit(lambda model: model(x))(model), variables()), 1e-3)
-    assert twin.required_capacities(x) == tuple(y.count for y in got[0][1:5])
+    assert linen_layer.required_capacities(x) == tuple(y.count for y in got[0][1:5])
 
 
 def test_a_frozen_backbone_fuses_its_own_layers_and_calls_any_others(x):
@@ -150,12 +152,15 @@ def test_a_frozen_backbone_fuses_its_own_layers_and_calls_any_others(x):
         jaxops.nnx.SparseResNet21D(**options, rngs=nnx.Rngs(0)), use_running_average=True
     )
     run = nnx.jit(lambda model: model(x))
-    twin = jaxops.linen.SparseResNet21D(**options)
-    variables = jax.eval_shape(lambda: twin.init(jax.random.key(0), x, True))
+    linen_layer = jaxops.linen.SparseResNet21D(**options)
+    variables = jax.eval_shape(lambda: linen_layer.init(jax.random.key(0), x, True))
     assert jax.tree.structure(variables) == jax.tree.structure(
-        jax.eval_shape(twin.init, jax.random.key(0), x)
+        jax.eval_shape(linen_layer.init, jax.random.key(0), x)
     )
-    for lowered in (run.lower(model), jax.jit(lambda v: twin.apply(v, x, True)).lower(variables)):
+    for lowered in (
+        run.lower(model),
+        jax.jit(lambda v: linen_layer.apply(v, x, True)).lower(variables),
+    ):
         assert "sparse_conv_v1" in lowered.as_text() and "norm_fwd" not in lowered.as_text()
 
     fused = run(model)

@@ -12,7 +12,9 @@ import jaxops
 from tests.helpers import assert_close
 from tests.sparse.cases import live, normal, random_sites, tensor
 
-both_modules = pytest.mark.parametrize("module", [jaxops, jaxops.reference], ids=["ours", "twin"])
+both_modules = pytest.mark.parametrize(
+    "module", [jaxops, jaxops.reference], ids=["ours", "reference"]
+)
 POINTS = 4 * np.random.default_rng(0).random((40, 3), np.float32)
 READERS = {
     "linear": lambda m, x: m.devoxelize(x, POINTS, voxel_size=1),

@@ -22,12 +22,12 @@ POINTS = {
     "mask": np.arange(300) % 7 > 0,
 }
 # Some segments span several of the chunks that are reduced beforehand.
-CROWDED = np.int32(np.random.default_rng(1).geometric(0.85, (3000, 4)) - 1)
+REPEATED_COORDS = np.int32(np.random.default_rng(1).geometric(0.85, (3000, 4)) - 1)
 CASES = {
     **{
         f"merge_{how}": Case(
             "sparse_tensor",
-            {"features": normal(3000, 19), "coords": CROWDED},
+            {"features": normal(3000, 19), "coords": REPEATED_COORDS},
             {"reduce": how, "capacity": 40},
         )
         for how in ("mean", "sum", "max", "first")

@@ -8,8 +8,8 @@ import numpy as np
 import jaxops
 from tests.cases import BATCH, CASES, with_gradients
 from tests.deform.cases import on_path
+from tests.filtering import cases as filtering_cases
 from tests.helpers import TOLERANCE, Case, assert_close
-from tests.lattice import cases as lattice_cases
 from tests.sparse.cases import normal
 
 FILE = "exports.npz"
@@ -49,13 +49,13 @@ def _on_lattice(lattice):
 
 def _short_of_memory(case):
     def function(arrays):
-        with lattice_cases.short_of_memory():
+        with filtering_cases.short_of_memory():
             return case.function()(arrays)
 
     return function
 
 
-def _programs():
+def programs():
     """By name: the function, its arrays, and the dtype whose tolerance it has."""
     for name, case in CASES.items():
         arrays = {key: a if key in case.shared else a[:2] for key, a in case.arrays.items()}
@@ -64,10 +64,10 @@ def _programs():
         yield case.op, with_gradients(case.function()), case.arrays, "float32"
     # These set operands and attributes that the small calls above leave out.
     masked = CASES["photometric_loss"].replace(mask=normal(BATCH, 4, 5) > -1)
-    crowded = CASES["grid_sample"].replace(x=normal(1, 5, 2, 1), grid=np.zeros((1, 9000, 2), "f"))
-    for name, case in (("masked_loss", masked), ("long_sums", crowded)):
+    contended = CASES["grid_sample"].replace(x=normal(1, 5, 2, 1), grid=np.zeros((1, 9000, 2), "f"))
+    for name, case in (("masked_loss", masked), ("resum", contended)):
         yield name, with_gradients(case.function()), case.arrays, "float32"
-    large = lattice_cases.filtering((1, 9, 7), 2), lattice_cases.crf((1, 4, 5, 2))
+    large = filtering_cases.filtering((1, 9, 7), 2), filtering_cases.crf((1, 4, 5, 2))
     for case in large:
         yield f"large_{case.op}", with_gradients(_short_of_memory(case)), case.arrays, "float32"
     # Tensor cores round to TF32, which is as precise as float16.
@@ -86,7 +86,7 @@ def write(folder):
     export = functools.partial(
         jax.export.export, platforms=("cpu", "cuda"), disabled_checks=jaxops.EXPORT_CHECKS
     )
-    for name, function, arrays, dtype in _programs():
+    for name, function, arrays, dtype in programs():
         arrays = jax.device_put(arrays)
         content[f"{name}/program"] = np.uint8(export(jax.jit(function))(arrays).serialize())
         content[f"{name}/tolerance"] = TOLERANCE[dtype]

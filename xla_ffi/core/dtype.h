@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "core/ffi/error.h"
+#include "core/math/fast_divmod.h"
 #include "core/portable.h"
 
 #ifdef __CUDACC__
@@ -88,6 +89,7 @@ JAXOPS_HD To bit_cast(const From& from) {
   return to;
 }
 
+// `widen` converts an element to its accumulator type, and `narrow` converts back.
 JAXOPS_HD double widen(double value) { return value; }
 JAXOPS_HD float widen(float value) { return value; }
 JAXOPS_HD float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
@@ -140,8 +142,8 @@ JAXOPS_HD Float16 narrow<Float16>(float value) {
 #endif
 }
 
-// An array of floats whose type is known only at run time: for side inputs, such as coordinates,
-// that are read too seldom to earn an instantiation of their own.
+// An array of floats whose dtype is known only at run time. It serves secondary inputs, such as
+// coordinates, which are read too seldom to be worth a kernel instantiation for each dtype.
 struct AnyFloats {
   const void* data;
   DType dtype;

@@ -1,4 +1,8 @@
-// Point sets and rotated boxes: from their arrays to convex outlines, and gradients back.
+// From an operand's point sets or rotated boxes to convex *outlines*, and from the gradient of an
+// outline's corners back to that of the operand.
+//
+// An outline is a convex polygon, whose corners turn from +x towards +y. It is the convex hull of a
+// point set, or the four corners of a box.
 #pragma once
 
 #include "core/ffi/batched.h"
@@ -8,7 +12,8 @@ namespace jaxops::geometry {
 
 constexpr int kBoxNumbers = 5;
 
-// An operand: `count` shapes in each item.
+// An operand, which has `count` shapes in each item. A box is (centre x, centre y, width, height,
+// angle).
 struct Shapes {
   Batched data;  // (count, points, 2), or (count, 5) for boxes
   Batched mask;  // (count), or absent
@@ -58,20 +63,23 @@ struct Box {
     finite = centre.finite() && size.finite() && is_finite(angle);
   }
 
-  // From the centre.
+  // Corner k, relative to the centre.
   JAXOPS_HD Point<Real> corner(int k) const {
     const Point<Real> signs = corner_signs<Real>(k);
-    return axis * (signs.x * std::abs(size.x) / 2) + axis.left() * (signs.y * std::abs(size.y) / 2);
+    return axis * (signs.x * std::abs(size.x) / 2) +
+           axis.perpendicular() * (signs.y * std::abs(size.y) / 2);
   }
 
-  // The gradient of the five numbers, from that of the corners.
-  JAXOPS_HD void pull_back(const Point<Real>* d_corners, Real* gradient) const {
+  // The gradient of the box's five numbers, from the gradients d_k of its corners c_k:
+  //   d centre = sum of d_k,   d angle = sum of cross(c_k, d_k),
+  //   d width = sum of ±dot(d_k, axis) / 2,   d height = sum of ±dot(d_k, axis rotated) / 2.
+  JAXOPS_HD void backward(const Point<Real>* d_corners, Real* gradient) const {
     Point<Real> d_centre{}, d_size{};
     Real d_angle = 0;
     for (int k = 0; k < 4; ++k) {
       const Point<Real> signs = corner_signs<Real>(k), d = d_corners[k];
       d_centre += d;
-      d_size += {signs.x * dot(d, axis) / 2, signs.y * dot(d, axis.left()) / 2};
+      d_size += {signs.x * dot(d, axis) / 2, signs.y * dot(d, axis.perpendicular()) / 2};
       d_angle += cross(corner(k), d);
     }
     gradient[0] = d_centre.x;
@@ -82,8 +90,9 @@ struct Box {
   }
 };
 
-// A bounding box. That of a masked shape is NaN, and meets nothing. That of a non-finite shape is
-// the whole plane, so that all its pairs are visited.
+// An axis-aligned bounding box, for the broad phase. That of a masked shape is NaN, and so meets
+// nothing. That of a non-finite shape is the whole plane, so that all its pairs are visited and
+// become NaN.
 template <typename Real>
 struct alignas(16) Bounds {
   Point<Real> low, high;
@@ -100,27 +109,27 @@ struct alignas(16) Bounds {
 
 // What describes an outline, beside its corners.
 template <typename Real>
-struct Summary {
+struct OutlineSummary {
   static constexpr int kNotFinite = -1, kMasked = -2;
 
   Point<Real> origin;  // corners count from here: a box's centre, so that far boxes lose nothing
-  Real reach;          // from the first corner to the farthest, in eighths
-  int count;           // of corners, or one of the two above. Under 3, the outline is flat
+  Real extent;         // from the first corner to the farthest, in eighths
+  int count;           // of corners, or one of the two codes above; under 3, there is no area
 };
 
 template <typename Real>
-struct Outline : Summary<Real> {
+struct Outline : OutlineSummary<Real> {
   const Point<Real>* corners;
 };
 
-// Reads a shape. Fills `corners` and `sources` (their indices in a point set), each with room for
-// shapes.points, which is at most `capacity`.
+// Finds a shape's outline. It fills `corners`, and `sources` with the corners' indices in a point
+// set. Both need room for shapes.points, which is at most `capacity`.
 template <int capacity, typename Real>
-JAXOPS_HD Summary<Real> trace_outline(const Shapes& shapes, int64_t item, int index,
-                                      Point<Real>* corners, uint8_t* sources) {
-  if (shapes.masked(item, index)) return {{}, 0, Summary<Real>::kMasked};
+JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item, int index,
+                                             Point<Real>* corners, uint8_t* sources) {
+  if (shapes.masked(item, index)) return {{}, 0, OutlineSummary<Real>::kMasked};
   const AnyFloats numbers = shapes.at(item, index);
-  Summary<Real> summary{{}, 0, Summary<Real>::kNotFinite};
+  OutlineSummary<Real> summary{{}, 0, OutlineSummary<Real>::kNotFinite};
   if (shapes.boxes) {
     const Box<Real> box(numbers);
     if (!box.finite) return summary;
@@ -139,7 +148,8 @@ JAXOPS_HD Summary<Real> trace_outline(const Shapes& shapes, int64_t item, int in
     for (int i = 0; i < summary.count; ++i) corners[i] = points[sources[i]];
   }
   for (int i = 1; i < summary.count; ++i) {
-    summary.reach = std::max(summary.reach, eighths(corners[i], corners[0]).reach());
+    summary.extent =
+        std::max(summary.extent, difference_in_eighths(corners[i], corners[0]).max_norm());
   }
   return summary;
 }
@@ -157,24 +167,24 @@ JAXOPS_HD Bounds<Real> bounds_of(const Outline<Real>& outline) {
   return {outline.origin + low, outline.origin + high};
 }
 
-// An outline that a thread keeps to itself.
+// An outline in a thread's local memory.
 template <typename Real, int capacity>
-struct OwnOutline {
+struct LocalOutline {
   Point<Real> corners[capacity];
   uint8_t sources[capacity];
-  Summary<Real> summary;
+  OutlineSummary<Real> summary;
 
-  JAXOPS_HD OwnOutline(const Shapes& shapes, int64_t item, int index = 0) {
+  JAXOPS_HD LocalOutline(const Shapes& shapes, int64_t item, int index = 0) {
     summary = trace_outline<capacity>(shapes, item, index, corners, sources);
   }
   JAXOPS_HD Outline<Real> view() const { return {summary, corners}; }
 };
 
-// The gradient of an outline's corners, as it is summed.
+// An accumulator for the gradient of an outline's corners.
 template <typename Real, int capacity>
 struct CornerGradient {
   Point<Real> at[capacity];
-  bool spoilt = false;  // a NaN result with a non-zero cotangent depends on the shape
+  bool is_nan = false;  // a NaN result with a non-zero cotangent depends on the shape
 
   JAXOPS_HD explicit CornerGradient(int corners) {
     for (int i = 0; i < corners; ++i) at[i] = {};
@@ -183,13 +193,13 @@ struct CornerGradient {
   // Writes the gradient of the whole shape into `result`, which is laid out as the operand is.
   JAXOPS_HD void write(const Shapes& shapes, int64_t item, int index, int corners,
                        const uint8_t* sources, const Batched& result) const {
-    Real* const out = result.own_item<Real>(item) + int64_t{index} * shapes.numbers();
+    Real* const out = result.contiguous_item<Real>(item) + int64_t{index} * shapes.numbers();
     for (int i = 0; i < shapes.numbers(); ++i) {
-      out[i] = spoilt ? kNaN<Real> : 0;
+      out[i] = is_nan ? kNaN<Real> : 0;
     }
-    if (spoilt) return;
+    if (is_nan) return;
     if (shapes.boxes) {
-      if (corners == 4) Box<Real>(shapes.at(item, index)).pull_back(at, out);
+      if (corners == 4) Box<Real>(shapes.at(item, index)).backward(at, out);
       return;
     }
     for (int i = 0; i < corners; ++i) {
@@ -199,14 +209,15 @@ struct CornerGradient {
   }
 };
 
+// The compile-time variants of the geometry kernels: a dtype, and the size of a thread's arrays.
 template <typename Real_, int capacity>
 struct Variant {
   using Real = Real_;
   static constexpr int kCapacity = capacity;
 };
 
-// Calls `body` with the variant for shapes of up to `points` points. The usual ones get small
-// arrays.
+// Calls `body` with the variant for shapes of up to `points` points. Boxes, quadrilaterals and the
+// nine-point sets of RepPoints get small arrays, which need far less local memory.
 template <typename Body>
 void dispatch_variant(DType dtype, int points, Body&& body) {
   constexpr int kFew = 12;

@@ -1,4 +1,4 @@
-// Points, and the exact test of which way three of them turn.
+// 2-D points, and an exact orientation predicate.
 #pragma once
 
 #include <cmath>
@@ -19,9 +19,9 @@ struct alignas(2 * sizeof(Real)) Point {
   JAXOPS_HD bool operator==(Point b) const { return (x == b.x) & (y == b.y); }
   JAXOPS_HD bool operator<(Point b) const { return (x < b.x) | ((x == b.x) & (y < b.y)); }
 
-  // Turned a quarter from +x towards +y.
-  JAXOPS_HD Point left() const { return {-y, x}; }
-  JAXOPS_HD Real reach() const { return std::max(std::abs(x), std::abs(y)); }
+  // This vector, rotated by a quarter turn from +x towards +y.
+  JAXOPS_HD Point perpendicular() const { return {-y, x}; }
+  JAXOPS_HD Real max_norm() const { return std::max(std::abs(x), std::abs(y)); }
   JAXOPS_HD bool finite() const { return is_finite(x) && is_finite(y); }
 };
 
@@ -35,11 +35,12 @@ JAXOPS_HD Real cross(Point<Real> a, Point<Real> b) {
   return a.x * b.y - a.y * b.x;
 }
 
-// Lengths are kept in eighths, so that no sum of a few differences overflows.
+// Lengths are divided by 8, which is exact, so that a sum of a few differences of finite
+// coordinates cannot overflow.
 constexpr float kEighth = 0.125f;
 
 template <typename Real>
-JAXOPS_HD Point<Real> eighths(Point<Real> to, Point<Real> from) {
+JAXOPS_HD Point<Real> difference_in_eighths(Point<Real> to, Point<Real> from) {
   return to * kEighth - from * kEighth;
 }
 
@@ -69,34 +70,36 @@ JAXOPS_HD int sign_of_sum(double (&terms)[N]) {
   return sign;
 }
 
-// The determinant as six products. A double holds a product of floats; a product of doubles takes
-// two, and scaling first keeps both in range.
+// The sign of the orientation determinant, expanded into six exact products. A double holds a
+// product of floats. A product of doubles takes two doubles, and scaling first keeps both in range.
 template <typename Real>
-JAXOPS_OUT_OF_LINE int exact_turn(Point<Real> a, Point<Real> b, Point<Real> c) {
+JAXOPS_OUT_OF_LINE int exact_orientation(Point<Real> a, Point<Real> b, Point<Real> c) {
   constexpr int kParts = sizeof(Real) / sizeof(float);
   const double scale =
-      kParts == 1 ? 1 : unit_scale(std::max(a.reach(), std::max(b.reach(), c.reach())));
-  const Real left[] = {a.x, b.x, c.x, -b.x, -c.x, -a.x}, right[] = {b.y, c.y, a.y, a.y, b.y, c.y};
+      kParts == 1 ? 1 : unit_scale(std::max(a.max_norm(), std::max(b.max_norm(), c.max_norm())));
+  const Real xs[] = {a.x, b.x, c.x, -b.x, -c.x, -a.x}, ys[] = {b.y, c.y, a.y, a.y, b.y, c.y};
   double terms[6 * kParts];
   for (int i = 0; i < 6; ++i) {
-    const double u = left[i] * scale, v = right[i] * scale;
+    const double u = xs[i] * scale, v = ys[i] * scale;
     terms[i] = std::fma(u, v, 0.0);  // a product that no compiler can fuse into a later sum
     if constexpr (kParts == 2) terms[6 + i] = std::fma(u, v, -terms[i]);
   }
   return sign_of_sum(terms);
 }
 
-// 1 if a, b, c turn from +x towards +y, -1 if the other way, 0 if they are in line. Exactly.
+// Returns 1 if a, b, c turn from +x towards +y, -1 if they turn the other way, and 0 if they are
+// collinear. The answer is exact: a floating-point filter decides nearly all cases, and the rest go
+// to `exact_orientation`.
 template <typename Real>
-JAXOPS_HD int turn(Point<Real> a, Point<Real> b, Point<Real> c) {
+JAXOPS_HD int orientation(Point<Real> a, Point<Real> b, Point<Real> c) {
   using Limits = std::numeric_limits<Real>;
   constexpr Real kUnderflow = Limits::min() / Limits::epsilon();
-  const Real left = (b.x - a.x) * (c.y - a.y), right = (b.y - a.y) * (c.x - a.x);
-  // The bound covers every rounding here, whichever products the compiler fuses. After an overflow
-  // it is infinite or NaN, and the comparison fails.
-  const Real bound = 4 * Limits::epsilon() * (std::abs(left) + std::abs(right)) + kUnderflow;
-  if (std::abs(left - right) > bound) return left > right ? 1 : -1;
-  return exact_turn(a, b, c);
+  const Real first = (b.x - a.x) * (c.y - a.y), second = (b.y - a.y) * (c.x - a.x);
+  // The error bound covers every rounding here, whichever products the compiler fuses. After an
+  // overflow it is infinite or NaN, and the comparison fails.
+  const Real bound = 4 * Limits::epsilon() * (std::abs(first) + std::abs(second)) + kUnderflow;
+  if (std::abs(first - second) > bound) return first > second ? 1 : -1;
+  return exact_orientation(a, b, c);
 }
 
 }  // namespace jaxops::geometry

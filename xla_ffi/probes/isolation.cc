@@ -12,7 +12,7 @@ namespace {
 // NaN, or a huge integer: there, 0xff would pass for the -1 of padding.
 uint8_t garbage(DType dtype) { return is_float(dtype) ? 0xff : 0x7f; }
 
-std::mutex turns;
+std::mutex one_at_a_time;
 Isolation* running = nullptr;
 
 bool is_set(const char* word) {
@@ -24,7 +24,10 @@ bool is_set(const char* word) {
 
 Isolation::Isolation(const Device& device, std::vector<RawBuffer>& operands,
                      std::vector<RawBuffer>& results)
-    : turn_(turns), device_(device), is_fresh_(is_set("fresh")), is_shifted_(is_set("shifted")) {
+    : lock_(one_at_a_time),
+      device_(device),
+      is_fresh_(is_set("fresh")),
+      is_shifted_(is_set("shifted")) {
   running = this;
   for (RawBuffer& result : results) results_.push_back(redirect(result));
   for (RawBuffer& operand : operands) {

@@ -42,8 +42,8 @@ class Isolation {
   void* allocate(int64_t bytes, DType dtype, int64_t shift = 0);
   Copy redirect(RawBuffer& buffer);
 
-  // Calls take turns, since ThreadSanitizer cannot see the order that XLA gives them.
-  const std::lock_guard<std::mutex> turn_;
+  // Calls run one at a time, since ThreadSanitizer cannot see the order that XLA gives them.
+  const std::lock_guard<std::mutex> lock_;
   const Device& device_;
   const bool is_fresh_, is_shifted_;
   std::vector<std::unique_ptr<void, Release>> allocations_;

@@ -34,12 +34,13 @@ struct Planted {
 };
 
 void planted(const Device& device, Call& call) {
+  call.declare({"x"}, {"y"});
   const Planted task{Fault(call.attribute("fault", kNone, kBarrier)),
-                     call.operand(0, "x").view(DType::kFloat32, {kCount}).item<const float>(0),
-                     call.result(0, "y").view(DType::kFloat32, {kCount}).item<float>(0),
-                     call.scratch<float>(kCount)};
+                     call.operand("x").view(DType::kFloat32, {kCount}).item<const float>(0),
+                     call.result("y").view(DType::kFloat32, {kCount}).item<float>(0),
+                     call.scratch<float>("copy", kCount)};
   require(call.items() == 1, "expected one item");
-  call.scratch<float>(kCount);  // where XLA's layout would let an overrun land
+  call.scratch<float>("neighbour", kCount);  // where XLA's layout would let an overrun land
   for_each(device, kCount, task);
 }
 

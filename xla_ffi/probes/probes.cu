@@ -1,3 +1,5 @@
+// The GPU's side of probes.h: separate allocations, and a registry of which kernels have been
+// launched.
 #include <cxxabi.h>
 
 #include <cstdlib>
@@ -17,9 +19,9 @@ struct Kernel {
   bool was_launched;
 };
 
-std::mutex census_lock;
+std::mutex registry_lock;
 
-std::map<const void*, Kernel>& census() {
+std::map<const void*, Kernel>& registry() {
   static std::map<const void*, Kernel> by_address;
   return by_address;
 }
@@ -48,9 +50,9 @@ void* acquire(const Device& device, int64_t bytes) {
 void release(const Device& device, void* allocation) { cudaFreeAsync(allocation, device.stream); }
 
 std::map<std::string, bool> kernels() {
-  const std::lock_guard lock(census_lock);
+  const std::lock_guard lock(registry_lock);
   std::map<std::string, bool> by_name;
-  for (const auto& [address, kernel] : census()) {
+  for (const auto& [address, kernel] : registry()) {
     const std::unique_ptr<char, decltype(&std::free)> name(
         abi::__cxa_demangle(kernel.symbol, nullptr, nullptr, nullptr), &std::free);
     const bool is_cubs = std::strncmp(kernel.symbol, "_ZN3cub", 7) == 0;
@@ -60,8 +62,8 @@ std::map<std::string, bool> kernels() {
 }
 
 void note_launch(const void* kernel) {
-  const std::lock_guard lock(census_lock);
-  census().at(kernel).was_launched = true;
+  const std::lock_guard lock(registry_lock);
+  registry().at(kernel).was_launched = true;
 }
 
 // nvcc's start-up code tells the runtime of each kernel. The linker's --wrap sends it here first.
@@ -72,7 +74,7 @@ extern "C" Registration __real___cudaRegisterFunction;
 extern "C" void __wrap___cudaRegisterFunction(void** module, const char* address, char* function,
                                               const char* symbol, int limit, uint3* thread,
                                               uint3* block, dim3* threads, dim3* grid, int* warp) {
-  census()[address] = {symbol, false};
+  registry()[address] = {symbol, false};
   __real___cudaRegisterFunction(module, address, function, symbol, limit, thread, block, threads,
                                 grid, warp);
 }

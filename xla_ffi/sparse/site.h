@@ -1,7 +1,11 @@
 // Sites, their order, and searches among them.
 //
+// A *site* is an active voxel: a batch index and three coordinates. A tensor is *canonical* if its
+// live rows are sorted by site, with none repeated. Then a neighbour is found by a search, and no
+// hash table is needed.
+//
 // A site's key is all its 128 bits, so no grid is too large. Searches end and stay in bounds on any
-// list; only on a sorted one do they mean something.
+// list, though only on a sorted one do they mean something.
 #pragma once
 
 #include <algorithm>
@@ -55,7 +59,7 @@ struct Site {
 struct SiteList {
   const Site* sites;
   int count;
-  bool miscounted;
+  bool miscounted;  // the tensor's count was outside [0, capacity], and has been clamped
 
   JAXOPS_HD Site operator[](unsigned row) const { return Site::load(sites + row); }
 
@@ -109,6 +113,17 @@ struct Sites {
     const int claimed = read_only(count.item<const int>(item));
     const int live = std::min(std::max(claimed, 0), capacity);
     return {coords.item<const Site>(item), live, live != claimed};
+  }
+};
+
+// The sites that a call makes. `required` is how many there are, which may exceed the capacity.
+struct NewSites {
+  Batched coords, count, required;
+  int capacity;
+
+  JAXOPS_HD void set_count(int64_t item, int found) const {
+    *required.contiguous_item<int>(item) = found;
+    *count.contiguous_item<int>(item) = std::min(found, capacity);
   }
 };
 

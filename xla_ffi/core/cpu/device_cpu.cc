@@ -1,3 +1,4 @@
+// The CPU's `Device`: parallel loops on XLA's thread pool.
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -45,7 +46,7 @@ class TaskQueue {
   std::condition_variable all_finished_;
 };
 
-constexpr int64_t kFilledPerTask = 1 << 20;
+constexpr int64_t kFilledPerTask = 1 << 20;  // bytes: enough to outweigh scheduling a task
 
 }  // namespace
 

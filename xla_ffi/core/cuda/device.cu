@@ -1,3 +1,4 @@
+// The GPU's `Device`, and the checks on CUDA's status codes.
 #include <stdexcept>
 #include <string>
 
@@ -9,7 +10,7 @@ namespace jaxops {
 
 namespace {
 
-struct Filling {
+struct FillByte {
   uint8_t* data;
   uint8_t value;
   __device__ void operator()(int64_t index) const { data[index] = value; }
@@ -33,7 +34,7 @@ void Device::fill(void* data, int64_t bytes, uint8_t value) const {
   // In a CUDA graph, a memset of a few bytes stalls the stream for longer than a kernel takes.
   constexpr int64_t kFewBytes = 4096;
   if (bytes <= kFewBytes)
-    return for_each(*this, bytes, Filling{static_cast<uint8_t*>(data), value});
+    return for_each(*this, bytes, FillByte{static_cast<uint8_t*>(data), value});
   check_cuda(cudaMemsetAsync(data, value, bytes, stream));
 }
 

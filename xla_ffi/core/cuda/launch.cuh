@@ -12,7 +12,7 @@
 namespace jaxops {
 
 constexpr int kWarpSize = 32;
-constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr unsigned kFullWarpMask = 0xffffffff;
 
 [[noreturn]] void throw_cuda_error(cudaError_t status);
 
@@ -60,8 +60,8 @@ cudaFuncAttributes attributes_of(Kernel kernel) {
   return attributes;
 }
 
-// The limit belongs to the kernel, not the launch: this asks for all there is, so that calls from
-// other threads cannot lower it in between.
+// Opts a kernel in to large dynamic shared memory. The limit belongs to the kernel, not to one
+// launch, so this asks for all there is: then a call on another thread cannot lower it in between.
 template <typename Kernel>
 void allow_shared_bytes(Kernel kernel, size_t shared_bytes) {
   constexpr size_t kSafeSharedBytes = 32 << 10;  // leaves room for static shared memory
@@ -81,8 +81,9 @@ int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   return std::max(blocks, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
-// A grid with `blocks` blocks along x for each item. It may hold a few items too many, so kernels
-// compare grid_item() with their count.
+// A grid with `blocks` blocks along x for each batch item. The items are spread over y and z, each
+// of which is limited to 65,535, so the grid may hold a few too many. Every kernel therefore
+// compares grid_item() with its number of items.
 inline dim3 item_grid(int64_t blocks, int64_t items) {
   constexpr int64_t kMaxSide = 65535;
   require(blocks <= INT32_MAX, "one item needs ", blocks, " blocks, more than a grid holds");
@@ -91,17 +92,21 @@ inline dim3 item_grid(int64_t blocks, int64_t items) {
   return dim3(blocks, ceil_div(items, layers), layers);
 }
 
-// The same for a kernel that strides over an amount of work that only the device knows: no more
-// blocks than keep the device busy.
+// The same for a grid-stride loop over an amount of work that only the device knows. Eight blocks
+// for each multiprocessor keep it busy, and more would only start and find nothing to do.
 inline dim3 striding_grid(int64_t most_blocks, int64_t items) {
   const int64_t busy = 8 * device_attribute(cudaDevAttrMultiProcessorCount);
   return item_grid(std::min(most_blocks, ceil_div(busy, items)), items);
 }
 
+// The batch item of this block, in a grid from `item_grid`.
 __device__ inline int64_t grid_item() { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
 
-// The shuffle shows the compiler that the lanes agree, so that it can use uniform registers.
-__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+// This warp's index in its block. The shuffle proves to the compiler that all lanes agree, so that
+// it can use uniform registers.
+__device__ inline int warp_index() {
+  return __shfl_sync(kFullWarpMask, threadIdx.x / kWarpSize, 0);
+}
 
 void check_launch(const void* kernel);
 

@@ -11,18 +11,31 @@ namespace {
 
 constexpr int64_t kScratchAlignment = 256;
 
-std::string describe(const Shape& shape) {
+std::string to_string(const Shape& shape) {
   std::string text;
   for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "(" + text + ")";
 }
 
-size_t count_slots(uint32_t mask) { return std::bitset<32>(mask).count(); }
+size_t count_present(uint32_t mask) { return std::bitset<32>(mask).count(); }
 
-const RawBuffer* find_slot(const std::vector<RawBuffer>& buffers, uint32_t mask, int slot) {
-  return mask >> slot & 1 ? &buffers[count_slots(mask & ((1u << slot) - 1))] : nullptr;
+// `mask` has a bit for each of `names`, and `buffers` holds those whose bit is set.
+Buffer find_buffer(std::string_view name, const Call::Names& names, uint32_t mask,
+                   const std::vector<RawBuffer>& buffers, const Shape& batch, Buffer::Role role) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::logic_error(std::string(name) + " was not declared");
+  const uint32_t bit = 1u << (found - names.begin());
+  return {*found, mask & bit ? &buffers[count_present(mask & (bit - 1))] : nullptr, batch, role};
 }
 
+std::string to_json(const Call::Names& names) {
+  std::string text;
+  for (std::string_view name : names)
+    text += (text.empty() ? "\"" : ", \"") + std::string(name) + '"';
+  return "[" + text + "]";
+}
+
+// Fills in how `view` maps the items of `batch` to a buffer of this shape.
 void map_items(const Shape& batch, const Shape& shape, int64_t item_bytes, Batched& view) {
   if (std::equal(batch.begin(), batch.end(), shape.begin())) {
     view.bytes_per_item = item_bytes;
@@ -36,7 +49,7 @@ void map_items(const Shape& batch, const Shape& shape, int64_t item_bytes, Batch
     const bool whole = shape[axis] != 1;
     if (whole && !in_run) {
       require(view.runs < Batched::kMaxRuns, "mapped and shared axes alternate more than ",
-              Batched::kMaxRuns, " times in ", describe(shape), "; merge some levels of vmap");
+              Batched::kMaxRuns, " times in ", to_string(shape), "; merge some levels of vmap");
       view.run[view.runs++] = {inner_items, 1, bytes};
     }
     if (whole) view.run[view.runs - 1].extent *= batch[axis];
@@ -84,10 +97,10 @@ Batched Buffer::checked_view(DType dtype, const Shape& item, size_t whole_axes) 
   const RawBuffer& raw = present();
   require(raw.dtype == dtype, name_, " must be ", dtype, ", got ", raw.dtype);
   if (item_shape(item.size()) != item) {
-    require(false, name_, " must end in ", describe(item), ", got ", describe(raw.shape));
+    require(false, name_, " must end in ", to_string(item), ", got ", to_string(raw.shape));
   }
   if (!std::equal(batch_.begin(), batch_.begin() + whole_axes, raw.shape.begin())) {
-    require(false, name_, " must start with ", describe(batch_), ", got ", describe(raw.shape));
+    require(false, name_, " must start with ", to_string(batch_), ", got ", to_string(raw.shape));
   }
   Batched view;
   if (bytes() == 0) return view;
@@ -117,19 +130,19 @@ Call::Call(std::vector<RawBuffer> operands, std::vector<RawBuffer> results, Attr
     : operands_(std::move(operands)),
       results_(std::move(results)),
       attributes_(std::move(attributes)),
-      operand_slots_(attribute("operands", 1, INT32_MAX)),
-      result_slots_(attribute("results", 1, INT32_MAX)),
+      operand_mask_(attribute("operands", 1, INT32_MAX)),
+      result_mask_(attribute("results", 1, INT32_MAX)),
       batch_(attribute("batch_rank", 1, 64), 1) {
-  if (results_.size() == count_slots(result_slots_) + 1) {
+  if (results_.size() == count_present(result_mask_) + 1) {
     const RawBuffer& scratch = results_.back();
     require(scratch.dtype == DType::kUInt8, "scratch must be uint8, got ", scratch.dtype);
     scratch_ = static_cast<char*>(scratch.data);
     scratch_bytes_ = product(scratch.shape);
     results_.pop_back();
   }
-  require(operands_.size() == count_slots(operand_slots_), "expected ", count_slots(operand_slots_),
-          " operands, got ", operands_.size());
-  require(results_.size() == count_slots(result_slots_), "expected ", count_slots(result_slots_),
+  require(operands_.size() == count_present(operand_mask_), "expected ",
+          count_present(operand_mask_), " operands, got ", operands_.size());
+  require(results_.size() == count_present(result_mask_), "expected ", count_present(result_mask_),
           " results, got ", results_.size());
 
   for (const auto* buffers : {&operands_, &results_}) {
@@ -157,27 +170,41 @@ bool Call::shares_in_part() const {
   return false;
 }
 
-Buffer Call::operand(int slot, const char* name) const {
-  return {name, find_slot(operands_, operand_slots_, slot), batch_, false};
+void Call::declare(Names operands, Names results) {
+  require(operand_mask_ >> operands.size() == 0, "expected at most ", operands.size(), " operands");
+  require(result_mask_ >> results.size() == 0, "expected at most ", results.size(), " results");
+  operand_names_ = std::move(operands);
+  result_names_ = std::move(results);
 }
 
-Buffer Call::result(int slot, const char* name) const {
-  return {name, find_slot(results_, result_slots_, slot), batch_, true};
+Buffer Call::operand(std::string_view name) const {
+  return find_buffer(name, operand_names_, operand_mask_, operands_, batch_, Buffer::kOperand);
 }
 
-void Call::expect_slots(int operands, int results) const {
-  require(operand_slots_ >> operands == 0, "expected at most ", operands, " operands");
-  require(result_slots_ >> results == 0, "expected at most ", results, " results");
+Buffer Call::result(std::string_view name) const {
+  return find_buffer(name, result_names_, result_mask_, results_, batch_, Buffer::kResult);
+}
+
+std::string Call::describe() const {
+  std::string parts;
+  for (const auto& [name, bytes] : scratch_parts_) {
+    parts += (parts.empty() ? "[\"" : ", [\"") + std::string(name) + "\", " +
+             std::to_string(bytes) + "]";
+  }
+  return "{\"operands\": " + to_json(operand_names_) + ", \"results\": " + to_json(result_names_) +
+         ", \"scratch\": [" + parts + "]}";
 }
 
 int64_t Call::attribute(const char* name, int64_t least, int64_t most) const {
   return bounded(name, attributes_(name), least, most);
 }
 
-void* Call::take_scratch(int64_t count, int64_t width) {
+void* Call::take_scratch(std::string_view name, int64_t count, int64_t width) {
   const int64_t start = ceil_div(scratch_used_, kScratchAlignment) * kScratchAlignment;
   require(count <= (scratch_bytes_ - start) / width, "scratch has ", scratch_bytes_,
-          " bytes, too few for ", count, " elements of ", width, " bytes at offset ", start);
+          " bytes, too few for ", name, ": ", count, " elements of ", width, " bytes at offset ",
+          start);
+  scratch_parts_.push_back({name, count * width});
   scratch_used_ = start + count * width;
 #ifdef JAXOPS_PROBES
   return probes::Isolation::scratch(count * width);

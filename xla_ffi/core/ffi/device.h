@@ -17,6 +17,8 @@ constexpr bool kIsCuda = true;
 constexpr bool kIsCuda = false;
 #endif
 
+// Its operations are enqueued on the stream for CUDA, and are complete when they return for the
+// CPU.
 struct Device {
 #ifdef JAXOPS_CUDA_MODULE
   CUstream_st* stream;

@@ -1,3 +1,5 @@
+// The boundary with XLA: decodes a call frame, runs a handler, and turns its exceptions into
+// errors.
 #include "core/ffi/handler.h"
 
 #include <algorithm>
@@ -90,6 +92,9 @@ void execute(Handler* handler, const Device& device, const Frame& frame) {
     return *value;
   });
   handler(device, call);
+  // A test sets this attribute to compare a handler's names and scratch parts with those of the
+  // Python side. An error message is the only way for a handler to return text.
+  if (frame.attributes.contains("describe")) require(false, call.describe());
 #ifdef JAXOPS_PROBES
   isolation.copy_results_back();
 #endif

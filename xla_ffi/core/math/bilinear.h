@@ -1,4 +1,6 @@
-// Bilinear interpolation in a plane that is zero outside its bounds.
+// Bilinear interpolation in a plane that is zero outside its bounds, at an integer position plus a
+// float displacement. Keeping the two apart preserves the displacement's precision in large images.
+// stencil.h builds on `split` for absolute positions, other paddings and other modes.
 #pragma once
 
 #include <cmath>
@@ -9,7 +11,7 @@ namespace jaxops {
 
 // Planes and positions before displacement stay under this size, so that a displacement of this
 // size is outside every plane, and every sum fits an int.
-constexpr int kFarAway = 1 << 30;
+constexpr int kMaxCoordinate = 1 << 30;
 
 // A displacement as floor and fraction. The fraction is NaN if and only if the displacement is.
 template <typename Real>
@@ -18,16 +20,17 @@ struct Split {
   Real fraction;
 };
 
+// An infinite or huge displacement becomes -kMaxCoordinate, which is outside every plane.
 template <typename Real, typename Source>
 JAXOPS_HD Split<Real> split(Source displacement) {
-  constexpr Source kLimit = kFarAway;
+  constexpr Source kLimit = kMaxCoordinate;
   const Source bounded = std::abs(displacement) < kLimit ? displacement : -kLimit;
   const Source whole = std::floor(bounded);
   const Source fraction = displacement != displacement ? displacement : bounded - whole;
   return {static_cast<int>(whole), static_cast<Real>(fraction)};
 }
 
-// The four pixels around a position. Corner k is (row + k / 2, col + k % 2).
+// The 2x2 pixels around a position. Corner k is the pixel (row + k / 2, col + k % 2).
 template <typename Real>
 struct Cell {
   int row, col;
@@ -53,8 +56,9 @@ JAXOPS_HD Cell<Real> pixel_cell(int row, int col, int height, int width) {
 
 // One number for each corner of a cell.
 template <typename Real>
-using Corners = Pack<Real, 4>;
+using Corners = Vector<Real, 4>;
 
+// The bilinear weights of the corners, times `scale`.
 template <typename Real>
 JAXOPS_HD Corners<Real> corner_weights(Real down, Real right, Real scale) {
   const Real bottom = scale * down, top = scale - bottom;
@@ -67,8 +71,9 @@ struct Interpolated {
   Real value, row_slope, col_slope;
 };
 
-// Corners outside count as 0 whatever `corners` holds. At a whole position the slope is that of
-// the cell below and to the right.
+// The interpolated value and its derivatives by the position. Corners outside the plane count as 0,
+// whatever `corners` holds. At an integer position, the slope is that of the cell below and to the
+// right.
 template <typename Real>
 JAXOPS_HD Interpolated<Real> interpolate(const Cell<Real>& cell, const Corners<Real>& corners) {
   Real v[4];

@@ -1,5 +1,6 @@
-// Functions for inner loops, good to a few ulps in float32: one instruction on the GPU, and free of
-// branches and calls on the CPU, so that loops vectorise. float64 gets the exact ones.
+// Elementary functions for inner loops, accurate to a few ulps in float32. Each is one instruction
+// on the GPU. On the CPU they are free of branches and calls, so that loops vectorise. The float64
+// overloads are the exact functions.
 #pragma once
 
 #include <cmath>
@@ -9,29 +10,31 @@
 namespace jaxops {
 
 #ifdef __CUDACC__
-__device__ __forceinline__ double power_of_two(double x) { return exp2(x); }
-__device__ __forceinline__ float power_of_two(float x) {
+__device__ __forceinline__ double fast_exp2(double x) { return exp2(x); }
+__device__ __forceinline__ float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 #endif
 
-// Adding this to a number under 2^22 rounds it, and `rounded_bits` then reads it as an integer.
-constexpr float kRounder = 0x1.8p23f;
+// Floats near 1.5 * 2^23 are one apart. So adding this to a number under 2^22 in size rounds it to
+// an integer, which `rounded_bits` reads from the sum's mantissa without a conversion instruction.
+constexpr float kRoundingMagic = 0x1.8p23f;
 JAXOPS_HD uint32_t rounded_bits(float sum) {
-  return bit_cast<uint32_t>(sum) - bit_cast<uint32_t>(float{kRounder});
+  return bit_cast<uint32_t>(sum) - bit_cast<uint32_t>(float{kRoundingMagic});
 }
 
 // e^x for x <= 0 or NaN. A result under the least normal number may become 0.
-JAXOPS_HD double decay(double x) { return std::exp(x); }
-JAXOPS_HD float decay(float x) {
+JAXOPS_HD double exp_nonpositive(double x) { return std::exp(x); }
+JAXOPS_HD float exp_nonpositive(float x) {
   constexpr float kLog2E = 1.44269504f;
 #ifdef __CUDA_ARCH__
-  return power_of_two(x * kLog2E);
+  return fast_exp2(x * kLog2E);
 #else
-  // Adding this rounds to a whole number n, and leaves n + 127 in the lowest bits.
-  constexpr float kBiased = kRounder + 127;
+  // e^x = 2^n e^r, with n = round(x / ln 2) and a Taylor series for the small remainder r. Adding
+  // kBiased does the rounding, and leaves the exponent field of 2^n in the lowest bits.
+  constexpr float kBiased = kRoundingMagic + 127;
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
   const float marked = x * kLog2E + kBiased, n = marked - kBiased;
   const float r = x - n * kLn2High - n * kLn2Low;
@@ -42,8 +45,8 @@ JAXOPS_HD float decay(float x) {
 }
 
 // 1 / x. Subnormal arguments and results may count as 0.
-JAXOPS_HD double reciprocal(double x) { return 1 / x; }
-JAXOPS_HD float reciprocal(float x) {
+JAXOPS_HD double fast_reciprocal(double x) { return 1 / x; }
+JAXOPS_HD float fast_reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -54,7 +57,7 @@ JAXOPS_HD float reciprocal(float x) {
 }
 
 template <typename Real>
-JAXOPS_HD Real reciprocal_root(Real x) {
+JAXOPS_HD Real reciprocal_sqrt(Real x) {
 #ifdef __CUDA_ARCH__
   return rsqrt(x);
 #else

@@ -1,4 +1,8 @@
-// From a position in an image to the pixels that it reads, under every mode and padding.
+// Interpolation in an image or a volume: from a position to the pixels that it reads, which are its
+// *taps*, and their weights. The modes and paddings are those of grid_sample.
+//
+// Interpolation is separable, so `Taps` works out each axis alone and `Stencil` takes the outer
+// product.
 #pragma once
 
 #include "core/dtype.h"
@@ -9,30 +13,30 @@ namespace jaxops {
 enum class Mode { kBilinear, kNearest, kBicubic };
 enum class Padding { kZeros, kBorder, kReflection };
 
-// Along x, y and perhaps z.
+// A position in pixels, along x, y and perhaps z.
 template <typename Real, int kAxes>
-struct Position {
-  Real at[kAxes];
-};
+using Position = Array<Real, kAxes>;
 
+// One axis of an image, and how coordinates outside it are padded.
 template <typename Real>
-struct Axis {
-  int size;  // under kFarAway
-  Real last;
-  Real low, span;  // of the mirrors
+struct ImageAxis {
+  int size;        // under kMaxCoordinate
+  Real last;       // the last pixel's coordinate, rounded down if Real cannot hold it
+  Real low, span;  // reflection mirrors at `low` and `low + span`
 
-  Axis() = default;
-  Axis(int size, bool align_corners)
+  ImageAxis() = default;
+  ImageAxis(int size, bool align_corners)
       : size(size), last(size - 1), low(align_corners ? 0 : -0.5), span(size - align_corners) {
     if (double{last} > size - 1) last = std::nextafter(last, Real{0});
   }
 
-  // Folds u between the mirrors, and negates `gain` on a mirrored stretch. Infinity becomes NaN.
-  JAXOPS_HD Real reflect(Real u, Real& gain) const {
+  // Folds u between the mirrors, and negates `padding_slope` if u is in a mirrored copy of the
+  // image. Infinity becomes NaN.
+  JAXOPS_HD Real reflect(Real u, Real& padding_slope) const {
     if (low <= u && u <= low + span) return u;
     if (span == 0) return u - u;
     const Real folded = std::fmod(std::abs(u - low), 2 * span);
-    if ((u < low) != (folded > span)) gain = -gain;
+    if ((u < low) != (folded > span)) padding_slope = -padding_slope;
     return low + (folded > span ? 2 * span - folded : folded);
   }
 
@@ -55,21 +59,21 @@ struct Taps {
   int index[kTaps];
   bool present[kTaps];  // only these may be read
   Real weight[kTaps], slope[kTaps];
-  Real gain;  // the slope of the padded coordinate: 1, -1 or 0
+  Real padding_slope;  // the derivative of the padded coordinate by the given one: 1, -1 or 0
   bool is_nan;
 
-  JAXOPS_HD void locate(Real u, const Axis<Real>& axis, Padding padding) {
-    gain = 1;
-    if (padding == Padding::kReflection) u = axis.reflect(u, gain);
+  JAXOPS_HD void locate(Real u, const ImageAxis<Real>& axis, Padding padding) {
+    padding_slope = 1;
+    if (padding == Padding::kReflection) u = axis.reflect(u, padding_slope);
     is_nan = u != u;
     // The cubic pads each tap instead, and so levels out one pixel beyond the edge.
     constexpr Real kMargin = kTaps == 4;
     if (padding != Padding::kZeros) {
-      if (!(-kMargin < u && u < axis.last + kMargin)) gain = 0;
+      if (!(-kMargin < u && u < axis.last + kMargin)) padding_slope = 0;
       u = u > -kMargin ? std::min(u, axis.last + kMargin) : -kMargin;
     }
     const Split<Real> place = split<Real>(kTaps == 1 ? std::rint(u) : u);
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int k = 0; k < kTaps; ++k) {
       index[k] = place.whole + k - (kTaps == 4);
       if (kTaps == 4 && padding != Padding::kZeros) index[k] = axis.pad(index[k], padding);
@@ -81,13 +85,14 @@ struct Taps {
   // For a linear coordinate strictly between the outer pixels, which no padding moves.
   JAXOPS_HD void locate_inside(Real u) {
     const Real whole = std::floor(u);
-    gain = 1, is_nan = false;
+    padding_slope = 1, is_nan = false;
     index[0] = static_cast<int>(whole), index[1] = index[0] + 1;
     present[0] = present[1] = true;
     weigh(u - whole);
   }
 
  private:
+  // Sets each tap's weight and its derivative, for the fraction t of the way between two pixels.
   JAXOPS_HD void weigh(Real t) {
     const Real s = 1 - t;
     if constexpr (kTaps == 1) {
@@ -96,7 +101,7 @@ struct Taps {
       weight[0] = s, slope[0] = -1;
       weight[1] = t, slope[1] = 1;
     } else {
-      constexpr Real a = -0.75;
+      constexpr Real a = -0.75;  // Keys' cubic convolution kernel, with PyTorch's parameter
       weight[0] = a * t * s * s, slope[0] = a * s * (s - 2 * t);
       weight[1] = 1 + t * t * ((a + 2) * t - (a + 3)),
       slope[1] = t * (3 * (a + 2) * t - 2 * (a + 3));
@@ -110,14 +115,14 @@ struct Taps {
 // An image, as the samplers see it. Offsets count elements, in an unsigned Index.
 template <typename Real, int kAxes, typename Index>
 struct Image {
-  Axis<Real> axis[kAxes];
+  ImageAxis<Real> axis[kAxes];
   Index stride[kAxes];
   Padding padding;
 
   // Whether all linear taps of the position are in the image, and have some weight.
   JAXOPS_HD bool surrounds(const Position<Real, kAxes>& position) const {
     bool all = true;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = 0; a < kAxes; ++a) {
       const Real u = position.at[a];
       all &= (u > 0) & (u < axis[a].last) & (u != std::floor(u));
@@ -126,34 +131,37 @@ struct Image {
   }
 };
 
-// All taps of a point. Tap t has the digits (x, y, z) in base kTaps, x being the lowest.
-// kInside, which halves the work, is for positions that the image surrounds.
+// All taps of a point. The index of a tap has the digits (x, y, z) in base kTaps, with x the
+// lowest. kInside is the fast path for positions that the image surrounds: it skips the padding,
+// which is half the work.
 template <typename Real, int kAxes, int kTaps, typename Index, bool kInside = false>
 class Stencil {
  public:
   static constexpr int kSize = kTaps * kTaps * (kAxes == 3 ? kTaps : 1);
 
-  // A point that is not `wanted` has no taps, like one with a NaN; its position must be finite.
+  // A point that is not `enabled` has no taps, and its position must be finite. A point with a NaN
+  // position has none either.
   JAXOPS_HD Stencil(const Image<Real, kAxes, Index>& image, const Position<Real, kAxes>& position,
-                    bool wanted) {
-    JAXOPS_UNROLLED
+                    bool enabled) {
+    JAXOPS_UNROLL
     for (int a = 0; a < kAxes; ++a) {
       if constexpr (kInside)
         along_[a].locate_inside(position.at[a]);
       else
         along_[a].locate(position.at[a], image.axis[a], image.padding);
       is_nan_ |= along_[a].is_nan;
-      JAXOPS_UNROLLED
+      JAXOPS_UNROLL
       for (int k = 0; k < kTaps; ++k) offsets_[a][k] = Index(along_[a].index[k]) * image.stride[a];
     }
-    JAXOPS_UNROLLED
-    for (int k = 0; k < kTaps; ++k) along_[0].present[k] &= kInside || (wanted && !is_nan_);
+    JAXOPS_UNROLL
+    for (int k = 0; k < kTaps; ++k) along_[0].present[k] &= kInside || (enabled && !is_nan_);
   }
 
-  // With this, and with -0 for absent taps, a whole position returns its pixel bit for bit.
+  // With this, and with -0 in place of absent taps, an integer position returns its pixel bit for
+  // bit, even beside an infinite neighbour.
   JAXOPS_HD void drop_weightless_taps() {
     if constexpr (kTaps == 2 && !kInside) {
-      JAXOPS_UNROLLED
+      JAXOPS_UNROLL
       for (int a = 0; a < kAxes; ++a) along_[a].present[1] &= along_[a].weight[1] != 0;
     }
   }
@@ -164,32 +172,37 @@ class Stencil {
 
   JAXOPS_HD bool has(int tap) const {
     bool all = true;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = 0; a < kAxes; ++a) all &= along_[a].present[digit(tap, a)];
     return all;
   }
 
   JAXOPS_HD Index offset(int tap) const {
     Index sum = 0;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = kAxes - 1; a >= 0; --a) sum += offsets_[a][digit(tap, a)];
     return sum;
   }
 
   JAXOPS_HD Real weight(int tap) const {
     Real product = 1;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = kAxes - 1; a >= 0; --a) product *= along_[a].weight[digit(tap, a)];
     return product;
   }
 
-  // The position's gradient, from the product of each tap's pixel with the cotangent.
+  // The gradient of the position u. With dots[t] = sum over channels of dy * x[tap t],
+  //   d u_a = padding_slope_a *
+  //           sum over t of dots[t] * slope_a(t) * product over b != a of weight_b(t).
   JAXOPS_HD Position<Real, kAxes> gradient(const Real (&dots)[kSize], bool has_cotangent) const {
     Position<Real, kAxes> result;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = 0; a < kAxes; ++a) {
-      const Real slope = along_[a].gain * contract<kAxes - 1>(dots, a);
-      result.at[a] = !has_cotangent ? 0 : is_nan_ ? kNaN<Real> : along_[a].gain == 0 ? 0 : slope;
+      const Real slope = along_[a].padding_slope * contract<kAxes - 1>(dots, a);
+      result.at[a] = !has_cotangent                 ? 0
+                     : is_nan_                      ? kNaN<Real>
+                     : along_[a].padding_slope == 0 ? 0
+                                                    : slope;
     }
     return result;
   }
@@ -202,7 +215,8 @@ class Stencil {
     return tap / place_value(axis) % kTaps;
   }
 
-  // Sums axes 0 to kAxis away, one at a time, so that a flat image has no slope at all.
+  // Contracts `dots` with the weights along axes 0 to kAxis, or with the slopes along
+  // `sloped_axis`. Taking one axis at a time makes the slope of a flat image exactly 0.
   template <int kAxis>
   JAXOPS_HD Real contract(const Real* dots, int sloped_axis) const {
     if constexpr (kAxis < 0) {
@@ -210,7 +224,7 @@ class Stencil {
     } else {
       const Real* const factors = kAxis == sloped_axis ? along_[kAxis].slope : along_[kAxis].weight;
       Real sum = factors[0] * contract<kAxis - 1>(dots, sloped_axis);
-      JAXOPS_UNROLLED
+      JAXOPS_UNROLL
       for (int k = 1; k < kTaps; ++k) {
         sum += factors[k] * contract<kAxis - 1>(dots + k * place_value(kAxis), sloped_axis);
       }
@@ -227,15 +241,15 @@ class Stencil {
 template <int kTaps, bool kTriesInside = kTaps == 2, typename Real, int kAxes, typename Index,
           typename Body>
 JAXOPS_HD void with_stencil(const Image<Real, kAxes, Index>& image,
-                            const Position<Real, kAxes>& position, bool wanted, Body&& body) {
+                            const Position<Real, kAxes>& position, bool enabled, Body&& body) {
   if constexpr (kTriesInside) {
-    bool inside = wanted & image.surrounds(position);
+    bool inside = enabled & image.surrounds(position);
 #ifdef __CUDA_ARCH__
     inside = __all_sync(~0u, inside);
 #endif
     if (inside) return body(Stencil<Real, kAxes, kTaps, Index, true>(image, position, true));
   }
-  body(Stencil<Real, kAxes, kTaps, Index>(image, position, wanted));
+  body(Stencil<Real, kAxes, kTaps, Index>(image, position, enabled));
 }
 
 }  // namespace jaxops

@@ -1,7 +1,12 @@
-// Streams tiles from global memory through a ring of stages in shared memory.
+// A multi-stage pipeline that streams tiles from global to shared memory, synchronised by
+// mbarriers.
 //
-// Every warp acquires and releases each tile in turn, so warps drift apart by at most a lap. The
-// first team also fills the stages: on Hopper with the copy engine, and elsewhere with its threads.
+// Every warp is a consumer: it acquires and releases each tile in order, so warps can drift apart
+// by at most the number of stages. The first warpgroup is also the producer. On Hopper one of its
+// threads issues a TMA bulk copy, and elsewhere all its threads use cp.async.
+//
+// Each stage has two barriers. `full` completes when its tile has arrived, and `empty` when all
+// warps have released it. A barrier's phase parity flips each time the pipeline wraps round.
 #pragma once
 
 #include "core/cuda/launch.cuh"
@@ -11,17 +16,17 @@ namespace jaxops {
 
 constexpr int kMaxStages = 8;
 
-struct RingBarriers {
+struct PipelineBarriers {
   uint64_t full[kMaxStages], empty[kMaxStages];
 };
 
 template <int bytes>
-class TileRing {
-  static constexpr int kToEmpty = offsetof(RingBarriers, empty);
+class TilePipeline {
+  static constexpr int kToEmpty = offsetof(PipelineBarriers, empty);
 
  public:
-  // The block must pass a barrier before it uses the ring.
-  __device__ TileRing(SharedAddress tiles, int stages, RingBarriers& barriers)
+  // The block must pass a barrier before it uses the pipeline.
+  __device__ TilePipeline(SharedAddress tiles, int stages, PipelineBarriers& barriers)
       : tiles_(tiles), barriers_(shared_address(&barriers)), stages_(stages), warp_(warp_index()) {
     if (threadIdx.x >= stages) return;
     const SharedAddress own = barriers_ + threadIdx.x * sizeof(uint64_t);
@@ -30,20 +35,21 @@ class TileRing {
     initialise(own, 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #else
-    initialise(own, kTeamThreads);
+    initialise(own, kWarpgroupThreads);
 #endif
   }
 
-  // Brings the tile that follows `ahead` others not yet acquired, which are fewer than the stages.
+  // The producer's side. Waits for a stage to be free, and starts copying `tile` to it. That tile
+  // comes after `ahead` others that are not yet acquired, which must be fewer than the stages.
   __device__ void fill(const uint4* tile, int ahead) const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if (warp_ > 0) return;
 #else
-    if (warp_ >= kTeamWarps) return;
+    if (warp_ >= kWarpgroupWarps) return;
 #endif
-    TileRing later = *this;
+    TilePipeline later = *this;
     if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
-    await(later.full() + kToEmpty, later.parity_ ^ 1);  // on the first lap, this passes at once
+    wait(later.full() + kToEmpty, later.parity_ ^ 1);  // passes at once for a stage's first use
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     asm volatile(
         "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
@@ -54,8 +60,8 @@ class TileRing {
         : "memory");
 #else
 #pragma unroll
-    for (int i = 0; i < bytes / sizeof(uint4); i += kTeamThreads) {
-      copy_vector(later.stage() + (i + threadIdx.x) * sizeof(uint4), tile + threadIdx.x + i);
+    for (int i = 0; i < bytes / sizeof(uint4); i += kWarpgroupThreads) {
+      async_copy_vector(later.stage() + (i + threadIdx.x) * sizeof(uint4), tile + threadIdx.x + i);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
                  :
@@ -64,8 +70,9 @@ class TileRing {
 #endif
   }
 
+  // The consumer's side. Waits for the next tile, and returns its address.
   __device__ SharedAddress acquire() {
-    await(full(), parity_);
+    wait(full(), parity_);
     return stage();
   }
 
@@ -83,7 +90,7 @@ class TileRing {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
   }
 
-  __device__ static void await(SharedAddress barrier, unsigned parity) {
+  __device__ static void wait(SharedAddress barrier, unsigned parity) {
     asm volatile(
         "{.reg .pred p; again:"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

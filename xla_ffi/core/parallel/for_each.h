@@ -1,4 +1,5 @@
-// A loop over independent indices, for code that both back ends compile.
+// Parallel loops over independent indices, for portable code. A task is a CUDA thread, or one
+// iteration of a CPU thread's loop.
 #pragma once
 
 #include <algorithm>
@@ -51,28 +52,32 @@ void for_each(const Device& device, int64_t items, int64_t count, const Task& ta
 #else
 template <typename Task>
 void for_each(const Device& device, int64_t count, const Task& task) {
-  constexpr int64_t kLeastStretch = 32, kTasksPerThread = 16;
-  const int64_t stretch = std::max(count / (kTasksPerThread * device.threads()), kLeastStretch);
-  device.parallel_for(ceil_div(count, stretch), [&](int64_t part) {
-    for (int64_t i = part * stretch; i < std::min((part + 1) * stretch, count); ++i) task(i);
+  // Many tasks for each thread even out indices that take different times.
+  constexpr int64_t kMinRangeLength = 32, kTasksPerThread = 16;
+  const int64_t range_length =
+      std::max(count / (kTasksPerThread * device.threads()), kMinRangeLength);
+  device.parallel_for(ceil_div(count, range_length), [&](int64_t part) {
+    for (int64_t i = part * range_length; i < std::min((part + 1) * range_length, count); ++i)
+      task(i);
   });
 }
 
-// Calls body(item, begin, end) on stretches that cover [0, count) in each item.
+// Calls body(item, begin, end) on ranges that cover [0, count) in each item. The body is compiled
+// for the widest SIMD instructions that the processor has.
 template <typename Body>
-void for_each_stretch(const Device& device, int64_t items, int64_t count, int64_t stretch,
-                      const Body& body) {
-  const int64_t parts = ceil_div(count, stretch);
+void for_each_range(const Device& device, int64_t items, int64_t count, int64_t range_length,
+                    const Body& body) {
+  const int64_t parts = ceil_div(count, range_length);
   device.parallel_for(items * parts, [&](int64_t task) {
-    const int64_t begin = task % parts * stretch;
-    with_widest_simd([&] { body(task / parts, begin, std::min(begin + stretch, count)); });
+    const int64_t begin = task % parts * range_length;
+    with_widest_simd([&] { body(task / parts, begin, std::min(begin + range_length, count)); });
   });
 }
 
 template <typename Task>
 void for_each(const Device& device, int64_t items, int64_t count, const Task& task) {
-  constexpr int64_t kStretch = 1024;
-  for_each_stretch(device, items, count, kStretch, [&](int64_t item, int64_t begin, int64_t end) {
+  constexpr int64_t kRangeLength = 1024;
+  for_each_range(device, items, count, kRangeLength, [&](int64_t item, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) task(item, i);
   });
 }

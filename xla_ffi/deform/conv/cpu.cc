@@ -1,4 +1,5 @@
-// The CPU back end. Its results do not depend on the number of threads.
+// The deformable ops on the CPU, vectorised over channels. The results do not depend on the number
+// of threads.
 #include <algorithm>
 
 #include "core/cpu/simd.h"
@@ -8,15 +9,15 @@ namespace jaxops::deform {
 namespace {
 
 constexpr int kMaxSlice = 256;             // channels in flight, in arrays on the stack
-constexpr int64_t kWorkPerTask = 1 << 17;  // channel-taps
+constexpr int64_t kWorkPerTask = 1 << 17;  // taps times channels: enough to outweigh scheduling
 
 // One item's arrays, restricted to `width` channels from `channel` on, all within one run.
 template <typename T>
-class Slice {
+class ChannelSlice {
  public:
   using Real = Accumulator<T>;
 
-  Slice(const Problem& p, int64_t item, int channel, int width)
+  ChannelSlice(const ConvParams& p, int64_t item, int channel, int width)
       : taps(p, item, channel),
         channel(channel),
         width(width),
@@ -33,7 +34,7 @@ class Slice {
   }
 
   void sample(const Tap<Real>& tap, Real* out) const {
-    blend(x_, p_.cols.size, tap.image, tap.mask, out);
+    interpolate_channels(x_, p_.cols.size, tap.image, tap.mask, out);
   }
 
   // Multiplies `values` by the tap's weights.
@@ -43,7 +44,7 @@ class Slice {
       for (int c = 0; c < width; ++c) values[c] *= widen(weights[c]);
     } else if (p_.weighting == Weighting::kScope) {
       Real weights[kMaxSlice];
-      blend(kernel_, p_.cols.scope, tap.scope, 1, weights);
+      interpolate_channels(kernel_, p_.cols.scope, tap.scope, 1, weights);
       for (int c = 0; c < width; ++c) values[c] *= weights[c];
     }
   }
@@ -66,10 +67,10 @@ class Slice {
     return dots(kernel_, p_.cols.scope, tap.scope, values);
   }
 
-  // The transpose of `blend`, for the corners in the bit mask `corners`.
+  // The transpose of `interpolate_channels`, for the corners in the bit mask `corners`.
   template <typename Sum>
-  void spread(const Cell<Real>& cell, unsigned corners, Real scale, const Real* values, Sum* plane,
-              int plane_width) const {
+  void scatter(const Cell<Real>& cell, unsigned corners, Real scale, const Real* values, Sum* plane,
+               int plane_width) const {
     const Corners<Real> weights = corner_weights(cell.down, cell.right, scale);
     for (int k = 0; k < 4; ++k) {
       if (!(corners >> k & 1)) continue;
@@ -86,7 +87,7 @@ class Slice {
 
   int64_t out_offset(int64_t pixel, int tap) const {
     const int64_t along =
-        p_.weighting == Weighting::kColumns ? int64_t{tap} * p_.column_width.value() : 0;
+        p_.weighting == Weighting::kIm2col ? int64_t{tap} * p_.column_width.value() : 0;
     return pixel * p_.out_pixel_stride() + out_channel_ + along;
   }
 
@@ -94,8 +95,8 @@ class Slice {
     return cell.inside >> k & 1 ? plane + corner_offset(cell, k, plane_width) : kZeros;
   }
 
-  void blend(const T* plane, int plane_width, const Cell<Real>& cell, Real scale,
-             Real* __restrict out) const {
+  void interpolate_channels(const T* plane, int plane_width, const Cell<Real>& cell, Real scale,
+                            Real* __restrict out) const {
     const Corners<Real> w = corner_weights(cell.down, cell.right, scale);
     const T* v[4];
     for (int k = 0; k < 4; ++k) v[k] = corner(plane, plane_width, cell, k);
@@ -120,7 +121,7 @@ class Slice {
     return {{a, b, d, e}};
   }
 
-  const Problem& p_;
+  const ConvParams& p_;
   const T *x_, *kernel_;
   const int64_t out_channel_ = p_.out_channel_offset(channel);
 };
@@ -131,17 +132,17 @@ struct Pixel {
 };
 
 // Calls visit(slice, pixel) for the pixels [begin, end) of an item and every slice of channels.
-// Pixels go in short stretches, so that all slices find their part of x in the cache.
+// Pixels go in short ranges, so that all slices find their part of x in the cache.
 template <typename T, typename Visit>
-void for_each_pixel(const Problem& p, int64_t item, int64_t begin, int64_t end, Visit&& visit) {
-  constexpr int64_t kStretch = 128;
+void for_each_pixel(const ConvParams& p, int64_t item, int64_t begin, int64_t end, Visit&& visit) {
+  constexpr int64_t kRangeLength = 128;
   const int64_t first = p.first_pixel(item);
-  for (; begin < end; begin += kStretch) {
+  for (; begin < end; begin += kRangeLength) {
     for (int channel = 0; channel < p.channels;) {
-      const Slice<T> slice(p, item, channel, std::min(kMaxSlice, p.run - channel % p.run));
+      const ChannelSlice<T> slice(p, item, channel, std::min(kMaxSlice, p.run - channel % p.run));
       Pixel pixel{begin, static_cast<int>((first + begin) / p.cols.out_size),
                   static_cast<int>((first + begin) % p.cols.out_size)};
-      for (; pixel.index < std::min(begin + kStretch, end); ++pixel.index) {
+      for (; pixel.index < std::min(begin + kRangeLength, end); ++pixel.index) {
         visit(slice, pixel);
         if (++pixel.col == p.cols.out_size) pixel = {pixel.index, pixel.row + 1, 0};
       }
@@ -152,20 +153,20 @@ void for_each_pixel(const Problem& p, int64_t item, int64_t begin, int64_t end, 
 
 // Calls visit(item, begin, end) for each item that the pixels [begin, end) of the batch touch.
 template <typename Visit>
-void for_each_item(const Problem& p, int64_t begin, int64_t end, Visit&& visit) {
+void for_each_item(const ConvParams& p, int64_t begin, int64_t end, Visit&& visit) {
   for (int64_t item = begin / p.pixels; item * p.pixels < end; ++item) {
     const int64_t base = item * p.pixels;
     visit(item, std::max<int64_t>(begin - base, 0), std::min(end - base, p.pixels));
   }
 }
 
-int64_t pixels_per_task(const Problem& p) {
+int64_t pixels_per_task(const ConvParams& p) {
   return ceil_div(kWorkPerTask, int64_t{p.taps} * p.channels);
 }
 
 // Runs visit(item, begin, end) in parallel over all pixels of the batch.
 template <typename Visit>
-void parallel_pixels(const Device& device, const Problem& p, const Visit& visit) {
+void parallel_pixels(const Device& device, const ConvParams& p, const Visit& visit) {
   const int64_t total = p.items * p.pixels, step = pixels_per_task(p);
   device.parallel_for(ceil_div(total, step), [&](int64_t task) {
     for_each_item(p, task * step, std::min((task + 1) * step, total), visit);
@@ -173,22 +174,22 @@ void parallel_pixels(const Device& device, const Problem& p, const Visit& visit)
 }
 
 template <typename T>
-void forward_pixels(const Problem& p, T* out, int64_t item, int64_t begin, int64_t end) {
+void forward_pixels(const ConvParams& p, T* out, int64_t item, int64_t begin, int64_t end) {
   using Real = Accumulator<T>;
-  for_each_pixel<T>(p, item, begin, end, [&](const Slice<T>& slice, const Pixel& pixel) {
+  for_each_pixel<T>(p, item, begin, end, [&](const ChannelSlice<T>& slice, const Pixel& pixel) {
     Real sum[kMaxSlice], term[kMaxSlice];
     std::fill_n(sum, slice.width, Real{0});
     for (int t = 0; t < p.taps; ++t) {
       const Tap<Real> tap = slice.locate(pixel.row, pixel.col, t);
       slice.sample(tap, term);
-      if (p.weighting == Weighting::kColumns) {
+      if (p.weighting == Weighting::kIm2col) {
         slice.store(term, out, pixel.index, t);
         continue;
       }
       slice.weigh(tap, t, term);
       for (int c = 0; c < slice.width; ++c) sum[c] += term[c];
     }
-    if (p.weighting != Weighting::kColumns) slice.store(sum, out, pixel.index, 0);
+    if (p.weighting != Weighting::kIm2col) slice.store(sum, out, pixel.index, 0);
   });
 }
 
@@ -198,9 +199,10 @@ void add_slopes(const Interpolated<Real>& gradient, Real* pair) {
   pair[1] += gradient.col_slope;
 }
 
-// `kernel_sum` is null unless d_kernel is wanted.
+// All gradients but d_x, for the pixels [begin, end) of an item. `kernel_sum` is null unless
+// d_kernel is needed.
 template <typename T>
-void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int64_t item,
+void gather_pixels(const ConvParams& p, const ConvGradients& g, double* kernel_sum, int64_t item,
                    int64_t begin, int64_t end) {
   using Real = Accumulator<T>;
   const auto cleared = [&](const Batched& result, int64_t per_tap) {
@@ -214,13 +216,14 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
   const T* d_out = g.d_out.item<const T>(item);
   T* columns = g.clean_columns.item<T>(item);
 
-  for_each_pixel<T>(p, item, begin, end, [&](const Slice<T>& slice, const Pixel& pixel) {
+  for_each_pixel<T>(p, item, begin, end, [&](const ChannelSlice<T>& slice, const Pixel& pixel) {
     Real cotangent[kMaxSlice], sample[kMaxSlice];
     for (int t = 0; t < p.taps; ++t) {
       const Tap<Real> tap = for_backward(slice.locate(pixel.row, pixel.col, t));
       slice.cotangent(d_out, pixel.index, t, cotangent);
-      const bool live = !tap.poisoned || std::any_of(cotangent, cotangent + slice.width,
-                                                     [](Real value) { return value != 0; });
+      const bool has_cotangent =
+          !tap.is_invalid ||
+          std::any_of(cotangent, cotangent + slice.width, [](Real value) { return value != 0; });
       if (columns || kernel_sum || d_kernel_offsets) {
         slice.sample(tap, sample);
         if (columns) slice.store(sample, columns, pixel.index, t);
@@ -228,15 +231,17 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
       }
       if (kernel_sum) {
         const Cell<Real> cell = p.kernel_offsets ? tap.scope : pixel_cell<Real>(0, t, 1, p.taps);
-        slice.spread(cell, cell.inside, 1, sample, kernel_sum, p.cols.scope);
+        slice.scatter(cell, cell.inside, 1, sample, kernel_sum, p.cols.scope);
       }
       if (d_kernel_offsets) {
-        const Interpolated<Real> d = scope_gradient(tap, slice.scope_dots(tap, sample), live);
+        const Interpolated<Real> d =
+            scope_gradient(tap, slice.scope_dots(tap, sample), has_cotangent);
         add_slopes(d, d_kernel_offsets + 2 * slice.taps.scope_index(pixel.index, t));
       }
       if (d_offsets || d_mask) {
         slice.weigh(tap, t, cotangent);
-        const Interpolated<Real> d = image_gradient(tap, slice.image_dots(tap, cotangent), live);
+        const Interpolated<Real> d =
+            image_gradient(tap, slice.image_dots(tap, cotangent), has_cotangent);
         const int64_t index = slice.taps.offset_index(pixel.index, t);
         if (d_mask) d_mask[index] += d.value;
         if (d_offsets) add_slopes(d, d_offsets + 2 * index);
@@ -247,11 +252,11 @@ void gather_pixels(const Problem& p, const Gradients& g, double* kernel_sum, int
 
 // Visits every tap of the item, but adds only to the rows [top, bottom) of its d_x.
 template <typename T>
-void scatter_band(const Problem& p, const Gradients& g, int64_t item, int top, int bottom) {
+void scatter_band(const ConvParams& p, const ConvGradients& g, int64_t item, int top, int bottom) {
   using Real = Accumulator<T>;
   const T* d_out = g.d_out.item<const T>(item);
   Real* d_x = g.d_x.item<Real>(item);
-  for_each_pixel<T>(p, item, 0, p.pixels, [&](const Slice<T>& slice, const Pixel& pixel) {
+  for_each_pixel<T>(p, item, 0, p.pixels, [&](const ChannelSlice<T>& slice, const Pixel& pixel) {
     Real cotangent[kMaxSlice];
     for (int t = 0; t < p.taps; ++t) {
       const Tap<Real> tap = for_backward(slice.locate(pixel.row, pixel.col, t));
@@ -261,13 +266,13 @@ void scatter_band(const Problem& p, const Gradients& g, int64_t item, int top, i
       if (!corners) continue;
       slice.cotangent(d_out, pixel.index, t, cotangent);
       slice.weigh(tap, t, cotangent);
-      slice.spread(tap.image, corners, tap.mask, cotangent, d_x, p.cols.size);
+      slice.scatter(tap.image, corners, tap.mask, cotangent, d_x, p.cols.size);
     }
   });
 }
 
 template <typename T>
-void gather(const Device& device, const Problem& p, const Gradients& g, Call& call) {
+void gather(const Device& device, const ConvParams& p, const ConvGradients& g, Call& call) {
   const auto visit = [&](double* kernel_sum) {
     return [&p, &g, kernel_sum](int64_t item, int64_t begin, int64_t end) {
       with_widest_simd([&] { gather_pixels<T>(p, g, kernel_sum, item, begin, end); });
@@ -280,7 +285,7 @@ void gather(const Device& device, const Problem& p, const Gradients& g, Call& ca
   const int64_t items = p.items / g.kernel_items, pixels = items * p.pixels;
   const int64_t parts = std::min(g.sums_per_kernel(), ceil_div(pixels, pixels_per_task(p)));
   const int64_t step = ceil_div(pixels, parts);
-  double* sums = call.scratch<double>(g.kernel_items * parts * size);
+  double* sums = call.scratch<double>("kernel_sums", g.kernel_items * parts * size);
   device.parallel_for(g.kernel_items * parts, [&](int64_t task) {
     const int64_t base = task / parts * pixels, begin = std::min(task % parts * step, pixels);
     std::fill_n(sums + task * size, size, 0.0);
@@ -298,7 +303,7 @@ void gather(const Device& device, const Problem& p, const Gradients& g, Call& ca
 
 }  // namespace
 
-void forward(const Device& device, const Problem& p, const Batched& out) {
+void forward(const Device& device, const ConvParams& p, const Batched& out) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
     parallel_pixels(device, p, [&](int64_t item, int64_t begin, int64_t end) {
@@ -307,13 +312,14 @@ void forward(const Device& device, const Problem& p, const Batched& out) {
   });
 }
 
-void other_gradients(const Device& device, const Problem& p, const Gradients& g, Call& call) {
+void other_gradients(const Device& device, const ConvParams& p, const ConvGradients& g,
+                     Call& call) {
   device.zero(g.d_x.data, g.stale_bytes);
   dispatch_float(p.x.dtype, [&](auto element) { gather<decltype(element)>(device, p, g, call); });
 }
 
 // A task owns a band of rows of one item's d_x, so no two tasks write to the same place.
-void input_gradient(const Device& device, const Problem& p, const Gradients& g) {
+void input_gradient(const Device& device, const ConvParams& p, const ConvGradients& g) {
   const int64_t bands = std::min({ceil_div(device.threads(), p.items), int64_t{p.rows.size},
                                   ceil_div(p.pixels, pixels_per_task(p))});
   dispatch_float(p.x.dtype, [&](auto element) {

@@ -1,4 +1,7 @@
-// The FFI targets of the deformable ops: each checks its call, then hands it to the back end.
+// The FFI targets of the deformable ops.
+//   depthwise   deformable aggregation, depthwise convolution and deformable kernels;
+//   columns     im2col for a chunk of the output pixels, which the caller multiplies with cuBLAS;
+//   dense       the dense convolution as one implicit GEMM.
 #include "core/ffi/handler.h"
 
 #include <numeric>
@@ -11,7 +14,7 @@
 namespace jaxops::deform {
 namespace {
 
-constexpr int64_t kMaxSize = kFarAway - 1;
+constexpr int64_t kMaxSize = kMaxCoordinate - 1;
 
 Axis read_axis(const Call& call, const std::string& suffix, int64_t size) {
   const auto read = [&](const char* name, int64_t least) {
@@ -47,44 +50,43 @@ DType shared_dtype(std::initializer_list<Batched> buffers) {
   return dtype.value_or(DType::kFloat32);
 }
 
-// Operands 0 to 2 of every target: x, offsets, mask.
-Problem read_sampling(const Call& call) {
-  const Buffer x = call.operand(0, "x");
+// Reads the operands that every target has: x, offsets and mask.
+ConvParams read_sampling(const Call& call) {
+  const Buffer x = call.operand("x");
   const Shape image = x.item_shape(3);
   require(image[2] > 0 && image[2] <= kMaxSize, "x must have from 1 to ", kMaxSize,
           " channels, got ", image[2]);
-  Problem p{};
+  ConvParams p{};
   p.items = call.items();
   p.rows = read_axis(call, "_y", image[0]);
   p.cols = read_axis(call, "_x", image[1]);
   const int64_t taps = int64_t{p.rows.taps} * p.cols.taps;
   require(taps <= kMaxSize, "the window must have at most ", kMaxSize, " taps, got ", taps);
   p.taps = taps;
-  p.tap_row = Divisor(p.cols.taps);
+  p.tap_row = FastDivmod(p.cols.taps);
   p.channels = image[2];
   p.offset_groups = read_groups(call, "offset_groups", p.channels);
   p.scope_groups = 1;
   p.run = p.channels / p.offset_groups;
-  p.offset_width = Divisor(p.run);
-  p.scope_width = p.column_width = Divisor(p.channels);
+  p.offset_width = FastDivmod(p.run);
+  p.scope_width = p.column_width = FastDivmod(p.channels);
   p.pixels = int64_t{p.rows.out_size} * p.cols.out_size;
   p.x = x.view(x.float_dtype(), image);
-  p.offsets = call.operand(1, "offsets")
-                  .optional_floats({p.rows.out_size, p.cols.out_size, p.offset_groups * taps * 2});
-  p.mask = call.operand(2, "mask").optional_floats(
+  p.offsets = call.operand("offsets").optional_floats(
+      {p.rows.out_size, p.cols.out_size, p.offset_groups * taps * 2});
+  p.mask = call.operand("mask").optional_floats(
       {p.rows.out_size, p.cols.out_size, p.offset_groups * taps});
   p.side_dtype = shared_dtype({p.offsets, p.mask});
   return p;
 }
 
-// Operands 3 and 4: kernel_offsets, kernel.
-Problem read_depthwise(const Call& call) {
-  Problem p = read_sampling(call);
-  const Buffer kernel_offsets = call.operand(3, "kernel_offsets");
-  const Buffer kernel = call.operand(4, "kernel");
+ConvParams read_depthwise(const Call& call) {
+  ConvParams p = read_sampling(call);
+  const Buffer kernel_offsets = call.operand("kernel_offsets");
+  const Buffer kernel = call.operand("kernel");
   p.weighting = kernel_offsets ? Weighting::kScope : kernel ? Weighting::kFixed : Weighting::kUnit;
   if (p.weighting == Weighting::kUnit) {
-    require(bool{call.operand(1, "offsets")}, "offsets are missing");
+    require(bool{call.operand("offsets")}, "offsets are missing");
     return p;
   }
   if (p.weighting == Weighting::kScope) {
@@ -94,75 +96,74 @@ Problem read_depthwise(const Call& call) {
     p.rows.scope = scope[0];
     p.cols.scope = scope[1];
     p.scope_groups = read_groups(call, "scope_groups", p.channels);
-    p.scope_width = Divisor(p.channels / p.scope_groups);
+    p.scope_width = FastDivmod(p.channels / p.scope_groups);
     p.run = std::gcd(p.run, p.scope_width.value());
     p.kernel_offsets = kernel_offsets.optional_floats(
         {p.rows.out_size, p.cols.out_size, int64_t{p.scope_groups} * p.taps * 2});
     p.side_dtype = shared_dtype({p.offsets, p.mask, p.kernel_offsets});
   }
-  p.kernel = kernel.view(call.operand(0, "x").dtype(), {p.rows.scope, p.cols.scope, p.channels});
+  p.kernel = kernel.view(call.operand("x").dtype(), {p.rows.scope, p.cols.scope, p.channels});
   return p;
 }
 
-void set_feature_groups(Problem& p, int64_t groups) {
+void set_feature_groups(ConvParams& p, int64_t groups) {
   require(groups > 0 && p.channels % groups == 0, "the ", groups,
           " feature groups must divide the ", p.channels, " channels");
-  p.weighting = Weighting::kColumns;
-  p.column_width = Divisor(p.channels / groups);
+  p.weighting = Weighting::kIm2col;
+  p.column_width = FastDivmod(p.channels / groups);
   p.run = std::gcd(p.run, p.column_width.value());
 }
 
-// Operand 3: start. The shape of `columns` gives the number of pixels and of feature groups.
-Problem read_columns(const Call& call, const Buffer& columns) {
-  Problem p = read_sampling(call);
+// The shape of `columns` gives the number of pixels and of feature groups.
+ConvParams read_columns(const Call& call, const Buffer& columns) {
+  ConvParams p = read_sampling(call);
   const Shape shape = columns.item_shape(4);
   require(shape[0] <= p.pixels, "the columns cover ", shape[0], " pixels of only ", p.pixels);
   set_feature_groups(p, shape[1]);
   p.pixels = shape[0];
-  p.start = call.operand(3, "start").view(DType::kInt32, {});
+  p.start = call.operand("start").view(DType::kInt32, {});
   return p;
 }
 
-Shape out_shape(const Problem& p) {
-  if (p.weighting != Weighting::kColumns) return {p.rows.out_size, p.cols.out_size, p.channels};
+Shape out_shape(const ConvParams& p) {
+  if (p.weighting != Weighting::kIm2col) return {p.rows.out_size, p.cols.out_size, p.channels};
   return {p.pixels, p.column_width.divide(p.channels), p.taps, p.column_width.value()};
 }
 
 // The shape of `width` values for each tap, group and pixel of the call.
-Shape per_tap_shape(const Problem& p, int64_t groups, int width) {
-  if (p.weighting == Weighting::kColumns) return {p.pixels, groups * p.taps * width};
+Shape per_tap_shape(const ConvParams& p, int64_t groups, int width) {
+  if (p.weighting == Weighting::kIm2col) return {p.pixels, groups * p.taps * width};
   return {p.rows.out_size, p.cols.out_size, groups * p.taps * width};
 }
 
-// The gradient in result `slot`, of the operand in the same slot.
-Buffer gradient_of(const Call& call, int slot, const char* name) {
-  const Buffer gradient = call.result(slot, name);
-  require(!gradient || call.operand(slot, name), name, " is asked for, but its operand is absent");
+// The result d_NAME, which may be present only if the operand NAME is.
+Buffer gradient_of(const Call& call, const std::string& name) {
+  const Buffer gradient = call.result("d_" + name);
+  require(!gradient || call.operand(name), "d_", name, " is asked for, but its operand is absent");
   return gradient;
 }
 
-// Results 0 to 2 of all backward targets: d_x, d_offsets, d_mask.
-Gradients read_gradients(const Call& call, const Problem& p, const Buffer& d_out,
-                         const Shape& shape) {
-  const DType dtype = call.operand(0, "x").dtype(), wide = accumulator(dtype);
-  Gradients g{};
+// Reads the results that every backward target has: d_x, d_offsets and d_mask.
+ConvGradients read_gradients(const Call& call, const ConvParams& p, const Buffer& d_out,
+                             const Shape& shape) {
+  const DType dtype = call.operand("x").dtype(), wide = accumulator(dtype);
+  ConvGradients g{};
   g.d_out = d_out.view(dtype, shape);
-  g.d_x = gradient_of(call, 0, "d_x").optional_view(wide, {p.rows.size, p.cols.size, p.channels});
+  g.d_x = gradient_of(call, "x").optional_view(wide, {p.rows.size, p.cols.size, p.channels});
   g.d_offsets =
-      gradient_of(call, 1, "d_offsets").optional_view(wide, per_tap_shape(p, p.offset_groups, 2));
-  g.d_mask =
-      gradient_of(call, 2, "d_mask").optional_view(wide, per_tap_shape(p, p.offset_groups, 1));
+      gradient_of(call, "offsets").optional_view(wide, per_tap_shape(p, p.offset_groups, 2));
+  g.d_mask = gradient_of(call, "mask").optional_view(wide, per_tap_shape(p, p.offset_groups, 1));
   return g;
 }
 
-void run_forward(const Device& device, const Call& call, const Problem& p, const Buffer& out) {
-  const Batched view = out.view(call.operand(0, "x").dtype(), out_shape(p));
+void run_forward(const Device& device, const Call& call, const ConvParams& p, const Buffer& out) {
+  const Batched view = out.view(call.operand("x").dtype(), out_shape(p));
   if (view) forward(device, p, view);
 }
 
-// Version 1 has no scratch memory for long sums.
+// Version 1 has no scratch memory for summing contended pixels again.
 template <int kVersion>
-void run_backward(const Device& device, Call& call, const Problem& p, const Gradients& g) {
+void run_backward(const Device& device, Call& call, const ConvParams& p, const ConvGradients& g) {
   const bool has_work = p.items > 0 && p.pixels > 0;
   if (has_work && g.has_others()) {
     other_gradients(device, p, g, call);
@@ -170,60 +171,60 @@ void run_backward(const Device& device, Call& call, const Problem& p, const Grad
     device.zero(g.d_x.data, g.stale_bytes);
   }
   if (!has_work || !g.d_x) return;
-  if (kVersion == 1 || !call.attribute("long_sums", 0, 1)) return input_gradient(device, p, g);
-  require(g.d_x.dtype == DType::kFloat32, "only a float32 d_x has long sums");
-  input_gradient_with_long_sums(device, p, g, call);
+  if (kVersion == 1 || !call.attribute("resum", 0, 1)) return input_gradient(device, p, g);
+  require(g.d_x.dtype == DType::kFloat32, "only a float32 d_x can be summed again in float64");
+  input_gradient_with_resum(device, p, g, call);
 }
 
-// (x, offsets?, mask?, kernel_offsets?, kernel?) -> y
 void depthwise_fwd(const Device& device, Call& call) {
-  call.expect_slots(5, 1);
-  run_forward(device, call, read_depthwise(call), call.result(0, "y"));
+  call.declare({"x", "offsets", "mask", "kernel_offsets", "kernel"}, {"y"});
+  run_forward(device, call, read_depthwise(call), call.result("y"));
 }
 
-// (x, offsets?, mask?, kernel_offsets?, kernel?, dy) -> a gradient? for each of the first five
 template <int kVersion>
 void depthwise_bwd(const Device& device, Call& call) {
-  call.expect_slots(6, 5);
-  const Problem p = read_depthwise(call);
-  const DType wide = accumulator(call.operand(0, "x").dtype());
-  Gradients g = read_gradients(call, p, call.operand(5, "dy"), out_shape(p));
-  g.d_kernel_offsets = gradient_of(call, 3, "d_kernel_offsets")
-                           .optional_view(wide, per_tap_shape(p, p.scope_groups, 2));
-  const Buffer d_kernel = gradient_of(call, 4, "d_kernel");
+  call.declare({"x", "offsets", "mask", "kernel_offsets", "kernel", "cotangent"},
+               {"d_x", "d_offsets", "d_mask", "d_kernel_offsets", "d_kernel"});
+  const ConvParams p = read_depthwise(call);
+  const DType wide = accumulator(call.operand("x").dtype());
+  ConvGradients g = read_gradients(call, p, call.operand("cotangent"), out_shape(p));
+  g.d_kernel_offsets =
+      gradient_of(call, "kernel_offsets").optional_view(wide, per_tap_shape(p, p.scope_groups, 2));
+  const Buffer d_kernel = gradient_of(call, "kernel");
   g.d_kernel = d_kernel.optional_sum(wide, {p.rows.scope, p.cols.scope, p.channels});
   g.kernel_items = g.d_kernel ? d_kernel.bytes() / byte_width(wide) / p.kernel_size() : 0;
-  g.stale_bytes = call.result(0, "d_x").bytes();
+  g.stale_bytes = call.result("d_x").bytes();
   device.zero(g.d_kernel.data, d_kernel.bytes());
   run_backward<kVersion>(device, call, p, g);
 }
 
-// (x, offsets?, mask?, start) -> columns
 void columns_fwd(const Device& device, Call& call) {
-  call.expect_slots(4, 1);
-  const Buffer columns = call.result(0, "columns");
+  call.declare({"x", "offsets", "mask", "start"}, {"columns"});
+  const Buffer columns = call.result("columns");
   run_forward(device, call, read_columns(call, columns), columns);
 }
 
-// (x, offsets?, mask?, start, d_columns, d_x so far?) -> (d_x?, d_offsets?, d_mask?, columns?)
+// Adds one chunk's part to the gradient of x. It can also return the columns, for the kernel's
+// gradient.
 template <int kVersion>
 void columns_bwd(const Device& device, Call& call) {
-  call.expect_slots(6, 4);
-  const Buffer d_columns = call.operand(4, "d_columns");
-  const Problem p = read_columns(call, d_columns);
-  Gradients g = read_gradients(call, p, d_columns, out_shape(p));
-  g.clean_columns = call.result(3, "columns").optional_view(d_columns.dtype(), out_shape(p));
-  if (const Buffer d_x = call.result(0, "d_x")) {
-    const Buffer so_far = call.operand(5, "d_x so far");
+  call.declare({"x", "offsets", "mask", "start", "d_columns", "d_x_so_far"},
+               {"d_x", "d_offsets", "d_mask", "columns"});
+  const Buffer d_columns = call.operand("d_columns");
+  const ConvParams p = read_columns(call, d_columns);
+  ConvGradients g = read_gradients(call, p, d_columns, out_shape(p));
+  g.clean_columns = call.result("columns").optional_view(d_columns.dtype(), out_shape(p));
+  if (const Buffer d_x = call.result("d_x")) {
+    const Buffer so_far = call.operand("d_x_so_far");
     const Batched earlier = so_far.view(d_x.dtype(), d_x.item_shape(3));
-    require(so_far.bytes() == d_x.bytes(), "d_x so far must have the shape of d_x");
+    require(so_far.bytes() == d_x.bytes(), "d_x_so_far must have the shape of d_x");
     if (earlier.data != g.d_x.data) device.copy(g.d_x.data, earlier.data, d_x.bytes());
   }
   run_backward<kVersion>(device, call, p, g);
 }
 
 // The fused calls have these many groups, of these many features. Returns the shape of y.
-Shape set_features(Problem& p, int64_t groups, int64_t group_features) {
+Shape set_features(ConvParams& p, int64_t groups, int64_t group_features) {
   set_feature_groups(p, groups);
   require(group_features <= kMaxSize / groups, "kernel must have at most ", kMaxSize, " features");
   return {p.rows.out_size, p.cols.out_size, groups * group_features};
@@ -232,34 +233,33 @@ Shape set_features(Problem& p, int64_t groups, int64_t group_features) {
 // The CPU module lists the fused targets too, so that any build can export a program for CUDA.
 constexpr char kNoFused[] = "this target runs on CUDA only; the CPU multiplies columns";
 
-// (x, offsets?, mask?, kernel) -> y
 void dense_fwd(const Device& device, Call& call) {
-  call.expect_slots(4, 1);
-  Problem p = read_sampling(call);
-  const DType dtype = call.operand(0, "x").dtype();
-  const Buffer kernel = call.operand(3, "kernel");
+  call.declare({"x", "offsets", "mask", "kernel"}, {"y"});
+  ConvParams p = read_sampling(call);
+  const DType dtype = call.operand("x").dtype();
+  const Buffer kernel = call.operand("kernel");
   const Shape shape = kernel.item_shape(4), out = set_features(p, shape[0], shape[1]);
   p.kernel = kernel.view(dtype, {shape[0], shape[1], p.taps, p.column_width.value()});
-  const Batched y = call.result(0, "y").view(dtype, out);
+  const Batched y = call.result("y").view(dtype, out);
   require(kIsCuda, kNoFused);
   if constexpr (kIsCuda) {
     if (y) fused_dense_forward(device, p, shape[1], y);
   }
 }
 
-// (x, offsets?, mask?, kernel, dy) -> a gradient? for each of the first four
 void dense_bwd(const Device& device, Call& call) {
-  call.expect_slots(5, 4);
-  Problem p = read_sampling(call);
-  const DType dtype = call.operand(0, "x").dtype();
-  const Buffer kernel = call.operand(3, "kernel"), d_kernel = call.result(3, "d_kernel");
+  call.declare({"x", "offsets", "mask", "kernel", "cotangent"},
+               {"d_x", "d_offsets", "d_mask", "d_kernel"});
+  ConvParams p = read_sampling(call);
+  const DType dtype = call.operand("x").dtype();
+  const Buffer kernel = call.operand("kernel"), d_kernel = call.result("d_kernel");
   const Shape shape = kernel.item_shape(4), out = set_features(p, shape[2], shape[3]);
-  const Shape wanted{p.taps, p.column_width.value(), shape[2], shape[3]};
-  p.kernel = kernel.view(dtype, wanted);
-  Gradients g = read_gradients(call, p, call.operand(4, "dy"), out);
-  g.d_kernel = d_kernel.optional_sum(accumulator(dtype), wanted);
+  const Shape kernel_shape{p.taps, p.column_width.value(), shape[2], shape[3]};
+  p.kernel = kernel.view(dtype, kernel_shape);
+  ConvGradients g = read_gradients(call, p, call.operand("cotangent"), out);
+  g.d_kernel = d_kernel.optional_sum(accumulator(dtype), kernel_shape);
   require(kIsCuda, kNoFused);
-  device.zero(g.d_x.data, call.result(0, "d_x").bytes());
+  device.zero(g.d_x.data, call.result("d_x").bytes());
   device.zero(g.d_kernel.data, d_kernel.bytes());
   if constexpr (kIsCuda) {
     if (p.items == 0 || p.pixels == 0) return;

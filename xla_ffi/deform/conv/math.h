@@ -9,24 +9,26 @@
 
 namespace jaxops::deform {
 
+// A located tap: its cell in the image, its cell in the scope if there is one, and its mask.
 template <typename Real>
 struct Tap {
   Cell<Real> image, scope;
   Real mask;
-  bool poisoned = false;
+  bool is_invalid = false;
 };
 
-// A tap with a NaN offset, kernel offset or mask is poisoned. Forward, the NaN reaches its weights,
-// and so its sample. Backward it must add nothing to d_x or d_kernel, so it reads nothing; its own
-// gradients are NaN unless its cotangent is 0, which lets callers mask it out.
+// A tap with a NaN offset, kernel offset or mask is *invalid*. In the forward pass the NaN reaches
+// its bilinear weights, and so its sample. In the backward pass it must add nothing to d_x or
+// d_kernel, so it is given no corners. Its own gradients are NaN unless its cotangent is 0, which
+// lets callers mask it out.
 template <typename Real>
 JAXOPS_HD Tap<Real> for_backward(const Tap<Real>& tap) {
   const Real fractions = tap.image.down + tap.image.right + tap.scope.down + tap.scope.right;
   return fractions != fractions || tap.mask != tap.mask ? Tap<Real>{{}, {}, 0, true} : tap;
 }
 
-// Reads a (dy, dx) pair of type Side, shifts it and splits it. float64 is split before it is
-// rounded to Real.
+// Reads a (dy, dx) pair of type Side, shifts it, and splits it into floor and fraction. float64 is
+// split before it is rounded to Real.
 template <typename Side, typename Real>
 JAXOPS_HD void load_displacement(const AnyFloats& pairs, int64_t index, Real shift_y, Real shift_x,
                                  Split<Real>& dy, Split<Real>& dx) {
@@ -42,7 +44,7 @@ JAXOPS_HD void load_displacement(const AnyFloats& pairs, int64_t index, Real shi
 // Finds the taps of one item for one run of channels.
 class TapLocator {
  public:
-  JAXOPS_HD TapLocator(const Problem& p, int64_t item, int channel)
+  JAXOPS_HD TapLocator(const ConvParams& p, int64_t item, int channel)
       : p_(p),
         offsets_(p.offsets.floats(item)),
         mask_(p.mask.floats(item)),
@@ -63,8 +65,8 @@ class TapLocator {
            offset_index(pixel, tap) * (2 * byte_width(offsets_.dtype));
   }
 
-  // `displaced` and `scoped` say whether there are offsets and kernel offsets. Kernels pass
-  // constants, and as Side the type of p.side_dtype.
+  // `displaced` and `scoped` say whether there are offsets and kernel offsets. CUDA kernels pass
+  // constants for both, and pass the type of p.side_dtype as Side, so that no branch is left.
   template <typename Real, typename Side = AnyFloats>
   JAXOPS_HD Tap<Real> locate(int out_row, int out_col, int tap, bool displaced, bool scoped) const {
     const Axis &rows = p_.rows, &cols = p_.cols;
@@ -94,19 +96,20 @@ class TapLocator {
   }
 
  private:
-  const Problem& p_;
+  const ConvParams& p_;
   AnyFloats offsets_, mask_, kernel_offsets_;
   int offset_group_, scope_group_;
 };
 
 // A tap's term is linear in the corners of either of its cells. So its gradients follow from
-// interpolating, in their place, the corners' dot products over the channels with the other
-// factors. `live` says whether the cotangent g is non-zero in any of those channels.
+// interpolating `dots` in place of the corners, where dots[j] is the dot product, over the
+// channels, of corner j with all the other factors. `has_cotangent` says whether the cotangent g is
+// non-zero in any of those channels.
 template <typename Real>
 JAXOPS_HD Interpolated<Real> cell_gradient(const Cell<Real>& cell, const Corners<Real>& dots,
-                                           Real scale, bool poisoned, bool live) {
+                                           Real scale, bool is_invalid, bool has_cotangent) {
   if (!cell.inside) {
-    const Real all = poisoned && live ? kNaN<Real> : 0;
+    const Real all = is_invalid && has_cotangent ? kNaN<Real> : 0;
     return {all, all, all};
   }
   const Interpolated<Real> at = interpolate(cell, dots);
@@ -116,15 +119,15 @@ JAXOPS_HD Interpolated<Real> cell_gradient(const Cell<Real>& cell, const Corners
 // The gradients of the mask and of (dy, dx), from dots[k] = sum(g * weight * x[corner k]).
 template <typename Real>
 JAXOPS_HD Interpolated<Real> image_gradient(const Tap<Real>& tap, const Corners<Real>& dots,
-                                            bool live) {
-  return cell_gradient(tap.image, dots, tap.mask, tap.poisoned, live);
+                                            bool has_cotangent) {
+  return cell_gradient(tap.image, dots, tap.mask, tap.is_invalid, has_cotangent);
 }
 
 // The gradient of the kernel offset as slopes, from dots[k] = sum(g * sample * kernel[corner k]).
 template <typename Real>
 JAXOPS_HD Interpolated<Real> scope_gradient(const Tap<Real>& tap, const Corners<Real>& dots,
-                                            bool live) {
-  return cell_gradient(tap.scope, dots, Real{1}, tap.poisoned, live);
+                                            bool has_cotangent) {
+  return cell_gradient(tap.scope, dots, Real{1}, tap.is_invalid, has_cotangent);
 }
 
 }  // namespace jaxops::deform

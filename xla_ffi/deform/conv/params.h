@@ -1,8 +1,20 @@
-// The one computation behind every deformable op, and its checked arguments.
+// The one computation behind deformable convolution, deformable kernels and deformable aggregation,
+// and its checked arguments.
 //
-// Each tap of each output pixel takes a sample of x, channel by channel: bilinear if there are
-// offsets, else the tap's own pixel, and times the mask if there is one. Weighting says what
-// becomes of the samples.
+// A *tap* is one position k of the kernel's window, at one output pixel o. It takes a sample of x:
+//   sample[o, k, c] = mask[o, k] * bilinear(x[:, :, c], position(o, k) + offsets[o, k]).
+// Without offsets it reads the tap's own pixel, and without a mask that is 1. Channels are cut into
+// groups, each with its own offsets and mask. `Weighting` says what becomes of the samples. Except
+// for im2col,
+//   y[o, c] = sum over k of weight[o, k, c] * sample[o, k, c].
+//
+// The backward pass, with g[o, k, c] = dy[o, c] * weight[o, k, c] as the cotangent of a sample and
+// b_j as the bilinear weight of corner j:
+//   d_x[corner j, c] += b_j * mask * g[o, k, c]
+//   dots_j            = sum over c of g[o, k, c] * x[corner j, c]
+//   d_mask[o, k]      = sum over j of b_j * dots_j
+//   d_offsets[o, k]   = mask * sum over j of (grad b_j) * dots_j
+//   d_weight[o, k, c] = dy[o, c] * sample[o, k, c]
 #pragma once
 
 #include "core/ffi/batched.h"
@@ -12,31 +24,31 @@
 namespace jaxops::deform {
 
 enum class Weighting {
-  kUnit,     // summed as they are
-  kFixed,    // summed with one weight for each tap and channel
-  kScope,    // summed with weights interpolated in a scope, at the kernel offsets
-  kColumns,  // written out one by one, for a matrix product
+  kUnit,    // every weight is 1: deformable aggregation, as in DCNv4
+  kFixed,   // a weight for each tap and channel: depthwise deformable convolution
+  kScope,   // weights interpolated in a larger kernel, the *scope*: deformable kernels
+  kIm2col,  // the samples are written out, as the columns of a GEMM: dense convolution
 };
 
 // The window along one image axis.
 struct Axis {
   int size, out_size, taps, stride, dilation, padding;
-  int scope;  // the kernel array's extent
+  int scope;  // the kernel array's size, which is `taps` unless there is a scope
 
   JAXOPS_HD int position(int out, int tap) const { return out * stride - padding + tap * dilation; }
 };
 
 // Shapes are those of one item. K is `taps`, and P is `pixels`.
-struct Problem {
+struct ConvParams {
   Weighting weighting;
   int64_t items;
   Axis rows, cols;
-  Divisor tap_row;  // divides by cols.taps
+  FastDivmod tap_row;  // divides by cols.taps
   int taps, channels;
   int offset_groups, scope_groups;
-  Divisor offset_width, scope_width;  // channels in such a group
-  Divisor column_width;               // channels in a feature group; all of them unless kColumns
-  int run;         // the longest runs of channels that no boundary between groups cuts
+  FastDivmod offset_width, scope_width;  // channels in such a group
+  FastDivmod column_width;               // channels in a feature group; all of them unless kIm2col
+  int run;         // channels in a *run*: the most that no boundary between any groups cuts
   int64_t pixels;  // output pixels that the call covers, in row-major order from `start`
 
   Batched x;               // (H, W, C)
@@ -44,15 +56,15 @@ struct Problem {
   Batched mask;            // (OH, OW, offset_groups * K), or absent
   Batched kernel_offsets;  // (OH, OW, scope_groups * K * 2) for kScope
   Batched kernel;          // (rows.scope, cols.scope, C) for kFixed and kScope
-  Batched start;           // int32 scalar for kColumns; otherwise the call covers every pixel
-  DType side_dtype;  // of the offsets, the mask and the kernel offsets if they agree, or kOther
+  Batched start;           // int32 scalar for kIm2col; otherwise the call covers every pixel
+  DType side_dtype;        // of the offsets, mask and kernel offsets if they agree, or else kOther
 
-  // The output is (P, C), or for kColumns (P, C / column_width, K, column_width).
+  // The output is (P, C), or for kIm2col (P, C / column_width, K, column_width).
   JAXOPS_HD int64_t out_pixel_stride() const {
-    return weighting == Weighting::kColumns ? int64_t{taps} * channels : channels;
+    return weighting == Weighting::kIm2col ? int64_t{taps} * channels : channels;
   }
   JAXOPS_HD int64_t out_channel_offset(int channel) const {
-    if (weighting != Weighting::kColumns) return channel;
+    if (weighting != Weighting::kIm2col) return channel;
     return int64_t{column_width.divide(channel)} * (taps - 1) * column_width.value() + channel;
   }
 
@@ -68,16 +80,17 @@ struct Problem {
 
 // What a backward call reads and writes. A result that nobody asked for is absent. Gradients have
 // the accumulator's dtype; those of the offsets and the mask cover the call's P pixels.
-struct Gradients {
+struct ConvGradients {
   Batched d_out;        // the cotangent, shaped like the output
   Batched d_x;          // added to
   int64_t stale_bytes;  // of d_x: none, or all. `other_gradients` zeroes them
   Batched d_offsets, d_mask, d_kernel_offsets;
   Batched d_kernel;       // added to, by all the items that share it
   int64_t kernel_items;   // how many kernels d_kernel holds
-  Batched clean_columns;  // kColumns: the columns again, with 0 for poisoned taps
+  Batched clean_columns;  // kIm2col: the columns again, with 0 for invalid taps
 
-  // How many partial sums of each kernel the scratch has room for, in float64: see calls.py.
+  // How many partial sums of each kernel's gradient the scratch memory has room for, in float64.
+  // jaxops/_src/deform/calls.py has the same number.
   int64_t sums_per_kernel() const {
     return kernel_items && kernel_items < 64 ? 64 / kernel_items : 1;
   }
@@ -87,25 +100,27 @@ struct Gradients {
   }
 };
 
-// Samples as for kColumns and multiplies by the kernel, (G, F / G, K, C / G), on tensor cores; y is
-// (OH, OW, F). Only CUDA has it, for whole 16-byte vectors of channels and features.
-void fused_dense_forward(const Device& device, const Problem& problem, int group_features,
+// The dense convolution as an implicit GEMM: it samples as for kIm2col, and multiplies by the
+// kernel, (G, F / G, K, C / G), on tensor cores. y is (OH, OW, F). Only CUDA has it, and only for
+// whole 16-byte vectors of channels and features.
+void fused_dense_forward(const Device& device, const ConvParams& p, int group_features,
                          const Batched& y);
 
 // Its gradients. Here the kernel and d_kernel are (K, C / G, G, F / G), and d_out is like y.
-void fused_dense_scatter(const Device& device, const Problem& problem, int group_features,
-                         const Gradients& gradients);
-void fused_dense_kernel_gradient(const Device& device, const Problem& problem, int group_features,
-                                 const Gradients& gradients);
+void fused_dense_scatter(const Device& device, const ConvParams& p, int group_features,
+                         const ConvGradients& g);
+void fused_dense_kernel_gradient(const Device& device, const ConvParams& p, int group_features,
+                                 const ConvGradients& g);
 
-// Each back end defines these three. None is called for an empty problem.
-void forward(const Device& device, const Problem& problem, const Batched& out);
-void input_gradient(const Device& device, const Problem& problem, const Gradients& gradients);
-void other_gradients(const Device& device, const Problem& problem, const Gradients& gradients,
-                     Call& call);
+// Each back end defines these three. `other_gradients` computes all but d_x. None is called for an
+// empty problem.
+void forward(const Device& device, const ConvParams& p, const Batched& out);
+void input_gradient(const Device& device, const ConvParams& p, const ConvGradients& g);
+void other_gradients(const Device& device, const ConvParams& p, const ConvGradients& g, Call& call);
 
-// `input_gradient` for a float32 d_x: see core/parallel/float64_resum.h.
-void input_gradient_with_long_sums(const Device& device, const Problem& p, const Gradients& g,
-                                   Call& call);
+// `input_gradient`, with the contended pixels of a float32 d_x summed again
+// (core/parallel/float64_resum.h).
+void input_gradient_with_resum(const Device& device, const ConvParams& p, const ConvGradients& g,
+                               Call& call);
 
 }  // namespace jaxops::deform

@@ -1,4 +1,4 @@
-// The gradient of x with accurate sums for the pixels that very many taps read.
+// The gradient of x, with the pixels that very many taps read summed again in float64.
 #include "core/parallel/float64_resum.h"
 #include "deform/conv/math.h"
 
@@ -6,15 +6,15 @@ namespace jaxops::deform {
 
 // A point is one tap of one output pixel, and for each corner of its cell
 // d_x[corner, c] += the corner's weight * mask * the tap's weight in channel c * its cotangent.
-struct TapTerms {
-  Problem p;
+struct TapScatter {
+  ConvParams p;
   Batched d_out;
 
   template <typename Add>
   JAXOPS_HD void operator()(int64_t item, int64_t point, int begin, int end, const Add& add) const {
     const int index = point % p.taps;
     const int64_t pixel = point / p.taps, place = p.first_pixel(item) + pixel;
-    const int64_t start = pixel * p.out_pixel_stride() + (p.weighting == Weighting::kColumns) *
+    const int64_t start = pixel * p.out_pixel_stride() + (p.weighting == Weighting::kIm2col) *
                                                              int64_t{index} *
                                                              p.column_width.value();
     for (int from = begin, to; from < end; from = to) {
@@ -38,7 +38,7 @@ struct TapTerms {
   static JAXOPS_HD void each_corner(const Cell<float>& cell, float scale, int width,
                                     const Body& body) {
     const Corners<float> shares = corner_weights(cell.down, cell.right, scale);
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int k = 0; k < 4; ++k) {
       if (cell.inside >> k & 1)
         body(int64_t{cell.row + k / 2} * width + cell.col + k % 2, shares.at[k]);
@@ -57,14 +57,14 @@ struct TapTerms {
   }
 };
 
-void input_gradient_with_long_sums(const Device& device, const Problem& p, const Gradients& g,
-                                   Call& call) {
-  const TapTerms terms{p, g.d_out};
-  const LongSums sums(call, {g.d_x, int64_t{p.rows.size} * p.cols.size, p.channels,
-                             product({p.pixels, p.taps}), int64_t{4} * (p.channels / p.run)});
-  sums.take_census(device, terms, /*adds_to_out=*/g.stale_bytes == 0);
+void input_gradient_with_resum(const Device& device, const ConvParams& p, const ConvGradients& g,
+                               Call& call) {
+  const TapScatter scatter{p, g.d_out};
+  const Float64Resum resum(call, {g.d_x, int64_t{p.rows.size} * p.cols.size, p.channels,
+                                  product({p.pixels, p.taps}), int64_t{4} * (p.channels / p.run)});
+  resum.find_contended_pixels(device, scatter, /*adds_to_out=*/g.stale_bytes == 0);
   input_gradient(device, p, g);
-  sums.replace_hot_pixels(device, terms);
+  resum.resum_contended_pixels(device, scatter);
 }
 
 }  // namespace jaxops::deform

@@ -1,9 +1,11 @@
-// Scattering with few atomics: a block sorts its tile's taps by the cell that they add to.
+// A scatter-add with few atomics: a block sorts its tile's taps by the cell that they add to.
 //
-// Each team then takes an equal stretch of the sorted list. It sums in registers while the cell
-// stays the same, keeps the shared column when the next cell is the right-hand neighbour, and adds
-// to memory only what it leaves behind. Cells are sorted by row and column modulo kBinSide, so any
-// offset has a bin, and cells that share one cost time, not accuracy.
+// Each lane group then takes an equal range of the sorted list. It sums in registers while the cell
+// stays the same, keeps the shared column of corners when the next cell is the right-hand
+// neighbour, and adds to global memory only what it leaves behind.
+//
+// The sort is a counting sort on the cell's row and column modulo kBinSide. So any offset has a
+// bin, and cells that share a bin cost time but not accuracy.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -13,8 +15,8 @@
 
 namespace jaxops::deform {
 
-// The taps of one pass over a tile of 2^pixels_log2 pixels. An entry is a tap of the pass, above a
-// pixel of the tile.
+// The taps of one pass over a tile of 2^pixels_log2 pixels. An *entry* names a tap of a pixel: (tap
+// within the pass) * kPixels + (pixel within the tile).
 template <typename V, int threads, int pixels_log2>
 class SortedTaps {
  public:
@@ -30,7 +32,7 @@ class SortedTaps {
   // The whole block records its taps in `memory`, and sorts those that read anything by `key`.
   // with_locator(body) calls body(locate), where locate(tap) gives a Tap of the thread's own pixel.
   template <typename WithLocator>
-  __device__ SortedTaps(const Problem& p, void* memory, int first_tap, int taps, bool covered,
+  __device__ SortedTaps(const ConvParams& p, void* memory, int first_tap, int taps, bool covered,
                         Cell<Real> Tap<Real>::* key, const WithLocator& with_locator)
       : first_tap(first_tap),
         entries(taps * kPixels),
@@ -38,13 +40,14 @@ class SortedTaps {
         own_pixel_covered(covered),
         sorted_(reinterpret_cast<uint16_t*>(records + entries)) {
     using Scan = cub::BlockScan<int, threads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ Pack<int, kBinSide * kBinSide / threads> thread_bins[threads];
+    __shared__ Vector<int, kBinSide * kBinSide / threads> thread_bins[threads];
     __shared__ typename Scan::TempStorage scan_storage;
     static_assert(sizeof(thread_bins) + sizeof(scan_storage) <= kStaticShared);
     static_assert(threads % kPixels == 0 && kBinSide * kBinSide % threads == 0);
     int* const bins = reinterpret_cast<int*>(thread_bins);
     uint16_t* const bin_of = sorted_ + entries;
 
+    // Locate and record each entry, and count the entries of each bin.
     thread_bins[threadIdx.x] = {};
     __syncthreads();
     with_locator([&](auto locate) {
@@ -59,10 +62,13 @@ class SortedTaps {
       }
     });
     __syncthreads();
+    // Turn the counts into each bin's first place.
     auto counts = thread_bins[threadIdx.x];
     Scan(scan_storage).ExclusiveSum(counts.at, counts.at, total);
     thread_bins[threadIdx.x] = counts;
     __syncthreads();
+
+    // Put each entry into its bin. The order within a bin affects only the rounding of sums.
     for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
       if (bin_of[entry] != kNoBin) sorted_[atomicAdd(bins + bin_of[entry], 1)] = entry;
     }
@@ -78,13 +84,13 @@ class SortedTaps {
   int total;                     // of the sorted entries
 
  private:
-  static constexpr int kBinSide = 32;
+  static constexpr int kBinSide = 32;  // twice a tile's side, so that usual offsets do not collide
   static constexpr uint16_t kNoBin = 0xffff;
 
   uint16_t* const sorted_;
 };
 
-// The same for a rectangle of pixels, as a Tiling deals them out.
+// The same for a rectangle of pixels, as a Tiling assigns them.
 template <typename V, int threads, int pixels_log2>
 class SortedTile : public SortedTaps<V, threads, pixels_log2> {
   using Base = SortedTaps<V, threads, pixels_log2>;
@@ -95,11 +101,11 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
 
   // Chooses the tile and the passes, and launches kernel(p, tiling, taps_per_pass, arguments...).
   template <typename Kernel, typename... Arguments>
-  static void launch(const Device& device, Kernel kernel, const Problem& p, Tiling tiling,
+  static void launch(const Device& device, Kernel kernel, const ConvParams& p, Tiling tiling,
                      const Arguments&... arguments) {
     const int budget = std::min(kSharedBudget, max_shared_bytes_per_block());
     const int fitting = (budget - Base::kStaticShared) / Base::bytes(1);
-    tiling.passes = Divisor(ceil_div(p.taps, std::min(fitting, kTapsPerRound)));
+    tiling.passes = FastDivmod(ceil_div(p.taps, std::min(fitting, kTapsPerRound)));
     const int taps_per_pass = ceil_div(p.taps, tiling.passes.value());
     // A square tile, unless the output is too low or too narrow for one.
     const int height_log2 = std::min(pixels_log2 / 2, ceil_log2(Tiling::rows_covered(p)));
@@ -109,11 +115,11 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
                    Base::bytes(taps_per_pass), p, tiling, taps_per_pass, arguments...);
   }
 
-  __device__ SortedTile(const Problem& p, const Tiling& tiling, const Place<V>& place,
+  __device__ SortedTile(const ConvParams& p, const Tiling& tiling, const ThreadCoords<V>& thread,
                         const TapLocator& taps, int taps_per_pass, Cell<Real> Tap<Real>::* key)
-      : SortedTile(p, tiling, place, taps, taps_per_pass, key,
-                   place.top + down(threadIdx.x, tiling.width_log2),
-                   place.left + across(threadIdx.x, tiling.width_log2)) {}
+      : SortedTile(p, tiling, thread, taps, taps_per_pass, key,
+                   thread.top + down(threadIdx.x, tiling.width_log2),
+                   thread.left + across(threadIdx.x, tiling.width_log2)) {}
 
   // The entry's place among the call's pixels.
   __device__ typename V::Index pixel(unsigned entry) const {
@@ -124,11 +130,11 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
  private:
   static constexpr int kSharedBudget = 100 << 10;  // two blocks to a multiprocessor
 
-  __device__ SortedTile(const Problem& p, const Tiling& tiling, const Place<V>& place,
+  __device__ SortedTile(const ConvParams& p, const Tiling& tiling, const ThreadCoords<V>& thread,
                         const TapLocator& taps, int taps_per_pass, Cell<Real> Tap<Real>::* key,
                         int row, int col)
-      : Base(p, dynamic_shared<char>(), place.pass * taps_per_pass,
-             min(taps_per_pass, p.taps - place.pass * taps_per_pass), place.covers(p, row, col),
+      : Base(p, dynamic_shared<char>(), thread.pass * taps_per_pass,
+             min(taps_per_pass, p.taps - thread.pass * taps_per_pass), thread.covers(p, row, col),
              key,
              [&](auto body) {
                with_locator<V>(p, taps, [&](auto locate) {
@@ -137,7 +143,7 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
              }),
         width_log2_(tiling.width_log2),
         out_width_(p.cols.out_size),
-        corner_(place.pixel(p, place.top, place.left)) {}
+        corner_(thread.pixel(p, thread.top, thread.left)) {}
 
   __device__ static int down(unsigned entry, int width_log2) {
     return entry % kPixels >> width_log2;
@@ -150,18 +156,21 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
   const typename V::Index corner_;
 };
 
-// The sums that a team has not yet added to the corners of its current cell.
+// A lane group's accumulators for the corners of its current cell, which are not yet added to
+// global memory.
 template <typename V, bool bilinear>
-class OpenCell {
+class CellAccumulator {
  public:
   using Real = typename V::Real;
   using Record = CellRecord<V>;
 
-  __device__ OpenCell(const Plane<V, Real>& target, bool writes)
+  __device__ CellAccumulator(const Plane<V, Real>& target, bool writes)
       : target_(target), writable_(writes ? 15 : 0) {}
 
   __device__ bool is(const Record& record) const { return record.word == word_; }
 
+  // Flushes the corners that the next cell does not share, with atomics, and makes that cell
+  // current. In the corner masks, 5 is the left column and 15 is all four.
   __device__ void move_to(const Record& record) {
     const auto index = word_ >> Record::kFlagBits;
     // Indices also follow each other across the end of a row, but there the flags disagree.
@@ -170,20 +179,20 @@ class OpenCell {
     const unsigned leaving = word_ & writable_ & (neighbour ? 5 : 15);
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      atomic_add_pack(target_.corner(index, k), sums_[k], leaving & (1 << k));
+      atomic_add_vector(target_.corner(index, k), sums_[k], leaving & (1 << k));
     }
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      sums_[k] = k % 2 == 0 && neighbour ? sums_[(k + 1) % kCorners] : Channels<V>{};
+      sums_[k] = k % 2 == 0 && neighbour ? sums_[(k + 1) % kCorners] : ChannelVector<V>{};
     }
     word_ = record.word;
   }
 
-  __device__ void add(const Record& record, const Channels<V>& values) {
+  __device__ void add(const Record& record, const ChannelVector<V>& values) {
     const Corners<Real> weights = record.weights();
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      add_product(sums_[k], bilinear ? weights.at[k] : record.scale, values);
+      multiply_add(sums_[k], bilinear ? weights.at[k] : record.scale, values);
     }
   }
 
@@ -195,7 +204,7 @@ class OpenCell {
   const Plane<V, Real> target_;
   const unsigned writable_;
   typename V::Index word_ = 0;
-  Channels<V> sums_[kCorners] = {};
+  ChannelVector<V> sums_[kCorners] = {};
 };
 
 }  // namespace jaxops::deform

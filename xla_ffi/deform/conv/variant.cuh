@@ -8,7 +8,8 @@
 
 namespace jaxops::deform {
 
-// A thread holds kWidth adjacent channels. Width 1 serves any channel count, alignment and size.
+// A thread holds kWidth adjacent channels, as one aligned vector, and then offsets count vectors in
+// 32 bits. Width 1 serves any number of channels, any alignment and any size.
 template <typename Element, int width, bool displaced, Weighting weighting>
 struct Variant {
   using T = Element;
@@ -18,10 +19,11 @@ struct Variant {
   static constexpr bool kDisplaced = displaced;
   static constexpr bool kFixed = weighting == Weighting::kFixed;
   static constexpr bool kScoped = weighting == Weighting::kScope;
-  static constexpr bool kColumns = weighting == Weighting::kColumns;
+  static constexpr bool kIm2col = weighting == Weighting::kIm2col;
 };
 
-inline bool can_pack(const Problem& p, int width, std::initializer_list<Batched> buffers) {
+// Whether the kernels can work on vectors of `width` channels.
+inline bool can_vectorise(const ConvParams& p, int width, std::initializer_list<Batched> buffers) {
   for (const Batched& buffer : buffers) {
     if (!buffer.aligned(16)) return false;
   }
@@ -36,13 +38,13 @@ inline bool can_pack(const Problem& p, int width, std::initializer_list<Batched>
 }
 
 template <typename T, int width, Weighting weighting, typename Body>
-void dispatch_sampling(const Problem& p, Body& body) {
+void dispatch_sampling(const ConvParams& p, Body& body) {
   if (p.offsets) return body(Variant<T, width, true, weighting>{});
   body(Variant<T, width, false, weighting>{});
 }
 
 template <typename T, int width, typename Body>
-void dispatch_weighting(const Problem& p, Body& body) {
+void dispatch_weighting(const ConvParams& p, Body& body) {
   switch (p.weighting) {
     case Weighting::kUnit:
       return body(Variant<T, width, true, Weighting::kUnit>{});
@@ -50,20 +52,20 @@ void dispatch_weighting(const Problem& p, Body& body) {
       return dispatch_sampling<T, width, Weighting::kFixed>(p, body);
     case Weighting::kScope:
       return dispatch_sampling<T, width, Weighting::kScope>(p, body);
-    case Weighting::kColumns:
-      return dispatch_sampling<T, width, Weighting::kColumns>(p, body);
+    case Weighting::kIm2col:
+      return dispatch_sampling<T, width, Weighting::kIm2col>(p, body);
   }
 }
 
 // Calls `body` with the widest variant that fits: up to `max_width` channels and 16 bytes.
 // `buffers` are those that the kernel reads or writes by channel.
 template <int max_width, typename Body>
-void dispatch_variant(const Problem& p, std::initializer_list<Batched> buffers, Body&& body) {
+void dispatch_variant(const ConvParams& p, std::initializer_list<Batched> buffers, Body&& body) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int kWidth = std::min<int>(max_width, 16 / sizeof(T));
-      if (can_pack(p, kWidth, buffers)) return dispatch_weighting<T, kWidth>(p, body);
+      if (can_vectorise(p, kWidth, buffers)) return dispatch_weighting<T, kWidth>(p, body);
     }
     dispatch_weighting<T, 1>(p, body);
   });

@@ -11,8 +11,8 @@ constexpr int kRun = 128, kPixelsPerTask = 512;
 
 template <typename Real>
 struct Run {
-  const Window& p;
-  const Real *x, *guide, *scales, *penalties;
+  const BilateralParams& p;
+  const Real *x, *guide, *scales, *hole_distances;
   int pixel, at[3], count;
   bool inner;  // all its pixels, or none
 
@@ -35,8 +35,8 @@ struct Run {
                     end = std::min(right - at[2] - t_x, count);
           Real base = 0, h[kRun];
           for (int a = 0; a < 3; ++a) base += t[a] * scales[a] * (t[a] * scales[a]);
-          if (penalties) {
-            const Real* const own = plane(penalties, 0);
+          if (hole_distances) {
+            const Real* const own = plane(hole_distances, 0);
             for (int i = begin; i < end; ++i) h[i] = base + own[i] + own[i + offset];
           } else {
             std::fill(h + begin, h + std::max(begin, end), base);
@@ -48,7 +48,7 @@ struct Run {
               h[i] += difference * difference;
             }
           }
-          for (int i = begin; i < end; ++i) h[i] = decay(Real{-0.5} * h[i]);
+          for (int i = begin; i < end; ++i) h[i] = exp_nonpositive(Real{-0.5} * h[i]);
           on_tap(t, offset, begin, end, h);
         }
         on_row();
@@ -58,13 +58,13 @@ struct Run {
 };
 
 template <typename Real, typename Body>
-void for_each_run(const Window& p, int64_t item, int begin, int end, const Body& body) {
+void for_each_run(const BilateralParams& p, int64_t item, int begin, int end, const Body& body) {
   const Real* const x = p.x.item<const Real>(item);
   Run<Real> run{p,
                 x,
                 p.guide ? p.guide.item<const Real>(item) : x,
                 p.scales.item<const Real>(item),
-                p.penalties_of<Real>(item),
+                p.hole_distances_of<Real>(item),
                 begin,
                 {},
                 0,
@@ -93,8 +93,8 @@ struct RowSums {
 };
 
 template <typename Real>
-void sum_run(const Run<Real>& run, int first, Real* out) {
-  const Window& p = run.p;
+void forward_run(const Run<Real>& run, int first, Real* out) {
+  const BilateralParams& p = run.p;
   const int held = std::min(kGroup, p.channels - first);
   RowSums<Real, kGroup + 1> sums;
   if (run.inner) {
@@ -117,9 +117,9 @@ void sum_run(const Run<Real>& run, int first, Real* out) {
 }
 
 template <typename Real>
-void push_run_back(const Run<Real>& run, int64_t item, int first,
-                   Terms<double, kScaleSums>& moments) {
-  const Window& p = run.p;
+void backward_run(const Run<Real>& run, int64_t item, int first,
+                  Array<double, kScaleSums>& moments) {
+  const BilateralParams& p = run.p;
   const Real* const cotangents = p.sums.item<const Real>(item);
   const int channels = std::min(kGroup, p.channels - first),
             colours = std::min(kGroup, p.colours - first);
@@ -164,35 +164,35 @@ void push_run_back(const Run<Real>& run, int64_t item, int first,
 }
 
 template <typename Body>
-void dispatch_real(const Window& p, Body&& body) {
+void dispatch_real(const BilateralParams& p, Body&& body) {
   p.x.dtype == DType::kFloat64 ? body(double{}) : body(float{});
 }
 
 }  // namespace
 
-void window_sums(const Device& device, const Window& p) {
+void bilateral_sums(const Device& device, const BilateralParams& p) {
   const int groups = ceil_div(p.channels, kGroup);
   dispatch_real(p, [&](auto real) {
     using Real = decltype(real);
-    for_each_stretch(
+    for_each_range(
         device, p.items * groups, p.pixels, kPixelsPerTask, [&](int64_t group, int begin, int end) {
           for_each_run<Real>(p, group / groups, begin, end, [&](const Run<Real>& run) {
-            sum_run(run, group % groups * kGroup, p.sums.own_item<Real>(group / groups));
+            forward_run(run, group % groups * kGroup, p.sums.contiguous_item<Real>(group / groups));
           });
         });
   });
 }
 
-void window_sums_backward(const Device& device, const Window& p, Call& call) {
+void bilateral_sums_backward(const Device& device, const BilateralParams& p, Call& call) {
   const int groups = p.groups();
   dispatch_real(p, [&](auto real) {
     using Real = decltype(real);
-    const Sums<Real, kScaleSums> sums(call, p.moments, p.items * groups, p.pixels,
-                                      p.pixels / kPixelsPerTask);
-    sums.add_stretches(device, p.pixels, [&](int64_t group, int begin, int end) {
-      Terms<double, kScaleSums> moments = {};
+    const TwoStageSum<Real, kScaleSums> sums(call, p.moments, p.items * groups, p.pixels,
+                                             p.pixels / kPixelsPerTask);
+    sums.sum_ranges(device, p.pixels, [&](int64_t group, int begin, int end) {
+      Array<double, kScaleSums> moments = {};
       for_each_run<Real>(p, group / groups, begin, end, [&](const Run<Real>& run) {
-        push_run_back(run, group / groups, group % groups * kGroup, moments);
+        backward_run(run, group / groups, group % groups * kGroup, moments);
       });
       return moments;
     });

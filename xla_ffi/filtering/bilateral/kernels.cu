@@ -1,5 +1,8 @@
-// The exact bilateral filter on CUDA. A thread takes two pixels, one above the other, so that each
-// tap is loaded once for both; the lanes of a warp read along a row, through L1.
+// The exact bilateral filter on CUDA. params.h has the formulas.
+//
+// A thread takes two pixels, one above the other, so that each tap is loaded once for both. The
+// lanes of a warp read along a row, through L1. Sums are formed for each row of the window first,
+// which keeps large windows accurate.
 #include "core/math/fast_math.h"
 #include "core/parallel/two_stage_sum.h"
 #include "filtering/bilateral/params.h"
@@ -7,12 +10,13 @@
 namespace jaxops::filtering {
 namespace {
 
-constexpr int kPair = 2;
+constexpr int kPair = 2;  // pixels for each thread
 
-// Scales are multiplied by this, so that a weight is one power of two.
+// The scales are multiplied by this, so that a weight is a single exp2.
 constexpr double kToBaseTwo = 0.8493218002880191;  // sqrt(log2(e) / 2)
 
-// kKnown channels and as many colours, held in registers; or if it is 0, any numbers of them.
+// Grey and RGB images have kKnown channels and as many colours, all in registers. If kKnown is 0,
+// there may be any numbers of them, and a thread holds one group.
 template <typename Number, int known, bool self_guided>
 struct Variant {
   using Real = Number;
@@ -20,27 +24,29 @@ struct Variant {
   static constexpr bool kSelfGuided = self_guided;
 };
 
-struct Grid {
-  Divisor columns, pairs;  // of a row, and of a plane
+// Turns a thread's index into its pixels.
+struct PairGrid {
+  FastDivmod columns, pairs;  // of a row, and of a plane
   int tasks;
 };
 
 // The two pixels of a thread, and their walk over the taps.
 template <typename V>
-class Walker {
+class PixelPair {
  public:
   using Real = typename V::Real;
   static constexpr int kHeld = V::kHeld;
 
-  __device__ Walker(const Window& p, const Grid& grid, int64_t item, int group, int task)
+  __device__ PixelPair(const BilateralParams& p, const PairGrid& grid, int64_t item, int group,
+                       int task)
       : p_(p),
         first(V::kKnown ? 0 : group * kGroup),
         x(p.x.item<const Real>(item)),
         guide(p.guide ? p.guide.item<const Real>(item) : x),
         scales_(p.scales.item<const Real>(item)),
-        penalties_(p.penalties_of<Real>(item)) {
-    at_[2] = grid.columns.take(task);
-    at_[1] = grid.pairs.take(task) * kPair;
+        hole_distances_(p.hole_distances_of<Real>(item)) {
+    at_[2] = grid.columns.divmod(task);
+    at_[1] = grid.pairs.divmod(task) * kPair;
     at_[0] = task;
     inner_ = p.is_inner(0, at_[0]) && p.is_inner(2, at_[2]) &&
              (p.is_inner(1, at_[1]) || p.is_inner(1, at_[1] + 1));
@@ -72,11 +78,12 @@ class Walker {
     return has_colour(f) ? read(V::kSelfGuided ? x : guide, f, pixel) : 0;
   }
 
-  // Calls on_tap(r, tap, h, held colours' differences, t_x) along a row of the window, and then
-  // on_row(r, counts, t_z, t_y). A row outside the window of pixel r does not count for it.
+  // The main loop. It calls on_tap(r, tap, h, the held colours' differences, t_x) along a row of
+  // the window, and then on_row(r, counts, t_z, t_y), where r is one of the two pixels. A row
+  // outside the window of pixel r does not count for it.
   template <typename OnTap, typename OnRow>
   __device__ __forceinline__ void walk(OnTap&& on_tap, OnRow&& on_row) const {
-    penalties_ ? walk_taps<true>(on_tap, on_row) : walk_taps<false>(on_tap, on_row);
+    hole_distances_ ? walk_taps<true>(on_tap, on_row) : walk_taps<false>(on_tap, on_row);
   }
 
  private:
@@ -85,13 +92,13 @@ class Walker {
     const Real per_z = scale(0), per_y = scale(1), per_x = scale(2);
     const int left = p_.first_tap(2, at_[2], inner_), length = p_.end_tap(2, at_[2], inner_) - left;
     for (int z = p_.first_tap(0, at_[0], inner_); z < p_.end_tap(0, at_[0], inner_); ++z) {
-      JAXOPS_ROLLED
+      JAXOPS_NO_UNROLL
       for (int y = p_.first_tap(1, at_[1], inner_); y < p_.end_tap(1, at_[1] + 1, inner_); ++y) {
         Real base[kPair], t_x = left - at_[2];
 #pragma unroll
         for (int r = 0; r < kPair; ++r) {
           base[r] = square((z - at_[0]) * per_z) + square((y - at_[1] - r) * per_y);
-          if (kHasHoles) base[r] += __ldg(penalties_ + pixel[r]);
+          if (kHasHoles) base[r] += __ldg(hole_distances_ + pixel[r]);
         }
         const int start = (z * p_.extent[1] + y) * p_.extent[2] + left;
 #pragma unroll 4
@@ -100,7 +107,7 @@ class Walker {
 #pragma unroll
           for (int r = 0; r < kPair; ++r) {
             Real distance = base[r] + along * along, differences[kHeld];
-            if (kHasHoles) distance += __ldg(penalties_ + tap);
+            if (kHasHoles) distance += __ldg(hole_distances_ + tap);
 #pragma unroll
             for (int i = 0; i < kHeld; ++i) {
               differences[i] = colour(first + i, tap) - own_guide_[r][i];
@@ -108,7 +115,7 @@ class Walker {
             }
             for (int f = 0; !V::kKnown && f < p_.colours; ++f)
               distance += square((colour(f, tap) - colour(f, pixel[r])) * scale(3 + f));
-            on_tap(r, tap, power_of_two(-distance), differences, t_x);
+            on_tap(r, tap, fast_exp2(-distance), differences, t_x);
           }
         }
 #pragma unroll
@@ -121,7 +128,7 @@ class Walker {
   static __device__ Real square(Real value) { return value * value; }
   __device__ Real scale(int index) const { return __ldg(scales_ + index) * Real(kToBaseTwo); }
 
-  const Window& p_;
+  const BilateralParams& p_;
 
  public:
   const int first;  // of the channels and colours that this thread holds
@@ -129,28 +136,28 @@ class Walker {
   int pixel[kPair];
 
  private:
-  const Real *const scales_, *const penalties_;
+  const Real *const scales_, *const hole_distances_;
   int at_[3];
   bool inner_;
   Real own_guide_[kPair][kHeld], colour_scales_[kHeld];
 };
 
+// Parallel over items, groups of channels, and pairs of pixels.
 template <typename V>
 __global__ void __launch_bounds__(kSumThreads)
-    window_kernel(const __grid_constant__ Window p, const Grid grid, int groups) {
+    forward_kernel(const __grid_constant__ BilateralParams p, const PairGrid grid, int groups) {
   using Real = typename V::Real;
-  using Total = Terms<Real, V::kHeld + 1>;
+  using Total = Array<Real, V::kHeld + 1>;
   const int64_t item = grid_item() / groups;
   const unsigned task = blockIdx.x * kSumThreads + threadIdx.x;
   if (item >= p.items || task >= grid.tasks) return;
-  const Walker<V> walker(p, grid, item, grid_item() % groups, task);
+  const PixelPair<V> pair(p, grid, item, grid_item() % groups, task);
   Total totals[kPair] = {}, rows[kPair] = {};
-  if (walker.is_inner()) {
-    walker.walk(
+  if (pair.is_inner()) {
+    pair.walk(
         [&](int r, int64_t tap, Real h, const Real*, Real) {
 #pragma unroll
-          for (int i = 0; i < V::kHeld; ++i)
-            rows[r].at[i] += h * walker.value(walker.first + i, tap);
+          for (int i = 0; i < V::kHeld; ++i) rows[r].at[i] += h * pair.value(pair.first + i, tap);
           rows[r].at[V::kHeld] += h;
         },
         [&](int r, bool counts, Real, Real) {
@@ -158,63 +165,67 @@ __global__ void __launch_bounds__(kSumThreads)
           rows[r] = {};
         });
   }
-  Real* const sums = p.sums.own_item<Real>(item);
+  // The epilogue. The first group also stores the sum of the weights.
+  Real* const sums = p.sums.contiguous_item<Real>(item);
 #pragma unroll
   for (int r = 0; r < kPair; ++r) {
-    if (!walker.is_real(r)) continue;
+    if (!pair.is_real(r)) continue;
 #pragma unroll
     for (int i = 0; i < V::kHeld; ++i) {
-      if (walker.has_channel(walker.first + i))
-        sums[walker.place(walker.first + i, walker.pixel[r])] = totals[r].at[i];
+      if (pair.has_channel(pair.first + i))
+        sums[pair.place(pair.first + i, pair.pixel[r])] = totals[r].at[i];
     }
-    if (walker.first == 0) sums[walker.place(p.channels, walker.pixel[r])] = totals[r].at[V::kHeld];
+    if (pair.first == 0) sums[pair.place(p.channels, pair.pixel[r])] = totals[r].at[V::kHeld];
   }
 }
 
+// Parallel as the forward kernel is, but with a grid-stride loop, since each block is one part of
+// the two-stage sum of the scales' moments.
 template <typename V>
 __global__ void __launch_bounds__(kSumThreads)
-    window_backward_kernel(const __grid_constant__ Window p, const Grid grid, int groups,
-                           const Sums<typename V::Real, kScaleSums> sums) {
+    backward_kernel(const __grid_constant__ BilateralParams p, const PairGrid grid, int groups,
+                    const TwoStageSum<typename V::Real, kScaleSums> sums) {
   using Real = typename V::Real;
   constexpr int kHeld = V::kHeld;
-  // Sums of h times the tap's cotangent; and, where e is h times its own gradient, of e times the
-  // colours' differences, e times their squares, e t_x^2, and e.
+  // The sums over a row of the window: of h dS_q, of e times the colours' differences, of e times
+  // their squares, of e t_x^2, and of e.
   enum { kValues = 0, kPulls = kHeld, kSquares = 2 * kHeld, kAlong = 3 * kHeld, kPlain, kTerms };
   const int64_t item = grid_item() / groups;
   if (item >= p.items) return;
   const Real *const cotangents = p.sums.item<const Real>(item), *const scales =
                                                                     p.scales.item<const Real>(item);
-  Terms<Real, kScaleSums> moments = {};
+  Array<Real, kScaleSums> moments = {};
   for (unsigned task = blockIdx.x * kSumThreads + threadIdx.x; task < grid.tasks;
        task += gridDim.x * kSumThreads) {
-    const Walker<V> walker(p, grid, item, grid_item() % groups, task);
+    const PixelPair<V> pair(p, grid, item, grid_item() % groups, task);
     const int channels = V::kKnown ? V::kKnown : p.channels;
-    const auto cotangent = [&](int c, int64_t pixel) { return walker.read(cotangents, c, pixel); };
+    const auto cotangent = [&](int c, int64_t pixel) { return pair.read(cotangents, c, pixel); };
+    // Load x, dS and dN at the thread's own pixels.
     Real own_values[kPair][kHeld], own_cotangents[kPair][kHeld + 1];
 #pragma unroll
     for (int r = 0; r < kPair; ++r) {
 #pragma unroll
       for (int c = 0; c < V::kKnown; ++c)
-        own_values[r][c] = walker.value(c, walker.pixel[r]),
-        own_cotangents[r][c] = cotangent(c, walker.pixel[r]);
-      own_cotangents[r][kHeld] = cotangent(channels, walker.pixel[r]);
+        own_values[r][c] = pair.value(c, pair.pixel[r]),
+        own_cotangents[r][c] = cotangent(c, pair.pixel[r]);
+      own_cotangents[r][kHeld] = cotangent(channels, pair.pixel[r]);
     }
-    Terms<Real, kTerms> rows[kPair] = {};
-    Terms<Real, 2 * kHeld> totals[kPair] = {};
-    walker.walk(
+    // Gather from the window.
+    Array<Real, kTerms> rows[kPair] = {};
+    Array<Real, 2 * kHeld> totals[kPair] = {};
+    pair.walk(
         [&](int r, int64_t tap, Real h, const Real* differences, Real t_x) {
           Real e = own_cotangents[r][kHeld] + cotangent(channels, tap);
           for (int c = 0; c < channels; ++c) {
-            e += (V::kKnown ? own_cotangents[r][c] : cotangent(c, walker.pixel[r])) *
-                 walker.value(c, tap);
-            e += (V::kKnown ? own_values[r][c] : walker.value(c, walker.pixel[r])) *
-                 cotangent(c, tap);
+            e += (V::kKnown ? own_cotangents[r][c] : cotangent(c, pair.pixel[r])) *
+                 pair.value(c, tap);
+            e += (V::kKnown ? own_values[r][c] : pair.value(c, pair.pixel[r])) * cotangent(c, tap);
           }
           e *= h;
 #pragma unroll
           for (int i = 0; i < kHeld; ++i) {
-            if (walker.has_channel(walker.first + i))
-              rows[r].at[kValues + i] += h * cotangent(walker.first + i, tap);
+            if (pair.has_channel(pair.first + i))
+              rows[r].at[kValues + i] += h * cotangent(pair.first + i, tap);
             const Real pull = e * differences[i];
             rows[r].at[kPulls + i] += pull;
             rows[r].at[kSquares + i] += pull * differences[i];
@@ -223,7 +234,7 @@ __global__ void __launch_bounds__(kSumThreads)
           rows[r].at[kPlain] += e;
         },
         [&](int r, bool counts, Real t_z, Real t_y) {
-          if (counts && walker.is_real(r)) {
+          if (counts && pair.is_real(r)) {
 #pragma unroll
             for (int i = 0; i < 2 * kHeld; ++i) totals[r].at[i] += rows[r].at[i];
 #pragma unroll
@@ -234,26 +245,28 @@ __global__ void __launch_bounds__(kSumThreads)
           }
           rows[r] = {};
         });
+
+    // Store the gradients of the thread's pixels.
 #pragma unroll
     for (int r = 0; r < kPair; ++r) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (walker.is_real(r))
-          store_gradients(p, item, walker.first + i, walker.pixel[r], scales,
-                          totals[r].at[kValues + i], totals[r].at[kPulls + i]);
+        if (pair.is_real(r))
+          store_gradients(p, item, pair.first + i, pair.pixel[r], scales, totals[r].at[kValues + i],
+                          totals[r].at[kPulls + i]);
       }
     }
   }
   sums.add_block(grid_item(), moments);
 }
 
-Grid pair_grid(const Window& p) {
+PairGrid pair_grid(const BilateralParams& p) {
   const int pairs = ceil_div(p.extent[1], kPair);
-  return {Divisor(p.extent[2]), Divisor(pairs), p.extent[0] * pairs * p.extent[2]};
+  return {FastDivmod(p.extent[2]), FastDivmod(pairs), p.extent[0] * pairs * p.extent[2]};
 }
 
 template <typename Body>
-void dispatch_variant(const Window& p, Body&& body) {
+void dispatch_variant(const BilateralParams& p, Body&& body) {
   if (p.x.dtype == DType::kFloat64) return body(Variant<double, 0, false>{});
   if (p.channels == 1 && p.colours == 1)
     return p.guide ? body(Variant<float, 1, false>{}) : body(Variant<float, 1, true>{});
@@ -264,27 +277,27 @@ void dispatch_variant(const Window& p, Body&& body) {
 
 }  // namespace
 
-void window_sums(const Device& device, const Window& p) {
-  const Grid grid = pair_grid(p);
+void bilateral_sums(const Device& device, const BilateralParams& p) {
+  const PairGrid grid = pair_grid(p);
   const int groups = ceil_div(p.channels, kGroup);
   dispatch_variant(p, [&](auto variant) {
-    launch(device, window_kernel<decltype(variant)>,
+    launch(device, forward_kernel<decltype(variant)>,
            item_grid(ceil_div(grid.tasks, kSumThreads), p.items * groups), kSumThreads, 0, p, grid,
            groups);
   });
 }
 
-void window_sums_backward(const Device& device, const Window& p, Call& call) {
-  const Grid grid = pair_grid(p);
+void bilateral_sums_backward(const Device& device, const BilateralParams& p, Call& call) {
+  const PairGrid grid = pair_grid(p);
   dispatch_variant(p, [&](auto variant) {
     using V = decltype(variant);
-    using Moments = Sums<typename V::Real, kScaleSums>;
+    using Moments = TwoStageSum<typename V::Real, kScaleSums>;
     // As few rounds as the parts allow, and all of them full.
     const int64_t blocks = ceil_div(grid.tasks, kSumThreads),
                   rounds = ceil_div(blocks, Moments::kMaxParts);
     const Moments sums(call, p.moments, p.items * p.groups(), p.pixels, ceil_div(blocks, rounds));
-    launch(device, window_backward_kernel<V>, item_grid(sums.parts(), sums.items()), kSumThreads, 0,
-           p, grid, p.groups(), sums);
+    launch(device, backward_kernel<V>, item_grid(sums.parts(), sums.items()), kSumThreads, 0, p,
+           grid, p.groups(), sums);
     sums.finish(device);
   });
 }

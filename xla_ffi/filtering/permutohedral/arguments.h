@@ -1,46 +1,26 @@
 // Reads a lattice from the buffers of a call, and checks it.
 #pragma once
 
+#include <string>
+
 #include "filtering/permutohedral/lattice.h"
 
 namespace jaxops::filtering {
 
-inline DType real_dtype(const Buffer& buffer) {
-  require(buffer.dtype() == accumulator(buffer.dtype()), "expected float32 or float64, got ",
-          buffer.dtype());
-  return buffer.dtype();
-}
+enum class LatticeForm { kUnsorted, kSorted };
 
-inline int positive(const char* name, int64_t size, int64_t most) {
-  return bounded(name, size, 1, most);
-}
+// A call names its lattice's operands colours, scales, order, starts, vertices, neighbours, counts
+// and origins, and has the attribute `capacity`. If it has a second lattice, those names have a
+// `prefix`.
+Lattice read_lattice(const Call& call, LatticeForm form, const std::string& prefix = "");
 
-inline Batched aligned(const Batched& buffer) {
-  require(buffer.aligned(16), "a lattice's buffers must be aligned to 16 bytes");
-  return buffer;
-}
+// The same for the call that builds a lattice, whose arrays from `order` to `counts` are results.
+Lattice read_new_lattice(const Call& call, LatticeForm form);
 
-constexpr const char* kExtents[] = {"extent_z", "extent_y", "extent_x"};
+// Returns the buffer, and refuses the call unless it can be read in 16-byte vectors.
+Batched aligned(const Batched& buffer);
 
-// A lattice takes this many operands: colours?, scales, and then its five arrays.
-constexpr int kLatticeSlots = 7;
-
-// Where a call has a lattice.
-struct LatticeSlots {
-  int first;             // of its operands
-  int origins;           // an operand that may be absent, as it is from every call of version 1
-  const char* capacity;  // the attribute
-};
-
-// All but the arrays.
-Lattice read_layout(const Call& call, LatticeSlots slots, bool is_sorted);
-
-// Its arrays are the five results from 0 on, if it is being built.
-void read_results(const Call& call, Lattice& lattice);
-
-Lattice read_lattice(const Call& call, LatticeSlots slots, bool is_sorted);
-
-// Scratch memory for each item.
-Batched scratch_items(Call& call, const Shape& bytes);
+// Takes scratch memory for each item, with as many bytes as the product of `bytes`.
+Batched scratch_items(Call& call, std::string_view name, const Shape& bytes);
 
 }  // namespace jaxops::filtering

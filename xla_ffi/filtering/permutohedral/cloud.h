@@ -1,7 +1,11 @@
-// The points of a lattice: their tiles, and their features.
+// The points of a lattice: how they are cut into tiles, and their features.
+//
+// A feature is either a point's index along an axis of the image, which is never stored, or a
+// *colour*, which is any feature that is read from memory.
 #pragma once
 
 #include "core/ffi/batched.h"
+#include "core/vector.h"
 #include "filtering/permutohedral/simplex.h"
 
 #ifdef __CUDACC__
@@ -10,15 +14,18 @@
 
 namespace jaxops::filtering {
 
-// Up to this many float32 features, kernels are compiled for their number, and tiles are large.
+// Up to this many float32 features, kernels are compiled for their number, and tiles have 512
+// points. Otherwise tiles are smaller, so that their entries still fit in shared memory.
 constexpr int kMaxKnownDims = 6;
 template <typename D>
 constexpr int kTilePoints = D::kIsKnown ? 512 : 128;
 
-// What stands in for the vertices of a point that is not in the lattice.
-enum Absence : int { kMasked = -1, kTooFar = -2, kNotFinite = -3 };
+// The sentinels that stand in for the vertices of a point that is not in the lattice. A point that
+// is kTooFar has a feature beyond kMaxFeature, and is treated as having no neighbours.
+enum Sentinel : int { kMasked = -1, kTooFar = -2, kNotFinite = -3 };
 
-// Along one axis, a point's index is its tile's origin with some bits of its place in the tile.
+// A point's *place* is its index within its tile. Along one axis, the point's coordinate is its
+// tile's origin plus some bits of its place.
 struct PlaceBits {
   unsigned shift, mask;
 
@@ -31,7 +38,7 @@ struct PlaceBits {
 struct Tiling {
   unsigned extent[3];
   PlaceBits bits[3];
-  Divisor along[3];  // how many tiles
+  FastDivmod along[3];  // how many tiles
   int points, tiles;
 };
 
@@ -58,10 +65,10 @@ template <typename D>
 class Tile {
  public:
   JAXOPS_HD Tile(const Cloud& cloud, int number) : tiling_(cloud.tiling) {
-    origin_[2] = tiling_.along[2].take(number) * (tiling_.bits[2].mask + 1);
-    origin_[1] = tiling_.along[1].take(number) * (tiling_.bits[1].mask + 1);
+    origin_[2] = tiling_.along[2].divmod(number) * (tiling_.bits[2].mask + 1);
+    origin_[1] = tiling_.along[1].divmod(number) * (tiling_.bits[1].mask + 1);
     origin_[0] = number * (tiling_.bits[0].mask + 1);
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < D{cloud.dims}.count(); ++j) {
       feature_origin[j] = cloud.axis[j] == 0   ? origin_[0]
                           : cloud.axis[j] == 1 ? origin_[1]
@@ -76,7 +83,7 @@ class Tile {
   JAXOPS_HD Point point(unsigned place) const {
     unsigned index = 0;
     bool is_real = true;
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int a = 0; a < 3; ++a) {
       index = index * tiling_.extent[a] + along(a, place);
       is_real &= along(a, place) < tiling_.extent[a];
@@ -84,7 +91,7 @@ class Tile {
     return {place, is_real ? index : 0, is_real};
   }
 
-  unsigned feature_origin[D::kMost];
+  unsigned feature_origin[D::kMax];
 
  private:
   const Tiling& tiling_;
@@ -96,18 +103,16 @@ template <typename Number, typename D>
 class Features {
  public:
   using Real = Number;
-  struct Values {
-    Real at[D::kMost];
-  };
+  using Values = Array<Real, D::kMax>;
 
-  JAXOPS_HD Features(const Cloud& cloud, const Stretches<Real>& stretches, int64_t item)
+  JAXOPS_HD Features(const Cloud& cloud, const Elevation<Real>& elevation, int64_t item)
       : dims{cloud.dims},
         cloud_(cloud),
-        stretches_(stretches),
+        elevation_(elevation),
         colour_(opaque(cloud.colour.item<const Real>(item))) {
     const Real* const scales = cloud.scales.item<const Real>(item);
     const Real* const origins = cloud.origins.item<const Real>(item);
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) {
       scales_.at[j] = scales[j];
       origins_.at[j] = origins ? origins[j] : 0;
@@ -118,7 +123,7 @@ class Features {
     // There are fewer colours than entries, so 32 bits are enough.
     const int first = point.index * cloud_.colours - cloud_.first_colour;
     Values values;
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) {
       values.at[j] = cloud_.bits[j].index(tile.feature_origin[j], point.place);
 #ifdef __CUDA_ARCH__
@@ -138,9 +143,9 @@ class Features {
   }
 
   JAXOPS_HD Simplex<Real, D> simplex(Values values) const {
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) values.at[j] = centred(values, j) * scale(j);
-    return {values.at, stretches_, dims};
+    return {values.at, elevation_, dims};
   }
 
   JAXOPS_HD Simplex<Real, D> ranked_simplex(const Values& values) const {
@@ -149,11 +154,11 @@ class Features {
     return ranked;
   }
 
-  // 0 for a point that may join the lattice.
-  JAXOPS_HD int absence(const Values& values) const {
+  // Returns 0 for a point that may join the lattice, and otherwise its sentinel.
+  JAXOPS_HD int sentinel(const Values& values) const {
     bool near = true;
     Real zero = 0;  // or NaN
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) {
       const Real feature = centred(values, j) * scale(j);
       near &= std::abs(feature) <= Real{kMaxFeature};
@@ -162,7 +167,7 @@ class Features {
     return near ? 0 : zero == 0 ? kTooFar : kNotFinite;
   }
 
-  // An *entry* is a corner of a point: corner * kTilePoints + the point's place in its tile.
+  // The entries of a tile. An entry's number is corner * kTilePoints + the point's place.
   JAXOPS_HD int entries() const { return dims.corners() * kTilePoints<D>; }
 
   JAXOPS_HD Key<D> key(const Tile<D>& tile, unsigned entry) const {
@@ -179,7 +184,7 @@ class Features {
 
  private:
   const Cloud& cloud_;
-  const Stretches<Real>& stretches_;
+  const Elevation<Real>& elevation_;
   const Real* colour_;
   Values scales_, origins_;
 };

@@ -1,11 +1,14 @@
-// The simplex of the permutohedral lattice that holds a point.
+// The barycentric embedding of a point: the simplex of the permutohedral lattice that holds it, and
+// its weights on that simplex's corners.
 //
-// D features become D + 1 coordinates u = q + r, with q whole. A vertex is a vector of D + 1 whole
-// numbers, up to adding the same to each. Corner k of the simplex adds 1 to q at the k + 1 greatest
-// remainders, and its weight is the gap from the least of those down to the next, cyclically.
+// A linear map *elevates* the D features to D + 1 coordinates u = q + r, with q an integer and r a
+// remainder. A vertex is a vector of D + 1 integers, up to adding the same number to each. Corner k
+// of the simplex adds 1 to q at the k + 1 greatest remainders. With the remainders sorted
+// downwards, its weight is w_k = r_k - r_(k+1), and the last is 1 + r_D - r_0.
 //
-// Every kernel works a point's weights out anew, and all must agree on the order of its corners. So
-// each sum of products here is a written `fma`, which leaves the compiler no choice of rounding.
+// Weights are not stored: every kernel recomputes them, and all must agree on the order of a
+// point's corners. So each sum of products here is an explicit `fma`, which leaves the compiler no
+// choice of rounding.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +24,7 @@ constexpr double kMaxFeature = 1 << 20;  // so that coordinates stay far inside 
 // The number of features: kKnown, or if that is 0, a number known at run time.
 template <int kKnown>
 struct Dims {
-  static constexpr int kMost = kKnown ? kKnown : kMaxDims;
+  static constexpr int kMax = kKnown ? kKnown : kMaxDims;
   static constexpr bool kIsKnown = kKnown > 0;
   int given;
 
@@ -29,28 +32,30 @@ struct Dims {
   JAXOPS_HD constexpr int corners() const { return count() + 1; }
 };
 
-// What feature i is multiplied by, on its way into the coordinates.
+// The factors of the elevation, one for each feature. They are chosen so that splat, blur and slice
+// together have unit variance.
 template <typename Real>
-struct Stretches {
+struct Elevation {
   Real at[kMaxDims];
 
-  Stretches() {
+  Elevation() {
     for (int i = 0; i < kMaxDims; ++i) at[i] = std::sqrt(2.0 / (3 * (i + 1) * (i + 2)));
   }
 };
 
-JAXOPS_HD uint64_t stirred(uint64_t bits) {
+// One round of a multiplicative hash. The factor is 2^64 over the golden ratio.
+JAXOPS_HD uint64_t mix_bits(uint64_t bits) {
   bits *= 0x9e3779b97f4a7c15;
   return bits ^ bits >> 32;
 }
 
-// A vertex, with its last number subtracted from the others.
+// The key of a vertex: its first D integers, less the last.
 template <typename D>
 struct Key {
   // A key whose numbers all fit into this many bits can be packed into 63.
-  static constexpr int kBits = D::kIsKnown ? std::min(63 / D::kMost, 30) : 1,
+  static constexpr int kBits = D::kIsKnown ? std::min(63 / D::kMax, 30) : 1,
                        kBias = 1 << (kBits - 1);
-  int at[D::kMost];
+  int at[D::kMax];
 
   static JAXOPS_HD bool packs(int number) {
     return D::kIsKnown && in_range(unsigned(number) + kBias, 2 * kBias);
@@ -58,50 +63,52 @@ struct Key {
 
   JAXOPS_HD bool equals(const Key& other, D dims) const {
     bool same = true;
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) same &= at[j] == other.at[j];
     return same;
   }
 
   // Moves to the next vertex along blur axis `axis`, of D + 1.
   JAXOPS_HD void advance(int axis, D dims) {
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims.count(); ++j) at[j] += (j == axis) - (axis == dims.count());
   }
 
   JAXOPS_HD uint64_t hash(D dims) const {
     uint64_t state = 0;
-    JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; j < dims.count(); ++j) state = stirred(state + static_cast<uint32_t>(at[j]));
-    return stirred(state);
+    JAXOPS_UNROLL_ON_GPU
+    for (int j = 0; j < dims.count(); ++j) state = mix_bits(state + static_cast<uint32_t>(at[j]));
+    return mix_bits(state);
   }
 };
 
 template <typename Real, typename D>
 class Simplex {
  public:
-  using Corners = Real[D::kMost + 1];
+  using Corners = Real[D::kMax + 1];
 
   Simplex() = default;
 
-  JAXOPS_HD Simplex(const Real* features, const Stretches<Real>& stretches, D dims) : dims_(dims) {
+  JAXOPS_HD Simplex(const Real* features, const Elevation<Real>& elevation, D dims) : dims_(dims) {
     // One running sum, so that zero features give exactly equal coordinates.
     Real sum = 0;
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = dims.count(); j > 0; --j) {
-      const Real stretch = stretches.at[j - 1];
-      place(j, std::fma(features[j - 1], -j * stretch, sum));
-      sum = std::fma(features[j - 1], stretch, sum);
+      const Real factor = elevation.at[j - 1];
+      place(j, std::fma(features[j - 1], -j * factor, sum));
+      sum = std::fma(features[j - 1], factor, sum);
     }
     place(0, sum);
   }
 
+  // Computes the barycentric weights. The sort is a network of minima and maxima, with no branches,
+  // which needs no ranks.
   JAXOPS_HD void weigh(Corners& weights) const {
     weights[0] = remainder_[0];
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 1; j < dims_.corners(); ++j) {
       Real next = remainder_[j];
-      JAXOPS_UNROLLED_IF_KNOWN
+      JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < j; ++i) {
         const Real held = weights[i];
         weights[i] = greater(held, next);
@@ -110,17 +117,18 @@ class Simplex {
       weights[j] = next;
     }
     const Real greatest = weights[0];
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int k = 0; k < dims_.count(); ++k) weights[k] -= weights[k + 1];
     weights[dims_.count()] += 1 - greatest;
   }
 
-  // The functions below need this first. Of equal remainders the first counts as greater.
+  // Ranks the remainders, from the greatest. All functions below need this first. Of equal
+  // remainders, the first counts as greater.
   JAXOPS_HD void rank() {
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims_.corners(); ++j) {
       rank_[j] = j;
-      JAXOPS_UNROLLED_IF_KNOWN
+      JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < j; ++i) {
         const float overtakes = remainder_[j] > remainder_[i];
         rank_[i] += overtakes, rank_[j] -= overtakes;
@@ -134,7 +142,7 @@ class Simplex {
   JAXOPS_HD Key<D> key(int corner) const {
     const auto number = [&](int j) { return static_cast<int>(whole_[j]) + is_raised(j, corner); };
     Key<D> key;
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims_.count(); ++j) key.at[j] = number(j) - number(dims_.count());
     return key;
   }
@@ -146,36 +154,39 @@ class Simplex {
   // 1 if it `is_raised`, and else 0.
   JAXOPS_HD float raised(int j, int corner) const { return clamped(corner + 1 - rank_[j]); }
 
-  // The sum of a corner's key times `unit`, in that unsigned type. Corners share most of the work.
+  // The dot product of a corner's key with unit(j), in that unsigned type. The corners of a simplex
+  // share most of this work.
   template <typename Unit>
   JAXOPS_HD auto project(int corner, const Unit& unit) const {
     decltype(unit(0)) sum = 0, all = 0;
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims_.count(); ++j)
       sum += static_cast<int>(last(j)) * unit(j), all += unit(j);
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 0; j < dims_.corners() && corner < dims_.count(); ++j) {
       if (is_raised(j, corner)) sum += j < dims_.count() ? unit(j) : -all;
     }
     return sum;
   }
 
-  // From the weights' gradient to the features'.
-  JAXOPS_HD void push_back(const Corners& d_weights, const Stretches<Real>& stretches,
-                           Real* d_features) const {
+  // The features' gradient, from that of the weights. The remainder of rank k appears in w_k with a
+  // plus and in w_(k-1) with a minus, so its coordinate has the gradient d w_k - d w_(k-1),
+  // cyclically. The transpose of the elevation takes that to the features.
+  JAXOPS_HD void backward(const Corners& d_weights, const Elevation<Real>& elevation,
+                          Real* d_features) const {
     const auto by_coordinate = [&](int j) {
       // Given `==`, the compiler would index the weights, and so move them out of registers.
       Real slope = d_weights[0] - d_weights[dims_.count()];
-      JAXOPS_UNROLLED_IF_KNOWN
+      JAXOPS_UNROLL_ON_GPU
       for (int k = 1; k < dims_.corners(); ++k)
         slope = rank_[j] >= k ? d_weights[k] - d_weights[k - 1] : slope;
       return slope;
     };
     Real sum = by_coordinate(0);
-    JAXOPS_UNROLLED_IF_KNOWN
+    JAXOPS_UNROLL_ON_GPU
     for (int j = 1; j < dims_.corners(); ++j) {
       const Real slope = by_coordinate(j);
-      d_features[j - 1] = stretches.at[j - 1] * (sum - j * slope);
+      d_features[j - 1] = elevation.at[j - 1] * (sum - j * slope);
       sum += slope;
     }
   }
@@ -199,7 +210,7 @@ class Simplex {
 
   D dims_;
   Corners whole_, remainder_;
-  float rank_[D::kMost + 1];  // a GPU has twice as many units for floats as for integers
+  float rank_[D::kMax + 1];  // a GPU has twice as many units for floats as for integers
 };
 
 }  // namespace jaxops::filtering

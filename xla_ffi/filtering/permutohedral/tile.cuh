@@ -1,4 +1,5 @@
-// What the filter's kernels share: a block takes one tile, for one group of packs of channels.
+// What the lattice's kernels share: a block takes one tile, for one group of packs of channels, and
+// a thread takes a few of its points.
 #pragma once
 
 #include "core/cuda/warp.cuh"
@@ -10,12 +11,14 @@ constexpr int kTileThreads = 128;
 
 __device__ inline unsigned lanes_below() { return (1u << threadIdx.x % kWarpSize) - 1; }
 
+// A block's tile of a sorted lattice.
 template <typename D>
 struct TileWork {
   static constexpr int kPoints = kTilePoints<D>, kPointsPerThread = kPoints / kTileThreads;
-  static constexpr int kRounds = ceil_div((D::kMost + 1) * kPoints / kChunk, kTileThreads);
+  static constexpr int kRounds = ceil_div((D::kMax + 1) * kPoints / kChunk, kTileThreads);
 
-  // Eight sorted entries, and the segment of the first. Both are safe as indices.
+  // Eight sorted entries, and the segment of the first. Both are clamped, and so are safe as
+  // indices. Each word holds two 16-bit entries.
   struct Chunk {
     uint32_t flags[kChunk / 2], entries[kChunk / 2];  // in pairs
     unsigned segment;
@@ -44,9 +47,9 @@ struct TileWork {
   const uint16_t* starts;
   const int* vertices;
 
-  __device__ TileWork(const Filtering& p, Divisor groups, int64_t item)
+  __device__ TileWork(const FilterParams& p, FastDivmod groups, int64_t item)
       : number(blockIdx.x),
-        group(groups.take(number)),
+        group(groups.divmod(number)),
         size(p.lattice.size(item)),
         dims{p.lattice.cloud.dims},
         tile(p.lattice.cloud, number) {
@@ -60,9 +63,9 @@ struct TileWork {
   }
 
   __device__ unsigned entries() const { return dims.corners() * kPoints; }
-  __device__ Point point(int turn) const { return tile.point(place(turn)); }
-  static __device__ unsigned place(int turn) {
-    return turn * kTileThreads + threadIdx.x % kTileThreads;
+  __device__ Point point(int iter) const { return tile.point(place(iter)); }
+  static __device__ unsigned place(int iter) {
+    return iter * kTileThreads + threadIdx.x % kTileThreads;
   }
   __device__ bool has_chunk(int round) const { return place(round) < entries() / kChunk; }
 
@@ -82,7 +85,7 @@ struct TileWork {
     return chunk;
   }
 
-  // Fills `found` with the vertex of each entry, and leaves the block in step.
+  // Fills `found`, in shared memory, with the vertex of each entry. It ends with a barrier.
   __device__ void unsort(int* found) const {
     StoredChunk stored[kRounds];
 #pragma unroll
@@ -103,12 +106,12 @@ struct TileWork {
 };
 
 template <typename... Parameters, typename... Arguments>
-void launch_on_tiles(const Device& device, void (*kernel)(Filtering, Divisor, Parameters...),
-                     const Filtering& p, int groups, size_t shared_bytes,
+void launch_on_tiles(const Device& device, void (*kernel)(FilterParams, FastDivmod, Parameters...),
+                     const FilterParams& p, int groups, size_t shared_bytes,
                      const Arguments&... arguments) {
   const Cloud& cloud = p.lattice.cloud;
   launch(device, kernel, item_grid(int64_t{cloud.tiling.tiles} * groups, cloud.items), kTileThreads,
-         shared_bytes, p, Divisor(groups), arguments...);
+         shared_bytes, p, FastDivmod(groups), arguments...);
 }
 
 }  // namespace jaxops::filtering

@@ -1,25 +1,30 @@
 // The enclosing rectangle of least area, and its gradient.
+//
+// One side of that rectangle lies along an edge of the convex hull. So each edge is tried in turn,
+// and the hull is projected on its direction and on the perpendicular.
 #pragma once
 
 #include "geometry/overlap/math.h"
 
 namespace jaxops::geometry {
 
-// How a rectangle is given: as a box in one of three ranges of angle, or by the corners of kLe90.
+// How a rectangle is returned: as a box in one of three conventions for the angle, or as the
+// corners of the kLe90 box.
 enum class Form { kLe90, kLe135, kOpenCv, kCorners };
 
-// The rectangle is the set of points u * axis + v * axis.left() with u and v in two intervals.
+// The rectangle is the set of points u * axis + v * axis.perpendicular(), with u and v in two
+// intervals.
 template <typename Real>
 class Rectangle {
  public:
   // The outline must be finite.
   JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form)
-      : hull_{outline.corners, outline.count, {}, unit_scale(outline.reach)} {
+      : hull_{outline.corners, outline.count, {}, unit_scale(outline.extent)} {
     if (hull_.count == 1) return;
     Real least = std::numeric_limits<Real>::infinity();
     for (int i = 0; i < (hull_.count == 2 ? 1 : hull_.count); ++i) {
       const Point<Real> axis = direction(i);
-      const Interval u = project(axis), v = project(axis.left());
+      const Interval u = project(axis), v = project(axis.perpendicular());
       if (!(u.length() * v.length() < least)) continue;
       least = u.length() * v.length();
       edge_ = i;
@@ -34,7 +39,7 @@ class Rectangle {
               4 * std::numeric_limits<Real>::epsilon() * u_.length();
     for (int turns = 0; turns < 3 && !has_form(form); ++turns) {
       const Interval across = {-u_.high, -u_.low, u_.at_high, u_.at_low};
-      axis_ = axis_.left();
+      axis_ = axis_.perpendicular();
       u_ = v_;
       v_ = across;
     }
@@ -51,12 +56,18 @@ class Rectangle {
   }
   JAXOPS_HD Real angle() const { return std::atan2(axis_.y + 0, axis_.x); }
 
-  // The chosen edge and the four extreme corners stay the same, and move.
+  // Adds the gradient of the hull's corners. The chosen edge and the four extreme corners are held
+  // fixed, as they are almost everywhere. With e the unit axis and n its perpendicular, each end of
+  // an interval is u = dot(p, e) or v = dot(p, n) for its extreme corner p. So:
+  //   1. The cotangent of the result gives d_u and d_v for the four ends, and a part of d_angle.
+  //   2. An extreme corner gets e d_u or n d_v, and adds d_u dot(p, n) or -d_v dot(p, e) to
+  //      d_angle.
+  //   3. The angle is that of the chosen edge, whose ends get ±(its unit normal) d_angle / length.
   JAXOPS_HD void add_gradient(Form form, const Real* cotangent, Point<Real>* gradient) const {
     Real d_u[2] = {}, d_v[2] = {};  // of the low and the high end
     Real d_angle = 0;               // in the frame's lengths
     const auto add_point = [&](Point<Real> d, Real u_share, Real v_share) {
-      const Real along = dot(d, axis_), across = dot(d, axis_.left());
+      const Real along = dot(d, axis_), across = dot(d, axis_.perpendicular());
       d_u[0] += along * (1 - u_share);
       d_u[1] += along * u_share;
       d_v[0] += across * (1 - v_share);
@@ -80,14 +91,15 @@ class Rectangle {
     for (int end = 0; end < 2; ++end) {
       const int i = end ? u_.at_high : u_.at_low, j = end ? v_.at_high : v_.at_low;
       gradient[i] += axis_ * d_u[end];
-      gradient[j] += axis_.left() * d_v[end];
-      d_angle += d_u[end] * dot(hull_.at(i), axis_.left()) - d_v[end] * dot(hull_.at(j), axis_);
+      gradient[j] += axis_.perpendicular() * d_v[end];
+      d_angle +=
+          d_u[end] * dot(hull_.at(i), axis_.perpendicular()) - d_v[end] * dot(hull_.at(j), axis_);
     }
     if (hull_.count == 1) return;
     const Point<Real> along = direction(edge_);
     const Real length = std::max(dot(hull_.edge(edge_), along), std::numeric_limits<Real>::min());
-    gradient[hull_.after(edge_)] += along.left() * (d_angle / length);
-    gradient[edge_] += along.left() * -(d_angle / length);
+    gradient[hull_.after(edge_)] += along.perpendicular() * (d_angle / length);
+    gradient[edge_] += along.perpendicular() * -(d_angle / length);
   }
 
  private:
@@ -102,9 +114,9 @@ class Rectangle {
 
   JAXOPS_HD Point<Real> direction(int i) const {
     const Point<Real> from = hull_.corners[i], to = hull_.corners[hull_.after(i)];
-    Point<Real> edge = (to - from).finite() ? to - from : eighths(to, from);
+    Point<Real> edge = (to - from).finite() ? to - from : difference_in_eighths(to, from);
     if (edge == Point<Real>{}) return {1, 0};  // a subnormal difference, flushed to zero
-    edge = edge * unit_scale(edge.reach());
+    edge = edge * unit_scale(edge.max_norm());
     const Real length = std::sqrt(dot(edge, edge));
     return {edge.x / length, edge.y / length};
   }
@@ -119,7 +131,7 @@ class Rectangle {
     return span;
   }
 
-  // Exactly one of the four quarter turns passes.
+  // Whether the axis obeys the convention. Exactly one of the four quarter turns does.
   JAXOPS_HD bool has_form(Form form) const {
     const Real x = axis_.x, y = axis_.y;
     if (form == Form::kOpenCv) return x > 0 && y >= 0;
@@ -130,13 +142,13 @@ class Rectangle {
   }
 
   JAXOPS_HD Point<Real> to_world(Real u, Real v) const {
-    const Point<Real> local = axis_ * u + axis_.left() * v, first = hull_.corners[0];
+    const Point<Real> local = axis_ * u + axis_.perpendicular() * v, first = hull_.corners[0];
     const Point<Real> moved = {local.x / hull_.scale, local.y / hull_.scale};
     const Point<Real> direct = first + moved * (1 / kEighth);
     return direct.finite() ? direct : (first * kEighth + moved) * (1 / kEighth);
   }
 
-  Placed<Real> hull_;
+  FramedOutline<Real> hull_;
   int edge_ = 0;
   Point<Real> axis_ = {1, 0};
   Interval u_{}, v_{};

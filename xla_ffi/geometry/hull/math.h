@@ -11,7 +11,8 @@ constexpr int kMaxPoints = 32;
 // corners, turning from +x towards +y from the least point on, and returns how many there are.
 template <int capacity, typename Real>
 JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) {
-  // Sorted by counting, whose loads do not wait for each other as an insertion sort's do.
+  // Sort the points by rank counting, whose loads do not wait for each other as an insertion sort's
+  // do. Then drop repeated points.
   uint8_t order[capacity];
   Point<Real> sorted[capacity];
   for (int i = 0; i < count; ++i) {
@@ -28,8 +29,9 @@ JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) 
     sorted[distinct++] = sorted[i];
   }
 
-  // Out along the lower chain and back along the upper. There is room for every step, so even a
-  // wrong sign could not overrun it.
+  // Go out along the lower chain and back along the upper one, popping points that make no left
+  // turn.
+  // The stack has room for every step, so even a wrong sign could not overrun it.
   uint8_t chain[2 * capacity];
   Point<Real> last{}, before{};  // the chain's end
   int size = 0, floor = 1;
@@ -37,7 +39,7 @@ JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) 
     if (step == distinct) floor = size;
     const int next = step < distinct ? step : 2 * distinct - 2 - step;
     const Point<Real> point = sorted[next];
-    while (size > floor && turn(before, last, point) <= 0) {
+    while (size > floor && orientation(before, last, point) <= 0) {
       last = before;
       if (--size > 1) before = sorted[chain[size - 2]];
     }
@@ -50,7 +52,8 @@ JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) 
   return size;
 }
 
-// By the even-odd rule, with the boundary inside. `corner(i)` gives the outline's points.
+// Whether a polygon contains a point, by the even-odd rule. The boundary counts as inside.
+// corner(i) gives the polygon's points.
 template <typename Real, typename Corner>
 JAXOPS_HD bool contains(const Corner& corner, int count, Point<Real> point) {
   bool odd = false, on_edge = false, finite = point.finite();
@@ -65,7 +68,7 @@ JAXOPS_HD bool contains(const Corner& corner, int count, Point<Real> point) {
       if (point.x < std::min(a.x, b.x)) {
         odd ^= spans;
       } else {
-        const int side = turn(a, b, point);
+        const int side = orientation(a, b, point);
         on_edge |= side == 0;
         odd ^= spans && (side > 0) == rises;
       }

@@ -1,5 +1,9 @@
-// The gradients of pairwise overlaps on CUDA. As forward, pairs are sifted and queued; here each
-// warp keeps its own queue, and each shape's pairs are summed in a fixed order.
+// The gradients of pairwise overlaps on CUDA. One launch serves both operands.
+//
+// A block takes a few shapes of one operand. As in the forward pass, the pairs that pass the broad
+// phase are compacted into a queue. Here each warp has its own queue, and adds its gradients to its
+// own sums in shared memory. Which lane takes which pair depends on the data alone, so the result
+// is deterministic.
 #include "core/cuda/launch.cuh"
 #include "geometry/overlap/pairwise.h"
 
@@ -7,31 +11,32 @@ namespace jaxops::geometry {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
-constexpr int kSiftedAtOnce = 4;       // by each thread
-constexpr int kMaxShapes = 64;         // of a block
-constexpr int kPairsPerBlock = 16384;  // to sift, for about one turn of work for each warp
-constexpr int64_t kSumsBudget = 24 << 10;
+constexpr int kTestsAtOnce = 4;        // broad-phase tests whose loads a thread has in flight
+constexpr int kMaxBlockShapes = 64;    // so that a queue entry names its shape in a byte
+constexpr int kPairsPerBlock = 16384;  // to test: typically one narrow-phase round for each warp
+constexpr int64_t kSumsBudget = 24 << 10;  // bytes, which leaves room for four resident blocks
 
-// How one side's gradient is dealt out. A block has `shapes` shapes, and a crew of its warps shares
-// the partners of each, so that one large shape does not keep the others waiting.
+// How one operand's shapes are divided among blocks. A block has `shapes` of them, `blocks` apart.
+// Several warps share the partners of each shape, so that one large shape does not keep the others
+// waiting.
 template <typename V>
-struct Deal {
-  Side<V> side;
-  int blocks = 0, shapes = 0, crew_log2 = 0;
+struct Partition {
+  OperandGradient<V> side;
+  int blocks = 0, shapes = 0, warps_per_shape_log2 = 0;
 
   size_t sums_bytes() const {
-    return (shapes * side.own().points << crew_log2) * sizeof(Point<typename V::Real>);
+    return (shapes * side.own().points << warps_per_shape_log2) * sizeof(Point<typename V::Real>);
   }
 
-  explicit Deal(const Side<V>& side) : side(side) {
+  explicit Partition(const OperandGradient<V>& side) : side(side) {
     const int64_t partners = std::max(side.other().count, 1);
-    crew_log2 =
-        std::min(ceil_log2(ceil_div(partners, kSiftedAtOnce * kWarpSize)), ceil_log2(kWarps));
+    warps_per_shape_log2 =
+        std::min(ceil_log2(ceil_div(partners, kTestsAtOnce * kWarpSize)), ceil_log2(kWarps));
     shapes = 1;
     const int64_t most =
         std::min<int64_t>({kPairsPerBlock / partners, kSumsBudget / int64_t(sums_bytes()),
                            side.rows() / (2 * device_attribute(cudaDevAttrMultiProcessorCount))});
-    const int64_t wanted = ceil_div(side.rows(), std::clamp<int64_t>(most, 1, kMaxShapes));
+    const int64_t wanted = ceil_div(side.rows(), std::clamp<int64_t>(most, 1, kMaxBlockShapes));
     require(wanted < 1 << 30, "there are too many shapes for one call");
     blocks = wanted;
     shapes = blocks ? ceil_div(side.rows(), blocks) : 0;
@@ -39,124 +44,153 @@ struct Deal {
 };
 
 template <typename V>
-struct Deals {
-  Deal<V> at[2];
+struct Partitions {
+  Partition<V> at[2];
 };
 
-// Which thread takes which pair depends on the data alone, and so does the order of the sums.
+// The pairs that have passed a warp's broad phase, and wait for its narrow phase. The broad phase
+// stops once a warp's worth is queued, and its last round adds at most kTestsAtOnce for each lane.
+struct PairQueue {
+  int partner[(kTestsAtOnce + 1) * kWarpSize];
+  uint8_t shape[(kTestsAtOnce + 1) * kWarpSize];
+};
+
+// One of a block's shapes, in shared memory.
+template <typename Real>
+struct BlockShape {
+  Bounds<Real> bounds;
+  int64_t item;
+  const Bounds<Real>* partners;
+  int index, is_nan;
+};
+
+// The broad phase: a warp tests a shape against the partners `first + k * stride + lane`, for k <
+// kTestsAtOnce, and appends those that pass to its queue.
+template <typename Real>
+__device__ __forceinline__ void broad_phase(const BlockShape<Real>* block_shapes, int shape,
+                                            int first, int stride, int partners, int lane,
+                                            PairQueue& queue, int& queued) {
+  const Bounds<Real> bounds = block_shapes[shape].bounds;
+  const Bounds<Real>* const others = block_shapes[shape].partners;
+  unsigned hits = 0;
+#pragma unroll
+  for (int k = 0; k < kTestsAtOnce; ++k) {
+    const unsigned partner = first + k * stride + lane;
+    const bool meets = bounds.meets(load_bounds(others + min(partner, partners - 1)));
+    hits |= unsigned(meets & (partner < partners)) << k;
+  }
+  // In each round, every lane that has hits left appends one.
+  for (unsigned votes; (votes = __ballot_sync(kFullWarpMask, hits)); hits &= hits - 1) {
+    const int place = queued + __popc(votes & ((1u << lane) - 1));
+    queued += __popc(votes);
+    if (!hits) continue;
+    queue.partner[place] = first + (__ffs(hits) - 1) * stride + lane;
+    queue.shape[place] = shape;
+  }
+}
+
+// A segmented reduction. Each lane has the gradient of one pair of `shape`, which is -1 for an idle
+// lane. Pairs of one shape are in adjacent lanes, and the first of them adds their sum to that
+// shape's corners in `sums`.
+template <typename Real, typename Gradient>
+__device__ __forceinline__ void add_by_shape(const Gradient& gradient, int shape, int points,
+                                             int lane, Point<Real>* sums, int first_shape) {
+  const unsigned same = __match_any_sync(kFullWarpMask, shape);
+  for (int i = 0; i < points; ++i) {
+    Point<Real> sum = gradient.at[i];
+    if (!__any_sync(kFullWarpMask, sum.x != 0 || sum.y != 0)) continue;
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const Point<Real> next{__shfl_down_sync(kFullWarpMask, sum.x, step),
+                             __shfl_down_sync(kFullWarpMask, sum.y, step)};
+      if (same >> lane >> step & 1) sum += next;
+    }
+    if (shape >= 0 && lane == __ffs(same) - 1) sums[(first_shape + shape) * points + i] += sum;
+  }
+}
+
 template <typename V>
 __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 1)
-    gradient_kernel(const __grid_constant__ Deals<V> deals) {
+    gradient_kernel(const __grid_constant__ Partitions<V> partitions) {
   using Real = typename V::Real;
-  // The pairs that a warp has sifted out and not yet worked on.
-  struct Queue {
-    int partner[(kSiftedAtOnce + 1) * kWarpSize];
-    uint8_t shape[(kSiftedAtOnce + 1) * kWarpSize];
-  };
-  struct Own {
-    Bounds<Real> bounds;
-    int64_t item;
-    const Bounds<Real>* partners;
-    int index, spoilt;
-  };
-  __shared__ Queue queues[kWarps];
-  __shared__ Own owns[kMaxShapes];
-  const bool is_later = blockIdx.x >= deals.at[0].blocks;
-  const Deal<V>& deal = deals.at[is_later];
-  const Side<V>& side = deal.side;
-  const int block = blockIdx.x - (is_later ? deals.at[0].blocks : 0);
-  const auto row_of = [&](int shape) { return int64_t{shape} * deal.blocks + block; };
-  const int shapes = deal.shapes - (row_of(deal.shapes - 1) >= side.rows());
+  __shared__ PairQueue queues[kWarps];
+  __shared__ BlockShape<Real> block_shapes[kMaxBlockShapes];
+
+  // The prologue: find the block's operand and shapes, stage those, and zero their sums.
+  const bool is_later = blockIdx.x >= partitions.at[0].blocks;
+  const Partition<V>& partition = partitions.at[is_later];
+  const OperandGradient<V>& side = partition.side;
+  const int block = blockIdx.x - (is_later ? partitions.at[0].blocks : 0);
+  const auto row_of = [&](int shape) { return int64_t{shape} * partition.blocks + block; };
+  const int shapes = partition.shapes - (row_of(partition.shapes - 1) >= side.rows());
   const int lane = threadIdx.x % kWarpSize, warp = warp_index();
-  const int crew = 1 << deal.crew_log2, member = warp & (crew - 1), stride = crew * kWarpSize;
+  const int warps_per_shape = 1 << partition.warps_per_shape_log2,
+            warp_in_shape = warp & (warps_per_shape - 1), stride = warps_per_shape * kWarpSize;
   const int points = side.own().points, partners = side.other().count;
-  Point<Real>* const sums = dynamic_shared<Point<Real>>();  // (crew, shapes, points)
-  Queue& queue = queues[warp];
+  Point<Real>* const sums = dynamic_shared<Point<Real>>();  // (warps_per_shape, shapes, points)
+  PairQueue& queue = queues[warp];
   if (const int64_t row = row_of(threadIdx.x); threadIdx.x < shapes) {
-    owns[threadIdx.x] = {side.tables.reach(load_bounds(side.own().bounds + row)),
-                         row / side.own().count, side.partners(row / side.own().count),
-                         int(row % side.own().count), false};
+    block_shapes[threadIdx.x] = {side.tables.search_bounds(load_bounds(side.own().bounds + row)),
+                                 row / side.own().count, side.partners(row / side.own().count),
+                                 int(row % side.own().count), false};
   }
-  for (int i = threadIdx.x; i < crew * shapes * points; i += kThreads) sums[i] = {};
+  for (int i = threadIdx.x; i < warps_per_shape * shapes * points; i += kThreads) sums[i] = {};
   __syncthreads();
 
-  int queued = 0, shape = partners > 0 ? warp >> deal.crew_log2 : shapes;
-  int base = member * kWarpSize;
+  // The main loop: each warp alternates between the broad phase, until it has a pair for every
+  // lane, and the narrow phase on those pairs.
+  int queued = 0, shape = partners > 0 ? warp >> partition.warps_per_shape_log2 : shapes;
+  int first_partner = warp_in_shape * kWarpSize;
   while (shape < shapes || queued > 0) {
     while (shape < shapes && queued < kWarpSize) {
-      const Bounds<Real> own = owns[shape].bounds;
-      const Bounds<Real>* const others = owns[shape].partners;
-      unsigned wanted = 0;
-#pragma unroll
-      for (int k = 0; k < kSiftedAtOnce; ++k) {
-        const unsigned partner = base + k * stride + lane;
-        const bool meets = own.meets(load_bounds(others + min(partner, partners - 1)));
-        wanted |= unsigned(meets & (partner < partners)) << k;
-      }
-      // Each lane with some left queues one.
-      for (unsigned votes; (votes = __ballot_sync(kWholeWarp, wanted)); wanted &= wanted - 1) {
-        const int place = queued + __popc(votes & ((1u << lane) - 1));
-        queued += __popc(votes);
-        if (!wanted) continue;
-        queue.partner[place] = base + (__ffs(wanted) - 1) * stride + lane;
-        queue.shape[place] = shape;
-      }
-      base += kSiftedAtOnce * stride;
-      if (base < partners) continue;
-      base = member * kWarpSize;
-      shape += kWarps >> deal.crew_log2;
+      broad_phase(block_shapes, shape, first_partner, stride, partners, lane, queue, queued);
+      first_partner += kTestsAtOnce * stride;
+      if (first_partner < partners) continue;
+      first_partner = warp_in_shape * kWarpSize;
+      shape += kWarps >> partition.warps_per_shape_log2;
     }
     __syncwarp();
     const int taken = min(queued, kWarpSize);
     if (taken == 0) break;
     queued -= taken;
-    const int mine = lane < taken ? queue.shape[queued + lane] : -1;
-    typename Side<V>::Gradient part(points);
-    if (mine >= 0) side.add(owns[mine].item, owns[mine].index, queue.partner[queued + lane], part);
-    if (part.spoilt) atomicOr(&owns[mine].spoilt, 1);
-
-    // Pairs of one shape are adjacent in the queue; the first of them collects their sum.
-    const unsigned same = __match_any_sync(kWholeWarp, mine);
-    for (int i = 0; i < points; ++i) {
-      Point<Real> sum = part.at[i];
-      if (!__any_sync(kWholeWarp, sum.x != 0 || sum.y != 0)) continue;
-#pragma unroll
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const Point<Real> next{__shfl_down_sync(kWholeWarp, sum.x, step),
-                               __shfl_down_sync(kWholeWarp, sum.y, step)};
-        if (same >> lane >> step & 1) sum += next;
-      }
-      if (mine >= 0 && lane == __ffs(same) - 1) sums[(member * shapes + mine) * points + i] += sum;
-    }
+    const int own_shape = lane < taken ? queue.shape[queued + lane] : -1;
+    typename OperandGradient<V>::Gradient gradient(points);
+    if (own_shape >= 0)
+      side.add(block_shapes[own_shape].item, block_shapes[own_shape].index,
+               queue.partner[queued + lane], gradient);
+    if (gradient.is_nan) atomicOr(&block_shapes[own_shape].is_nan, 1);
+    add_by_shape(gradient, own_shape, points, lane, sums, warp_in_shape * shapes);
     __syncwarp();
   }
   __syncthreads();
+
+  // The epilogue: add up the warps' sums, and then a thread writes each shape's gradient.
   for (int i = threadIdx.x; i < shapes * points; i += kThreads) {
-    for (int other = 1; other < crew; ++other) sums[i] += sums[other * shapes * points + i];
+    for (int other = 1; other < warps_per_shape; ++other)
+      sums[i] += sums[other * shapes * points + i];
   }
   __syncthreads();
-
   if (threadIdx.x >= shapes) return;
-  typename Side<V>::Gradient total(0);
-  total.spoilt = owns[threadIdx.x].spoilt;
+  typename OperandGradient<V>::Gradient total(0);
+  total.is_nan = block_shapes[threadIdx.x].is_nan;
   for (int i = 0; i < points; ++i) total.at[i] = sums[threadIdx.x * points + i];
   side.write(row_of(threadIdx.x), total);
 }
 
 }  // namespace
 
-void pairwise_overlaps_backward(const Device& device, const Pairs& p, const Batched& out,
+void pairwise_overlaps_backward(const Device& device, const PairParams& p, const Batched& out,
                                 const Batched& d_out, const Batched& d_a, const Batched& d_b,
                                 Call& call) {
   dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    Deals<V> deals{
-        {Deal<V>({tables, out, d_out, d_a, false}), Deal<V>({tables, out, d_out, d_b, true})}};
-    // The blocks with the most partners to sift start first.
-    if (p.a.count > p.b.count) std::swap(deals.at[0], deals.at[1]);
-    launch(device, gradient_kernel<V>, deals.at[0].blocks + deals.at[1].blocks, kThreads,
-           std::max(deals.at[0].sums_bytes(), deals.at[1].sums_bytes()), deals);
+    Partitions<V> partitions{{Partition<V>({tables, out, d_out, d_a, false}),
+                              Partition<V>({tables, out, d_out, d_b, true})}};
+    // The blocks with the most partners to test start first.
+    if (p.a.count > p.b.count) std::swap(partitions.at[0], partitions.at[1]);
+    launch(device, gradient_kernel<V>, partitions.at[0].blocks + partitions.at[1].blocks, kThreads,
+           std::max(partitions.at[0].sums_bytes(), partitions.at[1].sums_bytes()), partitions);
   });
 }
 

@@ -1,4 +1,8 @@
-// The overlap of two convex outlines, and its gradient.
+// The overlap of two convex outlines, and its gradient. This is the narrow phase of the pairwise
+// ops and of NMS.
+//
+// A pair is first moved to a frame of its own, which sits on the smaller outline and is scaled by a
+// power of two. The results therefore do not depend on where the pair lies, or on how large it is.
 #pragma once
 
 #include "core/math/fast_math.h"
@@ -12,7 +16,7 @@ JAXOPS_HD bool is_generalised(Measure measure) { return measure >= Measure::kGio
 
 // An outline in a pair's frame, where the pair is about 1 across.
 template <typename Real>
-struct Placed {
+struct FramedOutline {
   const Point<Real>* corners;
   int count;
   Point<Real> shift;  // of the first corner, in eighths
@@ -20,10 +24,10 @@ struct Placed {
 
   JAXOPS_HD int after(int i) const { return i + 1 < count ? i + 1 : 0; }
   JAXOPS_HD Point<Real> between(int to, int from) const {
-    return eighths(corners[to], corners[from]) * scale;
+    return difference_in_eighths(corners[to], corners[from]) * scale;
   }
   JAXOPS_HD Point<Real> at(int i) const {
-    return (eighths(corners[i], corners[0]) + shift) * scale;
+    return (difference_in_eighths(corners[i], corners[0]) + shift) * scale;
   }
   // Not a difference of `at`: after that rounding, a very short edge could point anywhere, and its
   // half-plane would cut through the outline.
@@ -35,20 +39,24 @@ struct Placed {
     return std::max(twice / 2, Real{0});
   }
 
-  // Adds `factor` times the derivative of the area.
+  // Adds `factor` times the gradient of the area. By the shoelace formula, that of corner i is half
+  // the perpendicular of p[i - 1] - p[i + 1].
   JAXOPS_HD void add_area_gradient(Real factor, Point<Real>* gradient) const {
     for (int i = 0, before = count - 1; count > 2 && i < count; before = i++) {
-      gradient[i] += between(before, after(i)).left() * (factor / 2);
+      gradient[i] += between(before, after(i)).perpendicular() * (factor / 2);
     }
   }
 };
 
-// Clips `subject` by each edge of `window`. Returns the area, or -1 if nothing is left.
+// Sutherland-Hodgman clipping of `subject` by each edge of `window`. Returns the area that is left,
+// or -1 if nothing is.
 //
-// Each cut removes only the run of corners round the one that is farthest out. Any other corner
-// outside is there by rounding alone, and keeping it bounds the growth to one corner a cut.
+// Each cut removes only the run of corners around the one that is farthest outside. Any other
+// corner that is outside is there by rounding alone. Keeping it bounds the growth to one corner for
+// each cut, which is what makes the buffers large enough for any input.
 template <int capacity, typename Real>
-JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>& window) {
+JAXOPS_HD Real intersection_area(const FramedOutline<Real>& subject,
+                                 const FramedOutline<Real>& window) {
   Point<Real> buffers[2][2 * capacity];
   Point<Real>*in = buffers[0], *out = buffers[1];
   int count = subject.count;
@@ -56,6 +64,7 @@ JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>
 
   for (int j = 0; j < window.count; ++j) {
     const Point<Real> start = window.at(j), edge = window.edge(j);
+    // How far a corner is inside the edge's half-plane, times the edge's length.
     const auto depth = [&](int i) {
       return std::fma(edge.x, in[i].y - start.y, -(edge.y * (in[i].x - start.x)));
     };
@@ -67,23 +76,24 @@ JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>
       least = std::min(least, d);
       most = std::max(most, d);
     }
-    if (least == 0) continue;
-    if (most == 0) return -1;
+    if (least == 0) continue;  // all inside
+    if (most == 0) return -1;  // all outside
 
-    const auto round = [&](int step) {
+    // Counting from the farthest corner, those from `first` to `last` stay.
+    const auto corner_at = [&](int step) {
       return farthest + step - (farthest + step < count ? 0 : count);
     };
     int first = 1, last = count - 1;
-    while (first < last && depth(round(first)) <= 0) ++first;
-    while (last > first && depth(round(last)) <= 0) --last;
+    while (first < last && depth(corner_at(first)) <= 0) ++first;
+    while (last > first && depth(corner_at(last)) <= 0) --last;
     const auto crossing = [&](int inside, int outside) {
       const Real kept = depth(inside);
       return in[inside] + (in[outside] - in[inside]) * (kept / (kept - depth(outside)));
     };
     int size = 0;
-    out[size++] = crossing(round(first), round(first - 1));
-    for (int step = first; step <= last; ++step) out[size++] = in[round(step)];
-    out[size++] = crossing(round(last), round(last + 1));
+    out[size++] = crossing(corner_at(first), corner_at(first - 1));
+    for (int step = first; step <= last; ++step) out[size++] = in[corner_at(step)];
+    out[size++] = crossing(corner_at(last), corner_at(last + 1));
     Point<Real>* const spare = in;
     in = out;
     out = spare;
@@ -94,40 +104,44 @@ JAXOPS_HD Real intersection_area(const Placed<Real>& subject, const Placed<Real>
   return std::max(twice / 2, Real{0});
 }
 
-// If the part [t0, t1] of an edge lies in the other outline, moving its ends sweeps that part along
-// the edge's normal n: by n w for the far end, where w = (t1^2 - t0^2) / 2, and by n (t1 - t0 - w)
-// for the near end. Unlike the derivative of the clipping, this is bounded for parallel edges.
+// Adds `factor` times the gradient of the intersection's area by the corners of `own`.
+//
+// If the part [t0, t1] of an edge lies in the other outline, then moving the edge's ends sweeps
+// that part along the outward normal n, which is as long as the edge. The far end gets n w, where w
+// = (t1^2 - t0^2) / 2, and the near end gets n (t1 - t0 - w). Unlike the derivative of the clipping
+// itself, this stays bounded for parallel edges.
 template <typename Real>
-JAXOPS_HD void add_intersection_gradient(const Placed<Real>& own, const Placed<Real>& other,
-                                         Real factor, Point<Real>* gradient) {
-  // Edges that meet each half-plane together, so that a GPU has work while it waits.
+JAXOPS_HD void add_intersection_gradient(const FramedOutline<Real>& own,
+                                         const FramedOutline<Real>& other, Real factor,
+                                         Point<Real>* gradient) {
+  // Four edges are clipped together, so that a GPU thread has independent work to hide latency.
   constexpr int kEdges = 4;
-  JAXOPS_ROLLED
+  JAXOPS_NO_UNROLL
   for (int first = 0; first < own.count; first += kEdges) {
     Point<Real> ends[kEdges + 1];
     Real t0[kEdges], t1[kEdges];
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int k = 0; k <= kEdges; ++k) ends[k] = own.at(first + k < own.count ? first + k : 0);
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int k = 0; k < kEdges; ++k) t0[k] = 0, t1[k] = 1;
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int j = 0; j < other.count; ++j) {
       const Point<Real> start = other.at(j), edge = other.edge(j);
       Real d0 = cross(edge, ends[0] - start);
-      JAXOPS_UNROLLED
+      JAXOPS_UNROLL
       for (int k = 0; k < kEdges; ++k) {
-        const Real d1 = cross(edge, ends[k + 1] - start), t = d0 * reciprocal(d0 - d1);
+        const Real d1 = cross(edge, ends[k + 1] - start), t = d0 * fast_reciprocal(d0 - d1);
         const Real entry = d1 <= 0 ? 1 : t, exit = d0 <= 0 ? 0 : t;
         t0[k] = d0 < 0 && entry > t0[k] ? entry : t0[k];
         t1[k] = d1 < 0 && exit < t1[k] ? exit : t1[k];
         d0 = d1;
       }
     }
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int k = 0; k < kEdges; ++k) {
       const int i = first + k;
       if (i >= own.count || t1[k] <= t0[k]) continue;
-      const Point<Real> normal = own.edge(i).left() * -factor;
+      const Point<Real> normal = own.edge(i).perpendicular() * -factor;
       const Real w = (t1[k] - t0[k]) * (t1[k] + t0[k]) / 2;
       gradient[i] += normal * (t1[k] - t0[k] - w);
       gradient[own.after(i)] += normal * w;
@@ -135,63 +149,67 @@ JAXOPS_HD void add_intersection_gradient(const Placed<Real>& own, const Placed<R
   }
 }
 
-// Neither outline may be masked, and the generalised measures are for point sets alone.
+// One of the Measures of a pair of outlines. Neither may be masked, and the generalised measures
+// are for point sets alone.
 template <typename Real, int capacity>
 class Overlap {
  public:
   JAXOPS_HD static Real of(Measure measure, const Outline<Real>& a, const Outline<Real>& b) {
-    Room room;
-    return Overlap(measure, a, b, room).value();
+    HullStorage storage;
+    return Overlap(measure, a, b, storage).value();
   }
 
-  // `ratio` is the pair's I/U or I/A, if that is known.
+  // Adds the gradient of the first outline, or of the `second`, to `sum`. `ratio` is the pair's IoU
+  // or IoF, if that is known.
   JAXOPS_HD static void add_gradient(Measure measure, const Outline<Real>& a,
                                      const Outline<Real>& b, bool second, Real cotangent,
                                      CornerGradient<Real, capacity>& sum, Real ratio = kNaN<Real>) {
-    Room room;
-    Overlap(measure, a, b, room, ratio).add_gradient(second, cotangent, sum);
+    HullStorage storage;
+    Overlap(measure, a, b, storage, ratio).add_gradient(second, cotangent, sum);
   }
 
  private:
-  // Lent to the object, since a member array would move all of it out of registers.
-  using Room = uint8_t[2 * capacity];
+  // Storage for the joint hull. The caller owns it, since a member array would move the whole
+  // object from registers to local memory.
+  using HullStorage = uint8_t[2 * capacity];
 
-  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b, Room& room,
-                    Real ratio = kNaN<Real>)
-      : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(room) {
+  JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b,
+                    HullStorage& storage, Real ratio = kNaN<Real>)
+      : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(storage) {
     if (!finite_) return;
     equal_ = a.count > 2 && a.count == b.count && a.origin == b.origin;
     for (int i = 0; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];
     if (equal_) return;
 
     // The frame sits on the smaller outline, which so keeps its precision however small it is.
-    const bool a_is_smaller = a.reach <= b.reach;
-    const Point<Real> apart = eighths(b.origin, a.origin) + eighths(b.corners[0], a.corners[0]);
-    const Real scale = unit_scale(std::max(apart.reach(), std::max(a.reach, b.reach)));
+    const bool a_is_smaller = a.extent <= b.extent;
+    const Point<Real> apart = difference_in_eighths(b.origin, a.origin) +
+                              difference_in_eighths(b.corners[0], a.corners[0]);
+    const Real scale = unit_scale(std::max(apart.max_norm(), std::max(a.extent, b.extent)));
     a_ = {a.corners, a.count, a_is_smaller ? Point<Real>{} : apart * -1, scale};
     b_ = {b.corners, b.count, a_is_smaller ? apart : Point<Real>{}, scale};
     const Real area_a = a_.area(), area_b = b_.area();
-    Real shared = -1;
+    Real intersection = -1;
     if (ratio > 0) {
-      shared = ratio * (measure == Measure::kIof ? area_a : (area_a + area_b) / (1 + ratio));
+      intersection = ratio * (measure == Measure::kIof ? area_a : (area_a + area_b) / (1 + ratio));
     } else if (a.count > 2 && b.count > 2) {
-      const Placed<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
-      shared = intersection_area<capacity>(smaller, larger);
+      const FramedOutline<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
+      intersection = intersection_area<capacity>(smaller, larger);
     }
-    meet_ = shared >= 0;
-    shared = std::min(std::max(shared, Real{0}), std::min(area_a, area_b));
-    const Real either = area_a + area_b - shared;
-    over_base_ = reciprocal(measure == Measure::kIof ? area_a : either);
-    if (over_base_ > 0)
-      ratio_ = std::min(shared / (measure == Measure::kIof ? area_a : either), Real{1});
-    if (is_generalised(measure)) enclose(either);
+    intersect_ = intersection >= 0;
+    intersection = std::min(std::max(intersection, Real{0}), std::min(area_a, area_b));
+    const Real union_area = area_a + area_b - intersection;
+    inverse_base_ = inverse_area(measure == Measure::kIof ? area_a : union_area);
+    if (inverse_base_ > 0)
+      ratio_ = std::min(intersection / (measure == Measure::kIof ? area_a : union_area), Real{1});
+    if (is_generalised(measure)) find_joint_hull(union_area);
   }
 
   JAXOPS_HD Real value() const {
     if (!finite_) return kNaN<Real>;
     if (equal_) return measure_ == Measure::kGiouLoss ? 0 : 1;
     if (!is_generalised(measure_)) return ratio_;
-    const Real giou = ratio_ + (filled_ - 1);
+    const Real giou = ratio_ + (union_over_hull_ - 1);
     return measure_ == Measure::kGiouLoss ? 1 - giou : giou;
   }
 
@@ -200,21 +218,21 @@ class Overlap {
   //   d(U/C) = (dA + dB - dI - U/C dC) / C
   JAXOPS_HD void add_gradient(bool second, Real cotangent,
                               CornerGradient<Real, capacity>& sum) const {
-    sum.spoilt |= !finite_;
+    sum.is_nan |= !finite_;
     if (!finite_ || equal_) return;
-    const Placed<Real> own = second ? b_ : a_, other = second ? a_ : b_;
+    const FramedOutline<Real> own = second ? b_ : a_, other = second ? a_ : b_;
     const bool iof = measure_ == Measure::kIof;
     CornerGradient<Real, capacity> local(own.count);
-    own.add_area_gradient(over_hull_ - (iof && second ? 0 : ratio_ * over_base_), local.at);
-    if (meet_) {
-      add_intersection_gradient(own, other, (iof ? 1 : 1 + ratio_) * over_base_ - over_hull_,
+    own.add_area_gradient(inverse_hull_ - (iof && second ? 0 : ratio_ * inverse_base_), local.at);
+    if (intersect_) {
+      add_intersection_gradient(own, other, (iof ? 1 : 1 + ratio_) * inverse_base_ - inverse_hull_,
                                 local.at);
     }
     for (int i = 0, before = hull_count_ - 1; hull_count_ > 2 && i < hull_count_; before = i++) {
       const int corner = hull_[i] - (second ? a_.count : 0);
       if (corner < 0 || corner >= own.count) continue;
       const Point<Real> span = joint(hull_[i + 1 < hull_count_ ? i + 1 : 0], hull_[before]);
-      local.at[corner] += span.left() * (filled_ * over_hull_ / 2);
+      local.at[corner] += span.perpendicular() * (union_over_hull_ * inverse_hull_ / 2);
     }
     if (measure_ == Measure::kGiouLoss) cotangent = -cotangent;
     // In this order, only a product that is truly too large overflows.
@@ -223,17 +241,18 @@ class Overlap {
   }
 
   // An area this small, for a pair 1 across, counts as zero.
-  JAXOPS_HD static Real reciprocal(Real area) { return area > Real(0x1p-62) ? 1 / area : 0; }
+  JAXOPS_HD static Real inverse_area(Real area) { return area > Real(0x1p-62) ? 1 / area : 0; }
 
   // The corners of both outlines are numbered together, the first's first.
   JAXOPS_HD Point<Real> joint_corner(int i) const {
     return i < a_.count ? a_.corners[i] : b_.corners[i - a_.count];
   }
   JAXOPS_HD Point<Real> joint(int to, int from) const {
-    return eighths(joint_corner(to), joint_corner(from)) * a_.scale;
+    return difference_in_eighths(joint_corner(to), joint_corner(from)) * a_.scale;
   }
 
-  JAXOPS_HD void enclose(Real either) {
+  // Finds the joint hull of both outlines, for GIoU. `union_area` is U.
+  JAXOPS_HD void find_joint_hull(Real union_area) {
     Point<Real> points[2 * capacity];
     for (int i = 0; i < a_.count + b_.count; ++i) points[i] = joint_corner(i);
     hull_count_ = find_hull<2 * capacity>(points, a_.count + b_.count, hull_);
@@ -241,16 +260,16 @@ class Overlap {
     for (int i = 2; i < hull_count_; ++i) {
       twice += cross(joint(hull_[i - 1], hull_[0]), joint(hull_[i], hull_[0]));
     }
-    over_hull_ = reciprocal(twice / 2);
-    if (over_hull_ > 0) filled_ = std::min(either / (twice / 2), Real{1});
+    inverse_hull_ = inverse_area(twice / 2);
+    if (inverse_hull_ > 0) union_over_hull_ = std::min(union_area / (twice / 2), Real{1});
   }
 
   Measure measure_;
-  bool finite_, equal_ = false, meet_ = false;
+  bool finite_, equal_ = false, intersect_ = false;
   uint8_t* hull_;  // the corners of the joint hull
-  Placed<Real> a_{}, b_{};
-  Real ratio_ = 0, over_base_ = 0;   // I/U and 1/U, or I/A and 1/A
-  Real filled_ = 0, over_hull_ = 0;  // U/C and 1/C
+  FramedOutline<Real> a_{}, b_{};
+  Real ratio_ = 0, inverse_base_ = 0;            // I/U and 1/U, or I/A and 1/A
+  Real union_over_hull_ = 0, inverse_hull_ = 0;  // U/C and 1/C
   int hull_count_ = 0;
 };
 

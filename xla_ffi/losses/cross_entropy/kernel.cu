@@ -1,5 +1,9 @@
-// Cross-entropy on CUDA. A warp copies a run of rows to shared memory in 16-byte words, and a team
-// of its lanes takes each row. Backward, the gradient replaces the run and is copied out.
+// Cross-entropy on CUDA, parallel over rows. The kernel is bound by memory.
+//
+// Rows are short and of any length, so loading them directly would be uncoalesced. Instead a warp
+// copies a *run* of adjacent rows to shared memory in 16-byte vectors, and then a lane group takes
+// each row. The backward pass recomputes the softmax, replaces the run with its gradient, and
+// copies that out.
 #include "core/parallel/two_stage_sum.h"
 #include "losses/cross_entropy/math.h"
 
@@ -10,29 +14,29 @@ constexpr int kWarps = kSumThreads / kWarpSize;
 constexpr int kMaxLaneBytes = 128;  // of a row; longer rows stay in global memory
 
 struct Plan {
-  int lanes_log2;  // of a team
+  int lanes_log2;  // of the lane group that takes a row
   int run_bytes;   // of shared memory for each warp
   int rows_per_block;
 };
 
-// One lane's share of a row, in packs of kWidth classes.
+// One lane's part of a row: vectors of kWidth classes, `step` classes apart.
 template <typename T, int kWidth>
-struct Share {
+struct RowSlice {
   using Real = Accumulator<T>;
   const T* logits;
   int first, end, step;
 
-  __device__ Pack<Real, kWidth> load(int c) const {
-    return widen_bits<T, kWidth>(*reinterpret_cast<const PackBits<T, kWidth>*>(logits + c));
+  __device__ Vector<Real, kWidth> load(int c) const {
+    return widen_bits<T, kWidth>(*reinterpret_cast<const VectorBits<T, kWidth>*>(logits + c));
   }
 
   template <typename Body>
   __device__ void visit(Body&& body) const {
 #pragma unroll 4
     for (int c = first; c < end; c += step) {
-      const auto pack = load(c);
+      const auto vector = load(c);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) body(c + i, pack.at[i]);
+      for (int i = 0; i < kWidth; ++i) body(c + i, vector.at[i]);
     }
   }
 
@@ -40,34 +44,75 @@ struct Share {
   __device__ void transform(T* out, Body&& body) const {
 #pragma unroll 2
     for (int c = first; c < end; c += step) {
-      const auto pack = load(c);
-      Pack<T, kWidth> result;
+      const auto vector = load(c);
+      Vector<T, kWidth> result;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) result.at[i] = narrow<T>(body(c + i, pack.at[i]));
-      *reinterpret_cast<PackBits<T, kWidth>*>(out + c) = bit_cast<PackBits<T, kWidth>>(result);
+      for (int i = 0; i < kWidth; ++i) result.at[i] = narrow<T>(body(c + i, vector.at[i]));
+      *reinterpret_cast<VectorBits<T, kWidth>*>(out + c) = bit_cast<VectorBits<T, kWidth>>(result);
     }
   }
 };
 
-// Who takes a row: one lane or a team, from shared memory; or a warp, from global memory.
-enum class Crew { kLane, kTeam, kWarp };
+// Who takes a row: one lane or a lane group, from shared memory; or, for a long row, a whole warp,
+// from global memory.
+enum class RowOwner { kLane, kLaneGroup, kWarp };
 
-template <typename T, int kWidth, Crew kCrew, bool kBackward>
-__global__ void __launch_bounds__(kSumThreads, 4)
-    entropy_kernel(const __grid_constant__ CrossEntropy p, const Plan plan,
-                   const Smoothing<Accumulator<T>> smoothing,
-                   const Sums<Accumulator<T>, kTotals> totals) {
+// The softmax's statistics, reduced over the `lanes` lanes that share a row. Sets `max_logit`, and
+// returns the sums over the logits less that maximum. weight(c) gives a class's weight.
+template <bool kBackward, typename T, int kWidth, typename Weight>
+__device__ __forceinline__ RowSums<Accumulator<T>> reduce_row(const RowSlice<T, kWidth>& slice,
+                                                              const Target<Accumulator<T>>& target,
+                                                              const Weight& weight, int lanes,
+                                                              Accumulator<T>& max_logit) {
   using Real = Accumulator<T>;
-  constexpr bool kStaged = kCrew != Crew::kWarp;
+  max_logit = -std::numeric_limits<Real>::infinity();
+  slice.visit([&](int, Real z) { max_logit = fmax(max_logit, z); });
+  max_logit = lane_group_max(max_logit, lanes);
+  RowSums<Real> sums;
+  slice.visit([&](int, Real z) { sums.exponentials += exp_nonpositive(z - max_logit); });
+  sums.exponentials = lane_group_sum(sums.exponentials, lanes);
+  if (target.soft != 0) {
+    slice.visit([&](int c, Real z) {
+      sums.weights += weight(c);
+      if (!kBackward) sums.weighted_logits += weighted(weight(c), z - max_logit);
+    });
+    sums.weights = lane_group_sum(sums.weights, lanes);
+    if (!kBackward) sums.weighted_logits = lane_group_sum(sums.weighted_logits, lanes);
+  }
+  return sums;
+}
+
+// A warp copies a run's gradient from shared memory. `logits` is where the run came from: if the
+// two are aligned alike, the copy can move whole vectors.
+template <typename T>
+__device__ __forceinline__ void store_run(T* gradient, const T* staged, const T* logits, int count,
+                                          int lane) {
+  __syncwarp();
+  if (aligned_like(gradient, nullptr) == aligned_like(logits, nullptr)) {
+    warp_copy<false>(gradient, staged, count);
+  } else {
+    JAXOPS_NO_UNROLL
+    for (int i = lane; i < count; i += kWarpSize) gradient[i] = staged[i];
+  }
+}
+
+// A block takes `plan.rows_per_block` adjacent rows of a group, and its warps take runs in turn.
+template <typename T, int kWidth, RowOwner kOwner, bool kBackward>
+__global__ void __launch_bounds__(kSumThreads, 4)
+    entropy_kernel(const __grid_constant__ CrossEntropyParams p, const Plan plan,
+                   const Smoothing<Accumulator<T>> smoothing,
+                   const TwoStageSum<Accumulator<T>, kTotals> totals) {
+  using Real = Accumulator<T>;
+  constexpr bool kStaged = kOwner != RowOwner::kWarp;
   const int64_t group = grid_item();
   if (group >= p.groups) return;
-  const int lanes_log2 = kCrew == Crew::kLane ? 0
-                         : kStaged            ? plan.lanes_log2
-                                              : ceil_log2(kWarpSize);
-  // The shuffle tells the compiler that a warp's lanes agree.
+  const int lanes_log2 = kOwner == RowOwner::kLane ? 0
+                         : kStaged                 ? plan.lanes_log2
+                                                   : ceil_log2(kWarpSize);
+
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
-  const int lanes = 1 << lanes_log2, member = lane & (lanes - 1);
-  const int rows_per_run = kWarpSize >> lanes_log2, team = lane >> lanes_log2;
+  const int lanes = 1 << lanes_log2, lane_in_group = lane & (lanes - 1);
+  const int rows_per_run = kWarpSize >> lanes_log2, row_in_run = lane >> lanes_log2;
 
   const int64_t first_row = int64_t{blockIdx.x} * plan.rows_per_block;
   const int own_rows = min(int64_t{plan.rows_per_block}, max(p.rows - first_row, int64_t{0}));
@@ -78,70 +123,52 @@ __global__ void __launch_bounds__(kSumThreads, 4)
   char* const out = p.group<char>(p.out, group);
   const auto weight = [&](int c) { return weights ? __ldg(weights + c) : 1; };
 
-  Terms<Real, kTotals> terms = {};
-  JAXOPS_ROLLED
+  Array<Real, kTotals> terms = {};
+  JAXOPS_NO_UNROLL
   for (int done = warp * rows_per_run; done < own_rows; done += kWarps * rows_per_run) {
     const int rows = min(rows_per_run, own_rows - done);
-    const bool real = team < rows;
-    const int64_t row = first_row + (done + (real ? team : 0));
+    const bool has_row = row_in_run < rows;
+    const int64_t row = first_row + (done + (has_row ? row_in_run : 0));
     const T* const run = logits + int64_t{done} * p.classes;
+    // Stage the run, and read the label while the copy is in flight.
     T* staged = nullptr;
     if constexpr (kStaged) {
-      staged = in_step_with(run, dynamic_shared<char>() + warp * plan.run_bytes);
-      copy_run<true>(staged, run, rows * p.classes);
+      staged = aligned_like(run, dynamic_shared<char>() + warp * plan.run_bytes);
+      warp_copy<true>(staged, run, rows * p.classes);
     }
     const Target<Real> target(p, weights, labels.load(row), smoothing);
-    if constexpr (kStaged) await_runs();
+    if constexpr (kStaged) wait_warp_copies();
 
     // A lane without a row works on stale shared memory, and drops the result.
-    const Share<T, kWidth> share{kStaged ? staged + team * p.classes : run, member * kWidth,
-                                 p.classes, lanes * kWidth};
-    Real most = -std::numeric_limits<Real>::infinity();
-    share.visit([&](int, Real z) { most = fmax(most, z); });
-    most = team_max(most, lanes);
-    RowSums<Real> sums;
-    share.visit([&](int, Real z) { sums.exponentials += decay(z - most); });
-    sums.exponentials = team_sum(sums.exponentials, lanes);
-    if (target.soft != 0) {
-      share.visit([&](int c, Real z) {
-        sums.weights += weight(c);
-        if (!kBackward) sums.weighted_logits += weighted(weight(c), z - most);
-      });
-      sums.weights = team_sum(sums.weights, lanes);
-      if (!kBackward) sums.weighted_logits = team_sum(sums.weighted_logits, lanes);
-    }
+    const RowSlice<T, kWidth> slice{kStaged ? staged + row_in_run * p.classes : run,
+                                    lane_in_group * kWidth, p.classes, lanes * kWidth};
+    Real max_logit;
+    const RowSums<Real> sums = reduce_row<kBackward>(slice, target, weight, lanes, max_logit);
 
+    // Write the row's gradient, or its loss.
     if constexpr (kBackward) {
-      RowGradient<Real> slope(p, d_out, row, target);
-      slope.normalise(sums);
+      RowGradient<Real> row_gradient(p, d_out, row, target);
+      row_gradient.normalise(sums);
       T* const gradient = reinterpret_cast<T*>(out) + (first_row + done) * p.classes;
-      T* const own = kStaged ? staged + team * p.classes : gradient;
+      T* const own = kStaged ? staged + row_in_run * p.classes : gradient;
       if (target.soft == 0) {
-        share.transform(own, [&](int c, Real z) {
-          const Real value = slope.at(c, z - most);
-          return slope.live ? value : slope.blank;
+        slice.transform(own, [&](int c, Real z) {
+          const Real value = row_gradient.at(c, z - max_logit);
+          return row_gradient.live ? value : row_gradient.fill_value;
         });
       } else {
-        share.transform(own, [&](int c, Real z) {
-          const Real value = slope.at(c, z - most, weight(c));
-          return slope.live ? value : slope.blank;
+        slice.transform(own, [&](int c, Real z) {
+          const Real value = row_gradient.at(c, z - max_logit, weight(c));
+          return row_gradient.live ? value : row_gradient.fill_value;
         });
       }
-      if constexpr (kStaged) {
-        __syncwarp();
-        if (in_step_with(gradient, nullptr) == in_step_with(run, nullptr)) {
-          copy_run<false>(gradient, staged, rows * p.classes);
-        } else {
-          JAXOPS_ROLLED
-          for (int i = lane; i < rows * p.classes; i += kWarpSize) gradient[i] = staged[i];
-        }
-      }
-    } else if (real && member == 0) {
-      const Real loss = sums.loss(target, widen(share.logits[target.label]) - most);
+      if constexpr (kStaged) store_run(gradient, staged, run, rows * p.classes, lane);
+    } else if (has_row && lane_in_group == 0) {
+      const Real loss = sums.loss(target, widen(slice.logits[target.label]) - max_logit);
       if (p.reduced) {
         terms += totals_of(target, loss);
       } else {
-        reinterpret_cast<Real*>(out)[row] = target.counts ? loss : target.blank();
+        reinterpret_cast<Real*>(out)[row] = target.counts ? loss : target.fill_value();
       }
     }
     __syncwarp();
@@ -150,8 +177,10 @@ __global__ void __launch_bounds__(kSumThreads, 4)
 }
 
 template <typename T, int kWidth, bool kBackward>
-void launch_entropy(const Device& device, const CrossEntropy& p, Call* call) {
-  // Lanes a power of two of packs apart would meet in the banks of shared memory.
+void launch_entropy(const Device& device, const CrossEntropyParams& p, Call* call) {
+  // Take the fewest lanes for a row that leave each at most kMaxLaneBytes. Where rows are a power
+  // of
+  // two of vectors apart, few lanes for a row would mean bank conflicts, so those get more.
   const int64_t row_bytes = int64_t{p.classes} * sizeof(T);
   int lanes = 1;
   for (; lanes < kWarpSize; lanes *= 2) {
@@ -162,15 +191,15 @@ void launch_entropy(const Device& device, const CrossEntropy& p, Call* call) {
   const bool staged = row_bytes <= lanes * kMaxLaneBytes;
   const int rows_per_run = kWarpSize / lanes;
   const int run_bytes =
-      staged ? (ceil_div(rows_per_run * row_bytes, kWordBytes) + 1) * kWordBytes : 0;
-  const auto kernel = lanes == 1 ? entropy_kernel<T, kWidth, Crew::kLane, kBackward>
-                      : staged   ? entropy_kernel<T, kWidth, Crew::kTeam, kBackward>
-                                 : entropy_kernel<T, kWidth, Crew::kWarp, kBackward>;
+      staged ? (ceil_div(rows_per_run * row_bytes, kVectorBytes) + 1) * kVectorBytes : 0;
+  const auto kernel = lanes == 1 ? entropy_kernel<T, kWidth, RowOwner::kLane, kBackward>
+                      : staged   ? entropy_kernel<T, kWidth, RowOwner::kLaneGroup, kBackward>
+                                 : entropy_kernel<T, kWidth, RowOwner::kWarp, kBackward>;
 
-  constexpr int kRounds = 8 / sizeof(T);  // a warp takes this many runs, to pay for its start
+  constexpr int kRunsPerWarp = 8 / sizeof(T);  // to amortise a warp's prologue
   const int rows_per_round = kWarps * rows_per_run;
-  int64_t blocks = ceil_div(p.rows, rows_per_round * kRounds);
-  Sums<Accumulator<T>, kTotals> totals;
+  int64_t blocks = ceil_div(p.rows, rows_per_round * kRunsPerWarp);
+  TwoStageSum<Accumulator<T>, kTotals> totals;
   if (!kBackward && p.reduced) {
     // Whole waves of blocks, since each of them runs long.
     const int64_t wave = resident_blocks(kernel, kSumThreads, kWarps * run_bytes);
@@ -186,11 +215,11 @@ void launch_entropy(const Device& device, const CrossEntropy& p, Call* call) {
 }
 
 template <bool kBackward>
-void dispatch_entropy(const Device& device, const CrossEntropy& p, Call* call) {
+void dispatch_entropy(const Device& device, const CrossEntropyParams& p, Call* call) {
   dispatch_float(p.logits.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (!std::is_same_v<T, double>) {
-      if (p.classes % 4 == 0 && p.logits.aligned(kWordBytes) && p.out.aligned(kWordBytes)) {
+      if (p.classes % 4 == 0 && p.logits.aligned(kVectorBytes) && p.out.aligned(kVectorBytes)) {
         return launch_entropy<T, 4, kBackward>(device, p, call);
       }
     }
@@ -200,11 +229,11 @@ void dispatch_entropy(const Device& device, const CrossEntropy& p, Call* call) {
 
 }  // namespace
 
-void cross_entropy(const Device& device, const CrossEntropy& p, Call& call) {
+void cross_entropy(const Device& device, const CrossEntropyParams& p, Call& call) {
   dispatch_entropy<false>(device, p, &call);
 }
 
-void cross_entropy_backward(const Device& device, const CrossEntropy& p) {
+void cross_entropy_backward(const Device& device, const CrossEntropyParams& p) {
   dispatch_entropy<true>(device, p, nullptr);
 }
 

@@ -1,50 +1,36 @@
-// Softmax cross-entropy: its checked arguments, and the mathematics of one row.
+// The mathematics of one row of softmax cross-entropy, for both back ends.
+//
+// With the logits z less their maximum, class weights w, label smoothing s and C classes, class c
+// has the target
+//   t_c = (1 - s) w_c [c = label] + (s / C) w_c,
+// and with T the sum of the targets,
+//   loss = T log(sum of exp(z_c)) - sum of t_c z_c,     d loss / d z_c = T softmax(z)_c - t_c.
 #pragma once
 
-#include "core/ffi/call.h"
-#include "core/ffi/device.h"
 #include "core/math/fast_math.h"
-#include "core/terms.h"
+#include "core/vector.h"
+#include "losses/cross_entropy/params.h"
 
 namespace jaxops::losses {
 
-// A reduced loss is three sums: of the valid rows' losses, of their weights, and of what invalid
-// rows add, which is NaN or 0. The last one's cotangent is that of the final loss, unscaled.
-enum Total { kLoss, kDivisor, kInvalid, kTotals };
-
-// The op's own batch is contiguous, so all its rows form one *group*; vmap makes several.
-struct CrossEntropy {
-  int64_t groups, items_per_group, rows;
-  int classes;
-  Batched logits, labels, weights;  // weights may be absent
-  bool reduced, has_ignored, invalid_is_nan;
-  int64_t ignored;
-  double smoothing;
-  Batched out;    // the losses or totals; backward, the gradient
-  Batched d_out;  // backward only
-
-  template <typename T>
-  JAXOPS_HD T* group(const Batched& buffer, int64_t index) const {
-    return buffer.item<T>(index * items_per_group);
-  }
-};
-
+// The shares 1 - s and s / C of the targets.
 template <typename Real>
 struct Smoothing {
   Real kept, spread;
 
-  explicit Smoothing(const CrossEntropy& p)
+  explicit Smoothing(const CrossEntropyParams& p)
       : kept(1 - p.smoothing), spread(p.smoothing / p.classes) {}
 };
 
-// What a row's label asks for: class c has the target `hard [c = label] + soft w_c`.
+// A row's targets: t_c = hard [c = label] + soft w_c. A row is *invalid* if its label is neither a
+// class nor the ignored value, and the caller asked for NaN there.
 template <typename Real>
 struct Target {
   int label;  // safe to index with, even if the row does not count
   bool counts, invalid;
   Real weight, hard, soft;
 
-  JAXOPS_HD Target(const CrossEntropy& p, const Real* weights, int64_t given,
+  JAXOPS_HD Target(const CrossEntropyParams& p, const Real* weights, int64_t given,
                    Smoothing<Real> smoothing) {
     const bool ignored = p.has_ignored && given == p.ignored;
     counts = !ignored && static_cast<uint64_t>(given) < static_cast<uint64_t>(p.classes);
@@ -56,7 +42,7 @@ struct Target {
   }
 
   // The value of every result of a row that does not count.
-  JAXOPS_HD Real blank() const { return invalid ? kNaN<Real> : 0; }
+  JAXOPS_HD Real fill_value() const { return invalid ? kNaN<Real> : 0; }
 };
 
 // A term of the loss. One with no target is dropped, since the logit may be -inf.
@@ -80,37 +66,38 @@ struct RowSums {
 };
 
 template <typename Real>
-JAXOPS_HD Terms<Real, kTotals> totals_of(const Target<Real>& t, Real loss) {
-  return {{t.counts ? loss : 0, t.counts ? t.weight : 0, t.blank()}};
+JAXOPS_HD Array<Real, kTotals> totals_of(const Target<Real>& t, Real loss) {
+  return {{t.counts ? loss : 0, t.counts ? t.weight : 0, t.fill_value()}};
 }
 
-// The gradient of a row: its cotangent times (softmax * the targets' sum - targets).
+// The gradient of a row's logits: the loss's cotangent times (T softmax(z)_c - t_c).
 template <typename Real>
 class RowGradient {
  public:
-  JAXOPS_HD RowGradient(const CrossEntropy& p, const Real* d_out, int64_t row,
+  JAXOPS_HD RowGradient(const CrossEntropyParams& p, const Real* d_out, int64_t row,
                         const Target<Real>& target)
       : target_(target) {
     const bool masked = d_out[p.reduced ? int64_t{kInvalid} : row] == 0;
     scale_ = d_out[p.reduced ? int64_t{kLoss} : row];
     live = target.counts && !masked;
-    blank = masked ? 0 : target.blank();
+    fill_value = masked ? 0 : target.fill_value();
   }
 
+  // Must come before `at`.
   JAXOPS_HD void normalise(const RowSums<Real>& sums) {
-    gain_ = sums.mass(target_) * reciprocal(sums.exponentials);
+    gain_ = sums.mass(target_) * fast_reciprocal(sums.exponentials);
   }
 
   // Without smoothing, and with.
   JAXOPS_HD Real at(int c, Real shifted_logit) const {
-    return scale_ * (gain_ * decay(shifted_logit) - hard(c));
+    return scale_ * (gain_ * exp_nonpositive(shifted_logit) - hard(c));
   }
   JAXOPS_HD Real at(int c, Real shifted_logit, Real weight) const {
-    return scale_ * (gain_ * decay(shifted_logit) - (hard(c) + target_.soft * weight));
+    return scale_ * (gain_ * exp_nonpositive(shifted_logit) - (hard(c) + target_.soft * weight));
   }
 
-  bool live;
-  Real blank;  // for every class, unless the row is live
+  bool live;        // whether the row counts and has a cotangent
+  Real fill_value;  // the gradient of every class, unless the row is live
 
  private:
   JAXOPS_HD Real hard(int c) const { return c == target_.label ? target_.hard : 0; }
@@ -118,9 +105,5 @@ class RowGradient {
   Target<Real> target_;
   Real scale_, gain_ = 0;
 };
-
-// Neither is called without rows.
-void cross_entropy(const Device& device, const CrossEntropy& p, Call& call);
-void cross_entropy_backward(const Device& device, const CrossEntropy& p);
 
 }  // namespace jaxops::losses

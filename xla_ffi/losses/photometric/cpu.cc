@@ -14,10 +14,10 @@ constexpr int kRows = 48;
 template <typename Real>
 struct Line {
   Real s[kSpan + 2], d[kSpan + 2], counts[kSpan + 2];  // column i is at i + 1
-  Real sum_s[kSpan], spread_s[kSpan], sum_d[kSpan], spread_d[kSpan], round_count[kSpan];
+  Real sum_s[kSpan], spread_s[kSpan], sum_d[kSpan], spread_d[kSpan], across_count[kSpan];
 
-  Moments<Real> round_s(int i) const { return {sum_s[i], spread_s[i]}; }
-  Moments<Real> round_d(int i) const { return {sum_d[i], spread_d[i]}; }
+  Moments<Real> across_s(int i) const { return {sum_s[i], spread_s[i]}; }
+  Moments<Real> across_d(int i) const { return {sum_d[i], spread_d[i]}; }
 };
 
 template <typename T, int kHalo, bool kMasked>
@@ -26,10 +26,10 @@ class Tile {
   using Real = Accumulator<T>;
   static constexpr int kInner = kSpan - 2 * kHalo;
 
-  static int64_t across(const Photometric& p) { return ceil_div(p.width, kInner); }
-  static int64_t count(const Photometric& p) { return across(p) * ceil_div(p.height, kRows); }
+  static int64_t across(const PhotometricParams& p) { return ceil_div(p.width, kInner); }
+  static int64_t count(const PhotometricParams& p) { return across(p) * ceil_div(p.height, kRows); }
 
-  Tile(const Photometric& p, int64_t item, int64_t index)
+  Tile(const PhotometricParams& p, int64_t item, int64_t index)
       : left(index % across(p) * kInner - kHalo),
         end(std::min(kSpan - kHalo, p.width - left)),
         top(index / across(p) * kRows),
@@ -60,7 +60,7 @@ class Tile {
       const Window<Real, kMasked> window(line.counts[i], line.counts[i + 1], line.counts[i + 2]);
       const auto s = window.across(line.s[i], line.s[i + 1], line.s[i + 2]);
       const auto d = window.across(line.d[i], line.d[i + 1], line.d[i + 2]);
-      if (kMasked) line.round_count[i] = line.counts[i] + line.counts[i + 1] + line.counts[i + 2];
+      if (kMasked) line.across_count[i] = line.counts[i] + line.counts[i + 1] + line.counts[i + 2];
       line.sum_s[i] = s.sum, line.spread_s[i] = s.spread;
       line.sum_d[i] = d.sum, line.spread_d[i] = d.spread;
     }
@@ -86,12 +86,12 @@ class Tile {
   template <typename Body>
   static void window(const Line<Real>& a, const Line<Real>& b, const Line<Real>& c, int i,
                      const Body& body) {
-    const Window<Real, kMasked> window(a.round_count[i], b.round_count[i], c.round_count[i]);
-    body(i, window.down(a.round_s(i), b.round_s(i), c.round_s(i)),
-         window.down(a.round_d(i), b.round_d(i), c.round_d(i)), window.gain());
+    const Window<Real, kMasked> window(a.across_count[i], b.across_count[i], c.across_count[i]);
+    body(i, window.down(a.across_s(i), b.across_s(i), c.across_s(i)),
+         window.down(a.across_d(i), b.across_d(i), c.across_d(i)), window.gain());
   }
 
-  const Photometric& p_;
+  const PhotometricParams& p_;
   const T *const x_, *const y_;
   const uint8_t* const mask_;
   int64_t offsets_[kSpan];
@@ -99,7 +99,7 @@ class Tile {
 };
 
 template <typename T, bool kMasked>
-void tile_loss(const Photometric& p, int64_t item, int64_t index) {
+void tile_loss(const PhotometricParams& p, int64_t item, int64_t index) {
   using Real = Accumulator<T>;
   const Dissimilarity<Real> measure(p);
   Tile<T, 1, kMasked> tile(p, item, index);
@@ -116,7 +116,7 @@ void tile_loss(const Photometric& p, int64_t item, int64_t index) {
     }
   }
   for (int row = tile.top; row < tile.bottom; ++row) {
-    Real* const out = p.loss.own_item<Real>(item) + int64_t{row} * p.width;
+    Real* const out = p.loss.contiguous_item<Real>(item) + int64_t{row} * p.width;
     std::copy_n(loss[row - tile.top] + 1, tile.end - 1, out + (tile.left + 1));
   }
 }
@@ -132,7 +132,7 @@ struct CoefficientLine {
 };
 
 template <typename T, bool kMasked>
-void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
+void tile_gradient(const PhotometricParams& p, int64_t item, int64_t index) {
   using Real = Accumulator<T>;
   const Dissimilarity<Real> measure(p);
   Tile<T, 2, kMasked> tile(p, item, index);
@@ -177,7 +177,8 @@ void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
         d_y[i] = tile.if_counts(pixels, i, gradient.y);
       }
       const auto store = [&](const Batched& gradient, const Real* values) {
-        T* const out = gradient.own_item<T>(item) + int64_t{done} * p.width * p.channels + channel;
+        T* const out =
+            gradient.contiguous_item<T>(item) + int64_t{done} * p.width * p.channels + channel;
         for (int i = 2; i < tile.end; ++i)
           out[int64_t{tile.left + i} * p.channels] = narrow<T>(values[i]);
       };
@@ -189,20 +190,20 @@ void tile_gradient(const Photometric& p, int64_t item, int64_t index) {
 
 }  // namespace
 
-void photometric_loss(const Device& device, const Photometric& p) {
+void photometric_loss(const Device& device, const PhotometricParams& p) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
-    for_each_stretch(
+    for_each_range(
         device, p.items, Tile<T, 1, false>::count(p), 1, [&](int64_t item, int64_t tile, int64_t) {
           p.mask ? tile_loss<T, true>(p, item, tile) : tile_loss<T, false>(p, item, tile);
         });
   });
 }
 
-void photometric_loss_backward(const Device& device, const Photometric& p) {
+void photometric_loss_backward(const Device& device, const PhotometricParams& p) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
-    for_each_stretch(
+    for_each_range(
         device, p.items, Tile<T, 2, false>::count(p), 1, [&](int64_t item, int64_t tile, int64_t) {
           p.mask ? tile_gradient<T, true>(p, item, tile) : tile_gradient<T, false>(p, item, tile);
         });

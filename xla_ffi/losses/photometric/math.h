@@ -1,42 +1,39 @@
-// The photometric loss: its checked arguments, and the mathematics of one 3x3 window.
+// The mathematics of the photometric loss over one 3x3 window, for both back ends:
+//   loss = mean over channels of  a clip((1 - SSIM) / 2, 0, 1) + (1 - a) |x - y|,   a =
+//   ssim_weight.
 //
-// All is in terms of s = x + y and d = x - y. Variances come from differences of neighbours, so
-// they do not cancel, and are never negative.
+// Everything is written in s = x + y and d = x - y. With the window's means m and variances v,
+//   1 - SSIM = P + Q - P Q,
+//   P = 2 m_d^2 / (m_s^2 + m_d^2 + 2 C1),   Q = 2 v_d / (v_s + v_d + 2 C2).
+// So the loss is exactly 0 where the images agree, and nothing cancels near there. The variances
+// come from differences of neighbours, so they do not cancel either, and are never negative.
 #pragma once
 
-#include "core/ffi/call.h"
-#include "core/ffi/device.h"
 #include "core/math/fast_math.h"
+#include "losses/photometric/params.h"
 
 namespace jaxops::losses {
 
-struct Photometric {
-  int64_t items;
-  int height, width, channels;
-  double ssim_weight, data_range;
-  Batched x, y;
-  Batched mask;              // bool (height, width), or absent
-  Batched loss;              // forward
-  Batched d_loss, d_x, d_y;  // backward: d_y may be absent
-};
-
-// The index that is read in place of one outside [0, size). Beyond the first, any will do.
+// Reflection padding by one pixel. An index further outside gets some valid pixel, whose value is
+// never used.
 JAXOPS_HD int mirrored(int index, int size) {
   return index < 0 ? 1 : index < size ? index : size - 2;
 }
 
-// How often the window before `index`, or the one after it, holds that pixel.
+// How many times the window centred before `index`, or after it, holds that pixel. Next to a border
+// it is twice, because of the reflection.
 JAXOPS_HD int copies_in_previous(int index) { return index == 1 ? 2 : 1; }
 JAXOPS_HD int copies_in_next(int index, int size) { return index == size - 2 ? 2 : 1; }
 
-// A window's sum, and 13.5 times its variance; or what `Window` keeps of a row of three.
+// A window's sum, 9 m, and its `spread`, 13.5 v. These multiples save divisions. `Window` also uses
+// the type for its partial result over a row of three.
 template <typename Real>
 struct Moments {
   Real sum, spread;
 };
 
-// Takes the moments of a window in two steps: `across` each row of three, and then `down`. Its
-// constructor is given how many of the pixels count in each of the three parts.
+// Computes a window's moments separably: `across` each row of three, and then `down`. The
+// constructor is given the number of unmasked pixels in each of the three parts that are combined.
 template <typename Real, bool kMasked>
 struct Window;
 
@@ -67,7 +64,7 @@ struct Window<Real, true> {
   Real counts[3], per_count;
 
   JAXOPS_HD Window(Real a, Real b, Real c)
-      : counts{a, b, c}, per_count(reciprocal(a + b + c > 0 ? a + b + c : 1)) {}
+      : counts{a, b, c}, per_count(fast_reciprocal(a + b + c > 0 ? a + b + c : 1)) {}
 
   // A number that does not count must be finite.
   JAXOPS_HD Moments<Real> across(Real a, Real b, Real c) const {
@@ -85,7 +82,11 @@ struct Window<Real, true> {
   JAXOPS_HD Real gain() const { return 9 * per_count; }
 };
 
-// A window adds `s_0 + s_1 s` to the gradient of the s of each of its pixels, and likewise for d.
+// The backward pass. A window's loss depends on its pixels through m and v alone, and
+//   d m_s / d s_i = 1 / 9,     d v_s / d s_i = 2 (s_i - m_s) / 9.
+// So the gradient that it sends to a pixel is affine in that pixel's value: s_0 + s_1 s_i for s,
+// and d_0 + d_1 d_i for d. A pixel adds up the coefficients of the nine windows that hold it, which
+// is separable again, and evaluates the sum once.
 template <typename Real>
 struct Coefficients {
   Real s_0, s_1, d_0, d_1;
@@ -95,10 +96,13 @@ struct Coefficients {
   }
 };
 
+// The loss of one channel as a function of the window's moments, and its derivative.
 template <typename Real>
 class Dissimilarity {
  public:
-  explicit Dissimilarity(const Photometric& p)
+  // SSIM's constants are C1 = (0.01 range)^2 and C2 = (0.03 range)^2, here scaled as the Moments
+  // are.
+  explicit Dissimilarity(const PhotometricParams& p)
       : c1_(bounded(2 * 81 * 1e-4 * p.data_range * p.data_range)),
         c2_(bounded(2 * 13.5 * 9e-4 * p.data_range * p.data_range)),
         ssim_share_(p.ssim_weight / p.channels),
@@ -111,7 +115,10 @@ class Dissimilarity {
     return ssim_share_ * (half > 1 ? 1 : half < 0 ? 0 : half) + l1_share_ * std::abs(centre);
   }
 
-  // The clip only ever catches rounding, so it is left out here.
+  // The chain rule through h = (1 - SSIM) / 2 = p + q - 2 p q, where p = P / 2 and q = Q / 2:
+  //   dh/dp = 1 - 2 q,   dp/dm_s = -2 m_s p / D_p,   dp/dm_d = 2 m_d (1 - p) / D_p,
+  //   dh/dq = 1 - 2 p,   dq/dv_s = -q / D_q,         dq/dv_d = (1 - q) / D_q,
+  // with D_p and D_q the two denominators. The clip only ever catches rounding, so it is left out.
   JAXOPS_HD Coefficients<Real> coefficients(const Moments<Real>& s, const Moments<Real>& d,
                                             Real cotangent) const {
     const Ratios r = ratios(s, d);
@@ -140,17 +147,18 @@ class Dissimilarity {
   }
 
  private:
-  // Half of P and of Q, where 1 - SSIM = P + Q - P Q, and their divisors' reciprocals.
+  // p and q, and the reciprocals of their denominators.
   struct Ratios {
     Real means, spreads, per_means, per_spreads;
   };
 
   JAXOPS_HD Ratios ratios(const Moments<Real>& s, const Moments<Real>& d) const {
-    const Real per_means = reciprocal(s.sum * s.sum + d.sum * d.sum + c1_);
-    const Real per_spreads = reciprocal(s.spread + d.spread + c2_);
+    const Real per_means = fast_reciprocal(s.sum * s.sum + d.sum * d.sum + c1_);
+    const Real per_spreads = fast_reciprocal(s.spread + d.spread + c2_);
     return {d.sum * d.sum * per_means, d.spread * per_spreads, per_means, per_spreads};
   }
 
+  // Keeps a constant positive and finite in Real, whatever the data's range.
   static Real bounded(double c) {
     using Limits = std::numeric_limits<Real>;
     return std::clamp<double>(c, Limits::min() / Limits::epsilon(), Limits::max());
@@ -158,9 +166,5 @@ class Dissimilarity {
 
   Real c1_, c2_, ssim_share_, l1_share_;
 };
-
-// Neither is called without items.
-void photometric_loss(const Device& device, const Photometric& p);
-void photometric_loss_backward(const Device& device, const Photometric& p);
 
 }  // namespace jaxops::losses

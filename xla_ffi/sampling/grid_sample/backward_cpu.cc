@@ -1,11 +1,11 @@
-// The gradients of the samplers' coordinates and camera on the CPU, parallel over points.
+// The gradients of the sampler's coordinates and camera on the CPU, parallel over points.
 #include "sampling/grid_sample/loops_cpu.h"
 
 namespace jaxops::sampling {
 namespace {
 
 template <typename T, int kTaps, typename Points>
-CameraTerms<double> gather(const Sampling& p, const Points& points, int64_t item, int begin,
+CameraTerms<double> gather(const SampleParams& p, const Points& points, int64_t item, int begin,
                            int end) {
   using Real = Accumulator<T>;
   const auto image = image_of<Points>(p);
@@ -13,9 +13,9 @@ CameraTerms<double> gather(const Sampling& p, const Points& points, int64_t item
   const T* const cotangents = p.dy.item<const T>(item);
   CameraTerms<double> terms = {};
   for (int point = begin; point < end; ++point) {
-    const auto place = points.place(points.load(point), point);
+    const auto located = points.locate(points.load(point), point);
     const T* const dy = cotangents + int64_t{point} * p.channels;
-    Loops<T, kTaps>::at(image, place, [&](const auto& stencil) {
+    Loops<T, kTaps>::at(image, located, [&](const auto& stencil) {
       Real dots[StencilOf<Points, kTaps>::kSize] = {};
       bool has_cotangent = false;
       Loops<T, kTaps>::channels(0, p.channels, [&](int first, auto width) {
@@ -30,7 +30,7 @@ CameraTerms<double> gather(const Sampling& p, const Points& points, int64_t item
           dots[tap] += dot;
         });
       });
-      const auto own = points.push_back(place, stencil.gradient(dots, has_cotangent), point);
+      const auto own = points.backward(located, stencil.gradient(dots, has_cotangent), point);
       if constexpr (Points::kHasCamera) terms += own;
     });
   }
@@ -39,18 +39,18 @@ CameraTerms<double> gather(const Sampling& p, const Points& points, int64_t item
 
 }  // namespace
 
-void sample_backward(const Device& device, const Sampling& p, Call& call) {
+void sample_backward(const Device& device, const SampleParams& p, Call& call) {
   if (p.d_x) scatter_to_image(device, p);
   if (!p.d_coordinates && !p.d_camera) return;
   dispatch_sampler<false>(p, [&](auto element, const auto& points, auto taps) {
     using T = decltype(element);
     const auto body = [&](int64_t item, int begin, int end) {
-      return gather<T, decltype(taps)::value>(p, points.on(p, item), item, begin, end);
+      return gather<T, decltype(taps)::value>(p, points.for_item(p, item), item, begin, end);
     };
-    if (!p.d_camera) return for_each_stretch(device, p.items, p.points, kPointsPerTask, body);
-    const Sums<Accumulator<T>, kCameraNumbers> sums(call, p.d_camera, p.items, p.points,
-                                                    p.points / kPointsPerTask);
-    sums.add_stretches(device, p.points, body);
+    if (!p.d_camera) return for_each_range(device, p.items, p.points, kPointsPerTask, body);
+    const TwoStageSum<Accumulator<T>, kCameraNumbers> sums(call, p.d_camera, p.items, p.points,
+                                                           p.points / kPointsPerTask);
+    sums.sum_ranges(device, p.points, body);
   });
 }
 

@@ -1,64 +1,67 @@
-// The samplers' forward pass on CUDA.
-#include "sampling/grid_sample/scheduler.cuh"
+// The forward pass of sampling on CUDA, parallel over points and their channels.
+#include "sampling/grid_sample/variant.cuh"
 
 namespace jaxops::sampling {
 namespace {
 
+// Linear and cubic interpolation. A lane gathers every tap of its point for its own channels.
 template <typename V>
 __global__ void __launch_bounds__(kThreads)
-    blend_kernel(const __grid_constant__ Sampling p, const __grid_constant__ V v) {
+    interpolate_kernel(const __grid_constant__ SampleParams p, const __grid_constant__ V v) {
   using T = typename V::T;
   const int64_t item = grid_item();
   if (item >= p.items) return;
-  const auto points = v.points.on(p, item);
+  const auto points = v.points.for_item(p, item);
   const T* const x = opaque(p.x.item<const T>(item));
-  T* const y = opaque(p.y.own_item<T>(item));
-  v.walk.over(points, [&](int point, bool real, const auto& stored) {
-    const auto place = points.place(stored, point);
-    if (real && v.walk.member() == 0) points.mark(place, point);
-    with_stencil<V::kTaps>(v.image, place.position, real && !place.lost, [&](auto stencil) {
-      stencil.drop_weightless_taps();
-      v.over_channels(p, [&](int first) {
-        v.expect(x, stencil.offset(V::kStencilSize - 1) + first);
-        typename V::Channels sum;
+  T* const y = opaque(p.y.contiguous_item<T>(item));
+  v.scheduler.for_each_point(points, [&](int point, bool is_real, const auto& stored) {
+    const auto located = points.locate(stored, point);
+    if (is_real && v.scheduler.lane_in_group() == 0) points.store_validity(located, point);
+    with_stencil<V::kTaps>(
+        v.image, located.position, is_real && !located.is_absent, [&](auto stencil) {
+          stencil.drop_weightless_taps();
+          v.for_each_channel_vector(p, [&](int first) {
+            v.prefetch_next(x, stencil.offset(V::kStencilSize - 1) + first);
+            typename V::Values sum;
 #pragma unroll
-        for (int i = 0; i < V::kWidth; ++i) sum.at[i] = stencil.start();
+            for (int i = 0; i < V::kWidth; ++i) sum.at[i] = stencil.start();
 #pragma unroll
-        for (int tap = 0; tap < V::kStencilSize; ++tap) {
-          add_product(sum, stencil.weight(tap),
-                      V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
-        }
-        if constexpr (V::kWidth == 3) {  // a warp's real points are its first, and adjacent
-          const int lanes = __popc(__ballot_sync(kWholeWarp, real));
-          store_adjacent<kThreads>(y + 3u * __shfl_sync(kWholeWarp, point, 0), sum, 0, lanes);
-        } else if (real) {
-          store_pack(y + (typename V::Index(point) * p.channels + first), sum);
-        }
-      });
-    });
+            for (int tap = 0; tap < V::kStencilSize; ++tap) {
+              multiply_add(sum, stencil.weight(tap),
+                           V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
+            }
+            if constexpr (V::kWidth == 3) {  // a warp's real points are its first, and adjacent
+              const int lanes = __popc(__ballot_sync(kFullWarpMask, is_real));
+              store_coalesced<kThreads>(y + 3u * __shfl_sync(kFullWarpMask, point, 0), sum, 0,
+                                        lanes);
+            } else if (is_real) {
+              store_vector(y + (typename V::Index(point) * p.channels + first), sum);
+            }
+          });
+        });
   });
 }
 
-// Copies pixels as `words` words of `word_bytes` each, whatever their dtype.
+// Nearest sampling copies a pixel as `words` words of `word_bytes` each, whatever its dtype.
 template <typename Points>
 __global__ void __launch_bounds__(kThreads)
-    nearest_kernel(const __grid_constant__ Sampling p, const Points source,
+    nearest_kernel(const __grid_constant__ SampleParams p, const Points source,
                    const Image<typename Points::Real, Points::kAxes, uint64_t> image,
-                   const Walk walk, int words, int word_bytes, uint64_t nan_bits) {
+                   const TileScheduler scheduler, int words, int word_bytes, uint64_t nan_bits) {
   const int64_t item = grid_item();
   if (item >= p.items) return;
-  const auto points = source.on(p, item);
-  walk.over(points, [&](int point, bool real, const auto& stored) {
-    if (!real) return;
-    const auto place = points.place(stored, point);
-    if (walk.member() == 0) points.mark(place, point);
-    const Stencil<typename Points::Real, Points::kAxes, 1, uint64_t> stencil(image, place.position,
-                                                                             !place.lost);
+  const auto points = source.for_item(p, item);
+  scheduler.for_each_point(points, [&](int point, bool is_real, const auto& stored) {
+    if (!is_real) return;
+    const auto located = points.locate(stored, point);
+    if (scheduler.lane_in_group() == 0) points.store_validity(located, point);
+    const Stencil<typename Points::Real, Points::kAxes, 1, uint64_t> stencil(
+        image, located.position, !located.is_absent);
     const auto copy = [&](auto fill) {
       using Word = decltype(fill);
       const Word* const from = p.x.item<const Word>(item) + stencil.offset(0);
-      Word* const to = p.y.own_item<Word>(item) + int64_t{point} * words;
-      for (int i = walk.member(); i < words; i += walk.lanes())
+      Word* const to = p.y.contiguous_item<Word>(item) + int64_t{point} * words;
+      for (int i = scheduler.lane_in_group(); i < words; i += scheduler.lanes())
         to[i] = stencil.has(0) ? from[i] : fill;
     };
     const uint64_t fill = stencil.is_nan() ? nan_bits : 0;
@@ -70,27 +73,28 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-void sample_nearest(const Device& device, const Sampling& p) {
+void sample_nearest(const Device& device, const SampleParams& p) {
   const int64_t bytes = int64_t{p.channels} * byte_width(p.x.dtype);
-  int word = kWordBytes;
+  int word = kVectorBytes;
   while (bytes % word != 0 || !p.x.aligned(word) || !p.y.aligned(word)) word /= 2;
-  Sampling in_words = p;
+  SampleParams in_words = p;
   in_words.channels = bytes / word;
-  const Walk walk(p, std::min(in_words.channels, kWarpSize));
+  const TileScheduler scheduler(p, std::min(in_words.channels, kWarpSize));
   dispatch_any_points(p, [&](const auto& points) {
     using Points = std::decay_t<decltype(points)>;
-    launch(device, nearest_kernel<Points>, item_grid(walk.tiles, p.items), kThreads, 0, p, points,
-           in_words.image<typename Points::Real, Points::kAxes, uint64_t>(), walk,
+    launch(device, nearest_kernel<Points>, item_grid(scheduler.tiles, p.items), kThreads, 0, p,
+           points, in_words.image<typename Points::Real, Points::kAxes, uint64_t>(), scheduler,
            in_words.channels, word, p.nan_bits());
   });
 }
 
 }  // namespace
 
-void sample(const Device& device, const Sampling& p) {
+void sample(const Device& device, const SampleParams& p) {
   if (p.mode == Mode::kNearest) return sample_nearest(device, p);
   dispatch_variant<false>(p, [&](auto v) {
-    launch(device, blend_kernel<decltype(v)>, item_grid(v.walk.tiles, p.items), kThreads, 0, p, v);
+    launch(device, interpolate_kernel<decltype(v)>, item_grid(v.scheduler.tiles, p.items), kThreads,
+           0, p, v);
   });
 }
 

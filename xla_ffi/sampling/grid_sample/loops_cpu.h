@@ -12,7 +12,7 @@ template <typename Points, int kTaps>
 using StencilOf = Stencil<typename Points::Real, Points::kAxes, kTaps, uint64_t>;
 
 template <typename Points>
-auto image_of(const Sampling& p) {
+auto image_of(const SampleParams& p) {
   return p.image<typename Points::Real, Points::kAxes, uint64_t>();
 }
 
@@ -23,9 +23,9 @@ struct Loops {
   static constexpr bool kUnrolled = std::is_same_v<T, float> && kTaps == 2;
 
   // Calls body(stencil).
-  template <typename Image, typename Place, typename Body>
-  static void at(const Image& image, const Place& place, const Body& body) {
-    with_stencil<kTaps, kUnrolled>(image, place.position, !place.lost, body);
+  template <typename Image, typename Located, typename Body>
+  static void at(const Image& image, const Located& located, const Body& body) {
+    with_stencil<kTaps, kUnrolled>(image, located.position, !located.is_absent, body);
   }
 
   // Calls body(first, width) over [begin, end), with a width of at most kLanes.
@@ -45,7 +45,7 @@ struct Loops {
   template <typename Stencil, typename Body>
   static void taps(const Stencil& stencil, const Body& body) {
     if constexpr (kUnrolled) {
-      JAXOPS_UNROLLED
+      JAXOPS_UNROLL
       for (int tap = 0; tap < Stencil::kSize; ++tap) {
         if (stencil.has(tap)) body(tap);
       }
@@ -59,6 +59,6 @@ struct Loops {
 };
 
 // Adds to the image's gradient. It has a file of its own, since each pass takes long to compile.
-void scatter_to_image(const Device& device, const Sampling& p);
+void scatter_to_image(const Device& device, const SampleParams& p);
 
 }  // namespace jaxops::sampling

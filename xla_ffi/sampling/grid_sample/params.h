@@ -1,4 +1,10 @@
-// The checked arguments of grid_sample and warp_by_depth, which differ only in their points.
+// The checked arguments of grid_sample and warp_by_depth, and what each back end provides for them.
+// The two differ only in where their points come from (points.h).
+//
+// With w_t(u) the weight of tap t for a point's position u (core/math/stencil.h),
+//   y[point, c]   = sum over t of w_t(u) x[t, c],
+//   d_x[t, c]    += w_t(u) dy[point, c],
+//   d u           = sum over t of (grad w_t)(u) * sum over c of dy[point, c] x[t, c].
 #pragma once
 
 #include "core/ffi/call.h"
@@ -9,11 +15,12 @@ namespace jaxops::sampling {
 
 constexpr int kCameraNumbers = 12;  // [A | b], by rows
 
-// Sizes are in the order (x, y, z). All arrays but x, y and dy have the working dtype.
-struct Sampling {
+// Sizes are in the order (x, y, z). All arrays but x, y and dy have the *working* dtype, which is
+// float32 or float64.
+struct SampleParams {
   int64_t items;
   int axes, size[3], channels;
-  int points, extent[3];  // the points, and the box that they form
+  int points, extent[3];  // the number of points, and the sides of the array that they form
   Mode mode;
   Padding padding;
   bool align_corners, normalized;
@@ -37,7 +44,8 @@ struct Sampling {
 
   int64_t pixels() const { return int64_t{size[0]} * size[1] * size[2]; }
 
-  // What nearest sampling gives for a NaN position: one element, repeated.
+  // What nearest sampling gives for a NaN position: a NaN of x's dtype, repeated to fill eight
+  // bytes.
   uint64_t nan_bits() const {
     if (x.dtype == DType::kFloat64) return bit_cast<uint64_t>(kNaN<double>);
     if (x.dtype == DType::kFloat32) return bit_cast<uint32_t>(kNaN<float>) * 0x100000001u;
@@ -46,9 +54,10 @@ struct Sampling {
 };
 
 // None is called without points. Backward, d_x has been zeroed.
-void sample(const Device& device, const Sampling& p);
-void sample_backward(const Device& device, const Sampling& p, Call& call);
-// The same for a float32 d_x: see core/parallel/float64_resum.h.
-void sample_backward_with_long_sums(const Device& device, const Sampling& p, Call& call);
+void sample(const Device& device, const SampleParams& p);
+void sample_backward(const Device& device, const SampleParams& p, Call& call);
+// The same, with the contended pixels of a float32 d_x summed again
+// (core/parallel/float64_resum.h).
+void sample_backward_with_resum(const Device& device, const SampleParams& p, Call& call);
 
 }  // namespace jaxops::sampling

@@ -1,4 +1,5 @@
-// The samplers' backward pass with accurate sums for the pixels that very many points read.
+// The backward pass of sampling, with the pixels that very many points read summed again in
+// float64.
 #include "core/parallel/float64_resum.h"
 #include "sampling/grid_sample/points.h"
 
@@ -6,20 +7,20 @@ namespace jaxops::sampling {
 
 // d_x[pixel of a tap, c] += the tap's weight * dy[point, c].
 template <typename Points, int kTaps>
-struct SampleTerms {
+struct SampleScatter {
   using PixelStencil = Stencil<float, Points::kAxes, kTaps, uint64_t>;
 
-  Sampling p;
+  SampleParams p;
   Points points;
   Image<float, Points::kAxes, uint64_t> image;  // of one channel, so that offsets count pixels
 
   template <typename Add>
   JAXOPS_HD void operator()(int64_t item, int64_t point, int begin, int end, const Add& add) const {
-    const Points own = points.on(p, item);
-    const auto place = own.place(own.load(point), point);
-    const PixelStencil stencil(image, place.position, !place.lost);
+    const Points own = points.for_item(p, item);
+    const auto located = own.locate(own.load(point), point);
+    const PixelStencil stencil(image, located.position, !located.is_absent);
     const AnyFloats dy = p.dy.floats(item);
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int tap = 0; tap < PixelStencil::kSize; ++tap) {
       if (!stencil.has(tap)) continue;
       add(stencil.offset(tap), begin, end,
@@ -29,18 +30,19 @@ struct SampleTerms {
 };
 
 template <int kTaps, typename Points>
-void backward_on(const Device& device, const Sampling& p, const Points& points, Call& call) {
-  using Terms = SampleTerms<Points, kTaps>;
-  Sampling one_channel = p;
+void backward_on(const Device& device, const SampleParams& p, const Points& points, Call& call) {
+  using Scatter = SampleScatter<Points, kTaps>;
+  SampleParams one_channel = p;
   one_channel.channels = 1;
-  const Terms terms{p, points, one_channel.image<float, Points::kAxes, uint64_t>()};
-  const LongSums sums(call, {p.d_x, p.pixels(), p.channels, p.points, Terms::PixelStencil::kSize});
-  sums.take_census(device, terms, /*adds_to_out=*/false);
+  const Scatter scatter{p, points, one_channel.image<float, Points::kAxes, uint64_t>()};
+  const Float64Resum resum(call,
+                           {p.d_x, p.pixels(), p.channels, p.points, Scatter::PixelStencil::kSize});
+  resum.find_contended_pixels(device, scatter, /*adds_to_out=*/false);
   sample_backward(device, p, call);
-  sums.replace_hot_pixels(device, terms);
+  resum.resum_contended_pixels(device, scatter);
 }
 
-void sample_backward_with_long_sums(const Device& device, const Sampling& p, Call& call) {
+void sample_backward_with_resum(const Device& device, const SampleParams& p, Call& call) {
   dispatch_points<float>(p, [&](const auto& points) {
     if (p.mode == Mode::kNearest) return backward_on<1>(device, p, points, call);
     if constexpr (std::decay_t<decltype(points)>::kAxes == 2) {

@@ -1,11 +1,13 @@
-// The convolution on the CPU: small blocks of products, over the pairs that exist.
+// Sparse convolution on the CPU. For each tap, the rows that have it are gathered, and multiplied
+// by a register-blocked GEMM micro-kernel.
 #include "core/parallel/for_each.h"
 #include "sparse/conv/params.h"
 
 namespace jaxops::sparse {
 namespace {
 
-constexpr int kBlockRows = 6, kLeastGroupWidth = 4;
+constexpr int kBlockRows = 6;        // with two registers for each, that is 12 of AVX2's 16
+constexpr int kLeastGroupWidth = 4;  // narrower groups would leave most of a panel empty
 
 // A cache line of adjacent output channels.
 template <typename Real>
@@ -24,13 +26,13 @@ void add_block(Panel<Real>* const (&targets)[kBlockRows], const Factor& factor,
   Half sums[kBlockRows][2] = {};
   for (int i = 0; i < depth; ++i) {
     const Half* const panel = reinterpret_cast<const Half*>(panels + i);
-    JAXOPS_UNROLLED
+    JAXOPS_UNROLL
     for (int r = 0; r < kBlockRows; ++r) {
       const Real value = factor(r, i);
       sums[r][0] += value * panel[0], sums[r][1] += value * panel[1];
     }
   }
-  JAXOPS_UNROLLED
+  JAXOPS_UNROLL
   for (int r = 0; r < kBlockRows; ++r) {
     Half* const target = reinterpret_cast<Half*>(targets[r]);
     target[0] += sums[r][0], target[1] += sums[r][1];
@@ -41,26 +43,28 @@ void add_block(Panel<Real>* const (&targets)[kBlockRows], const Factor& factor,
 Batched widened(const Device& device, Call& call, const Batched& array, int64_t size) {
   if (byte_width(array.dtype) != 2) return array;
   Batched copy;
-  copy.data = reinterpret_cast<char*>(call.scratch<float>(product({call.items(), size})));
+  copy.data =
+      reinterpret_cast<char*>(call.scratch<float>("operand_copies", product({call.items(), size})));
   copy.bytes_per_item = size * sizeof(float);
   const auto convert = [&](auto element) {
     using T = decltype(element);
-    for_each_stretch(device, call.items(), size, 1 << 16,
-                     [&](int64_t item, int64_t i, int64_t end) {
-                       const T* const from = array.item<const T>(item);
-                       for (float* const to = copy.own_item<float>(item); i < end; ++i)
-                         to[i] = widen(from[i]);
-                     });
+    for_each_range(device, call.items(), size, 1 << 16, [&](int64_t item, int64_t i, int64_t end) {
+      const T* const from = array.item<const T>(item);
+      for (float* const to = copy.contiguous_item<float>(item); i < end; ++i)
+        to[i] = widen(from[i]);
+    });
   };
   array.dtype == DType::kFloat16 ? convert(Float16{}) : convert(BFloat16{});
   return copy;
 }
 
+// A task computes kRows rows and kPanels panels of one group, in accumulators that stay in the
+// cache.
 template <typename Real>
-struct Convolving {
+struct ForwardTask {
   static constexpr int kWidth = Panel<Real>::kWidth, kRows = 192, kPanels = 4;
 
-  const Convolution& p;
+  const ConvParams& p;
   Batched x;
   const Panel<Real>* weights;  // by kernel, group, tap, panel and input channel
   int panels;
@@ -103,7 +107,7 @@ struct Convolving {
           bias[c] = widen(p.bias.item<const T>(item)[channel + c]);
         }
         for (int row = begin; row < end; ++row) {
-          T* const y = p.y.own_item<T>(item) + int64_t{row} * p.out_channels() + channel;
+          T* const y = p.y.contiguous_item<T>(item) + int64_t{row} * p.out_channels() + channel;
           const Real* const own = reinterpret_cast<const Real*>(sums[row - begin]);
           for (int c = 0; c < channels; ++c) y[c] = narrow<T>(row < live ? own[c] + bias[c] : 0);
         }
@@ -113,11 +117,11 @@ struct Convolving {
 };
 
 template <typename Real>
-void convolve_in(const Device& device, Call& call, const Convolution& p) {
-  using Job = Convolving<Real>;
+void convolve_in(const Device& device, Call& call, const ConvParams& p) {
+  using Job = ForwardTask<Real>;
   const int panels = ceil_div(p.outs, Job::kWidth);
   const int64_t matrices = product({p.kernels(), p.groups, p.taps});
-  auto* const weights = call.scratch<Panel<Real>>(product({matrices, panels, p.ins}));
+  auto* const weights = call.scratch<Panel<Real>>("weights", product({matrices, panels, p.ins}));
   dispatch_float(p.dtype, [&](auto element) {
     device.parallel_for(matrices, [&](int64_t matrix) {
       Panel<Real>* panel = weights + matrix * panels * p.ins;
@@ -134,7 +138,7 @@ void convolve_in(const Device& device, Call& call, const Convolution& p) {
   });
   const Job job{p, widened(device, call, p.x, int64_t{p.sources} * p.in_channels()), weights,
                 panels};
-  for_each_stretch(device, p.items, p.rows, Job::kRows, [&](int64_t item, int begin, int end) {
+  for_each_range(device, p.items, p.rows, Job::kRows, [&](int64_t item, int begin, int end) {
     for (int group = 0; group < p.groups; ++group) {
       for (int panel = 0; panel < panels; panel += Job::kPanels) {
         job.run(item, begin, end, group, panel);
@@ -145,8 +149,8 @@ void convolve_in(const Device& device, Call& call, const Convolution& p) {
 
 // Adds the products of some pairs to `sums`, which has a row for each input channel of a group.
 template <typename Real>
-void add_pairs(const KernelGradient& p, const Real* x, const Real* dy, const Pair* pairs, int count,
-               Real* sums) {
+void add_pairs(const KernelGradientParams& p, const Real* x, const Real* dy, const Pair* pairs,
+               int count, Real* sums) {
   constexpr int kWidth = Panel<Real>::kWidth, kStep = 128;
   for (int first = 0; first < count; first += kStep) {
     const Real *inputs[kStep], *cotangents[kStep];
@@ -187,41 +191,41 @@ void add_pairs(const KernelGradient& p, const Real* x, const Real* dy, const Pai
 }
 
 template <typename Real>
-void kernel_gradient_in(const Device& device, Call& call, const KernelGradient& p) {
+void kernel_gradient_in(const Device& device, Call& call, const KernelGradientParams& p) {
   const int64_t size = int64_t{p.ins} * p.out_channels();
-  Real* const partial_sums = call.scratch<Real>(product({p.items, p.slots, size}));
+  Real* const partial_sums = call.scratch<Real>("partial_sums", product({p.items, p.splits, size}));
   const Batched x = widened(device, call, p.x, int64_t{p.sources} * p.in_channels());
   const Batched dy = widened(device, call, p.dy, int64_t{p.rows} * p.out_channels());
-  for_each_stretch(device, p.items, p.slots, 1, [&](int64_t item, int slot, int) {
-    Real* const sums = partial_sums + (item * p.slots + slot) * size;
+  for_each_range(device, p.items, p.splits, 1, [&](int64_t item, int split, int) {
+    Real* const sums = partial_sums + (item * p.splits + split) * size;
     std::fill_n(sums, size, 0);
-    // Threads do not keep one pace, so here a slot's pairs are adjacent.
-    const Share share = p.share(item, slot);
-    const int64_t count = std::max(share.end - share.begin, 0);
-    const int first = count * share.part / share.parts,
-              end = count * (share.part + 1) / share.parts;
+    // CPU threads do not run in step, so here a split's pairs are contiguous.
+    const SplitRange split_range = p.split_range(item, split);
+    const int64_t count = std::max(split_range.end - split_range.begin, 0);
+    const int first = count * split_range.part / split_range.parts,
+              end = count * (split_range.part + 1) / split_range.parts;
     add_pairs(p, x.item<const Real>(item), dy.item<const Real>(item),
-              p.pairs.item<const Pair>(item) + share.begin + first, end - first, sums);
+              p.pairs.item<const Pair>(item) + split_range.begin + first, end - first, sums);
   });
   add_partial_sums(device, p, partial_sums);
 }
 
-bool suits_blocks(const Contraction& p) {
+bool suits_blocks(const GemmShape& p) {
   return p.sources > 0 && p.ins > 0 && (p.groups == 1 || p.outs >= kLeastGroupWidth);
 }
 
 }  // namespace
 
-void convolve(const Device& device, Call& call, const Convolution& p) {
+void convolve(const Device& device, Call& call, const ConvParams& p) {
   if (!suits_blocks(p)) return convolve_directly(device, call, p);
   p.dtype == DType::kFloat64 ? convolve_in<double>(device, call, p)
                              : convolve_in<float>(device, call, p);
 }
 
-void kernel_gradient(const Device& device, Call& call, KernelGradient p) {
+void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {
   if (!suits_blocks(p)) return kernel_gradient_directly(device, call, p);
-  constexpr int kSpareSlots = 64;  // not by the threads, or the result would depend on them
-  p.slots = std::min(p.slots, p.taps + kSpareSlots);
+  constexpr int kSpareSplits = 64;  // not by the threads, or the result would depend on them
+  p.splits = std::min(p.splits, p.taps + kSpareSplits);
   p.dtype == DType::kFloat64 ? kernel_gradient_in<double>(device, call, p)
                              : kernel_gradient_in<float>(device, call, p);
 }

@@ -1,4 +1,4 @@
-// Rows whose groups of channels start on whole vectors, as the tensor-core kernels load them.
+// Whether a call can use the tensor cores, and the padding of its operands that those need.
 #pragma once
 
 #include "core/parallel/for_each.h"
@@ -12,19 +12,21 @@ Batched padded_groups(const Device& device, Call& call, const Batched& array, in
                       int width, int padded) {
   if (width == padded) return array;
   Batched copy;
-  copy.data = reinterpret_cast<char*>(call.scratch<T>(product({call.items(), groups, padded})));
+  copy.data = reinterpret_cast<char*>(
+      call.scratch<T>("operand_copies", product({call.items(), groups, padded})));
   copy.bytes_per_item = groups * padded * sizeof(T);
-  for_each(device, call.items(), groups * padded, [=] JAXOPS_TASK(int64_t item, int64_t index) {
+  for_each(device, call.items(), groups * padded, [=] JAXOPS_LAMBDA(int64_t item, int64_t index) {
     const int channel = index % padded;
-    copy.own_item<T>(item)[index] =
+    copy.contiguous_item<T>(item)[index] =
         channel < width ? array.item<const T>(item)[index / padded * width + channel] : T{};
   });
   return copy;
 }
 
-// Calls `body` with a value of the element type, if the tensor cores can take this call.
+// If the tensor cores can take this call, calls `body` with a value of the element type, and
+// returns true. `any_kernel` tells which architecture this module's code was compiled for.
 template <typename Kernel, typename Body>
-bool on_tensor_cores(const Contraction& p, std::initializer_list<Batched> arrays, Kernel any_kernel,
+bool on_tensor_cores(const GemmShape& p, std::initializer_list<Batched> arrays, Kernel any_kernel,
                      const Body& body) {
   const auto is_aligned = [](const Batched& array) {
     return array && array.aligned(sizeof(uint4));

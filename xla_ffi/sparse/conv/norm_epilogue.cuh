@@ -1,4 +1,5 @@
-// Batch norm on a tile of sums that are still in registers. It gives the bits of `normalise`.
+// Batch norm with given statistics, fused into the convolution's epilogue. It rounds the
+// accumulators to T first, so that it gives the same bits as a separate `normalise`.
 #pragma once
 
 #include "core/math/fast_math.h"
@@ -8,12 +9,12 @@
 namespace jaxops::sparse {
 
 // Shared memory holds each channel's mean, gain and bias.
-class StagedNorm {
+class NormEpilogue {
  public:
   static constexpr int kMaxChannels = 1024;
   static constexpr int bytes(int channels) { return 3 * channels * sizeof(float); }
 
-  __device__ StagedNorm(const NormOperands& p, char* memory, int channels)
+  __device__ NormEpilogue(const NormOperands& p, char* memory, int channels)
       : p_(p), staged_(reinterpret_cast<float*>(memory)), channels_(channels) {}
 
   // The whole block calls this, and then passes a barrier.
@@ -26,7 +27,7 @@ class StagedNorm {
       const float values[] = {mean[c], var[c], p_.scale ? scale.load<float>(c) : 1,
                               p_.bias ? bias.load<float>(c) : 0};
       staged_[c] = values[0];
-      staged_[channels_ + c] = values[2] * reciprocal_root(values[1] + float(p_.epsilon));
+      staged_[channels_ + c] = values[2] * reciprocal_sqrt(values[1] + float(p_.epsilon));
       staged_[2 * channels_ + c] = values[3];
     }
   }
@@ -34,11 +35,11 @@ class StagedNorm {
   // The tile has `width` channels from `first` on, in whole vectors. `residuals` are at that
   // channel in the lane's two rows, or null.
   template <typename T, int columns>
-  __device__ void apply(GatherProduct<T, columns>& product, int first, int width,
+  __device__ void apply(GatherGemm<T, columns>& gemm, int first, int width,
                         const T* const (&residuals)[2]) const {
     constexpr int kWidth = sizeof(uint4) / sizeof(T);
-    using Vector = Pack<float, kWidth>;
-    product.update_vectors([&](int column, Vector(&sums)[2]) {
+    using Vector = Vector<float, kWidth>;
+    gemm.update_vectors([&](int column, Vector(&sums)[2]) {
       const float* const own = staged_ + first + min(column, width - kWidth);
       const auto part = [&](int i) {
         return *reinterpret_cast<const Vector*>(own + i * channels_);
@@ -47,7 +48,7 @@ class StagedNorm {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const Vector residual =
-            load_pack<kWidth>(residuals[r] + column, residuals[r] && column < width);
+            load_vector<kWidth>(residuals[r] + column, residuals[r] && column < width);
         const Vector x = widen_bits<T, kWidth>(narrow_bits<T>(sums[r]));
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {

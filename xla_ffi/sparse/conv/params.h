@@ -1,4 +1,10 @@
-// A convolution over a table, and the gradient of its kernel over a list of pairs.
+// Sparse convolution and the gradient of its kernel: the checked arguments, and what each back end
+// provides.
+//   y[row]        = bias + sum over taps of x[table[row, tap]] @ kernel[tap]
+//   d_x[source]   = sum over taps of dy[reversed table[source, tap]] @ kernel[tap]^T
+//   d_kernel[tap] = sum over the tap's pairs of outer(x[source], dy[row])
+// The second is the first with a transposed kernel, so it needs no code of its own. No sum uses
+// atomics, and all three are deterministic.
 #pragma once
 
 #include "sparse/maps/params.h"
@@ -6,8 +12,8 @@
 
 namespace jaxops::sparse {
 
-// What both calls have. Widths are those of one group.
-struct Contraction {
+// The sizes that both calls have. `ins` and `outs` are the channels of one group.
+struct GemmShape {
   int64_t items;
   DType dtype;
   int taps, groups, ins, outs;
@@ -18,12 +24,12 @@ struct Contraction {
   JAXOPS_HD int out_channels() const { return groups * outs; }
 };
 
-// y[row] = bias + the sum over taps of x[table[row, tap]] @ weights[tap], for rows below `count`.
-struct Convolution : Contraction {
-  bool flipped;     // the table's columns are the kernel's taps in reverse
-  bool transposed;  // the kernel is that of a convolution from y to x
+// Rows of y from `count` on are padding, and become 0.
+struct ConvParams : GemmShape {
+  bool flipped;     // column t of the table goes with the kernel's tap `taps - 1 - t`
+  bool transposed;  // the kernel is that of a convolution from y to x, as for d_x
   Batched x, kernel, bias, table, count;
-  Batched order;  // of the rows, for speed only
+  Batched order;  // in which to take the rows, or absent; it affects only the speed
   Batched y;
 
   // Items that share their kernel share its rearranged copy.
@@ -48,39 +54,41 @@ struct Convolution : Contraction {
   }
 };
 
-// The pairs of a tap that one slot sums: steps `part`, `part + parts`, and so on.
-struct Share {
+// The pairs that one split sums: of its tap's pairs [begin, end), the steps `part`, `part + parts`,
+// and so on.
+struct SplitRange {
   int begin, end, part, parts;
 };
 
-// d_kernel[tap] = the sum over the tap's pairs of outer(x[source], dy[row]).
+// The kernel's gradient is a GEMM for each tap, whose K runs over the tap's pairs. K is long and
+// the result is small, so it uses split-K.
 //
-// Each tap gets slots in proportion to its pairs, and each slot makes a partial sum. These are
-// added in order, so the result repeats. Slots take turns along their tap's pairs: all of them then
-// pass through the rows at one pace, and share them in the cache.
-struct KernelGradient : Contraction {
+// Each tap gets *splits* in proportion to its pairs, and each split makes a partial sum. These are
+// added in a fixed order. A tap's splits interleave their steps along its pairs, so all splits
+// sweep through the rows together, and share them in L2.
+struct KernelGradientParams : GemmShape {
   bool reversed;  // a pair's source is a row of dy, and its row one of x
-  int most_pairs, slots;
+  int max_pairs, splits;
   Batched x, dy, pairs, starts, d_kernel;
 
   JAXOPS_HD int start(int64_t item, int tap) const {
     const int* const own = starts.item<const int>(item);
-    const int last = std::min(read_only(own + taps), most_pairs);
+    const int last = std::min(read_only(own + taps), max_pairs);
     return tap == 0 ? 0 : std::max(std::min(read_only(own + tap), last), 0);
   }
 
-  JAXOPS_HD int first_slot(int64_t item, int tap) const {
-    if (tap == taps) return slots;
-    return tap + int64_t{slots - taps} * start(item, tap) / std::max(start(item, taps), 1);
+  JAXOPS_HD int first_split(int64_t item, int tap) const {
+    if (tap == taps) return splits;
+    return tap + int64_t{splits - taps} * start(item, tap) / std::max(start(item, taps), 1);
   }
 
-  JAXOPS_HD Share share(int64_t item, int slot) const {
-    int tap = 0, first = 0, end = slots;
+  JAXOPS_HD SplitRange split_range(int64_t item, int split) const {
+    int tap = 0, first = 0, end = splits;
     for (int high = taps; high - tap > 1;) {
-      const int middle = (tap + high) / 2, found = first_slot(item, middle);
-      found <= slot ? (tap = middle, first = found) : (high = middle, end = found);
+      const int middle = (tap + high) / 2, found = first_split(item, middle);
+      found <= split ? (tap = middle, first = found) : (high = middle, end = found);
     }
-    return {start(item, tap), start(item, tap + 1), slot - first, end - first};
+    return {start(item, tap), start(item, tap + 1), split - first, end - first};
   }
 
   // Turns a pair into a row of x and one of dy. Returns whether both exist.
@@ -90,18 +98,19 @@ struct KernelGradient : Contraction {
   }
 };
 
-void convolve(const Device& device, Call& call, const Convolution& p);
-void kernel_gradient(const Device& device, Call& call, KernelGradient p);
+void convolve(const Device& device, Call& call, const ConvParams& p);
+void kernel_gradient(const Device& device, Call& call, KernelGradientParams p);
 // Only CUDA has this, and not for every call: it returns false if it has done nothing.
-bool convolve_and_normalise(const Device& device, Call& call, const Convolution& p,
+bool convolve_and_normalise(const Device& device, Call& call, const ConvParams& p,
                             const NormOperands& norm);
 
 // In plain arithmetic, with no use of a row's neighbours in memory: for narrow groups, and on a GPU
 // for whatever the tensor cores cannot do.
-void convolve_directly(const Device& device, Call& call, const Convolution& p);
-void kernel_gradient_directly(const Device& device, Call& call, const KernelGradient& p);
+void convolve_directly(const Device& device, Call& call, const ConvParams& p);
+void kernel_gradient_directly(const Device& device, Call& call, const KernelGradientParams& p);
 
-// Adds up partial sums of shape (slots, ins, out_channels), in the accumulator's type.
-void add_partial_sums(const Device& device, const KernelGradient& p, const void* partial_sums);
+// Adds up partial sums of shape (splits, ins, out_channels), in the accumulator's type.
+void add_partial_sums(const Device& device, const KernelGradientParams& p,
+                      const void* partial_sums);
 
 }  // namespace jaxops::sparse

@@ -1,7 +1,8 @@
-// The relation between the sites of a convolution's output and their sources.
+// The window of a sparse convolution: which source site each tap of an output site reads.
 //
 // On each axis, source = (out_step * out + dilation * tap - shift) / source_step, where one of the
-// steps is 1. So a site's sources ascend with the taps, and for one tap, sources ascend with sites.
+// two steps is 1, and the division must be exact. So a site's sources ascend with its taps, and for
+// one tap the sources ascend with the sites. One search therefore serves a whole line of taps.
 #pragma once
 
 #include "sparse/site.h"
@@ -16,7 +17,7 @@ struct Quotient {
 
 struct Axis {
   int taps, dilation, shift;
-  Divisor out_step, source_step;
+  FastDivmod out_step, source_step;
   int size;    // of the output's grid, or -1 if it is unbounded
   int period;  // of this many adjacent taps, at most one takes a source to a site
 
@@ -26,6 +27,7 @@ struct Axis {
     return divide(origin + dilation * tap, source_step);
   }
 
+  // The output coordinate whose `tap` reads this source.
   JAXOPS_HD Quotient image(int source, int tap) const {
     return divide(near(int64_t{source} * source_step.value() - (dilation * tap - shift)), out_step);
   }
@@ -40,7 +42,7 @@ struct Axis {
     return number < -kFar ? -kFar : number > kFar ? kFar : number;
   }
 
-  JAXOPS_HD static Quotient divide(int n, const Divisor& divisor) {
+  JAXOPS_HD static Quotient divide(int n, const FastDivmod& divisor) {
     if (divisor.value() == 1) return {n, true};
     const int value = n > 0 ? divisor.divide(n - 1) + 1 : -divisor.divide(-n);
     return {value, value * divisor.value() == n};
@@ -63,10 +65,10 @@ struct Window {
                            axes[2].origin(out.at[2])};
     const int first_z = axes[2].source(origins[2], 0).value;
     int row = -1, tap = first_plane * plane_taps();
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int i = first_plane; i < end_plane; ++i) {
       const Quotient x = axes[0].source(origins[0], i);
-      JAXOPS_ROLLED
+      JAXOPS_NO_UNROLL
       for (int j = 0; j < axes[1].taps; ++j, tap += axes[2].taps) {
         const Quotient y = axes[1].source(origins[1], j);
         const bool is_line = x.exact && y.exact;
@@ -74,7 +76,7 @@ struct Window {
         Site site{out.batch, {x.value, x.exact ? y.value : INT_MIN, is_line ? first_z : INT_MIN}};
         row = row < 0 ? list.lower_bound(site.key()) : list.lower_bound(site.key(), row);
         int next_z = is_line ? list.place_on(site, row) : INT_MAX;
-        JAXOPS_ROLLED
+        JAXOPS_NO_UNROLL
         for (int k = 0; k < axes[2].taps && !(kFoundOnly && next_z == INT_MAX); ++k) {
           const Quotient z = axes[2].source(origins[2], k);
           if (next_z < z.value) next_z = list.place_on(site, ++row);

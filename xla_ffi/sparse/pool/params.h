@@ -1,5 +1,9 @@
-// Each output row is the sum, mean, maximum or first of some rows of x. This one call pools, merges
-// repeated sites, interpolates and gathers, and it gives the gradients of all these too.
+// A segmented reduction over rows: each row of y is the sum, mean, maximum or first of some rows of
+// x.
+//
+// This one call pools, merges repeated sites, interpolates and gathers. The gradients of all these
+// are sums over the reversed relation, so it computes those too: a mean's with weights, and a
+// maximum's with `chosen`.
 #pragma once
 
 #include "core/ffi/call.h"
@@ -9,7 +13,7 @@ namespace jaxops::sparse {
 
 enum class Reducer { kSum, kMean, kMax, kFirst };
 
-struct Reduction {
+struct ReduceParams {
   Reducer reducer;
   int sources, outputs, channels;
   int entries;  // of `rows`
@@ -20,11 +24,12 @@ struct Reduction {
   Batched weights;   // of each entry, in a sum
   Batched chosen;    // for a sum: an element of x counts only for the output that this names
   Batched y;
-  Batched notes;  // a mean's number of terms, or the row that each element of y came from
+  Batched
+      residuals;  // for the backward pass: a mean's count, or the row that each element came from
 
   JAXOPS_HD bool picks() const { return reducer >= Reducer::kMax; }
 };
 
-void reduce_rows(const Device& device, Call& call, const Reduction& p);
+void reduce_rows(const Device& device, Call& call, const ReduceParams& p);
 
 }  // namespace jaxops::sparse

@@ -1,74 +1,103 @@
-// The fused dense forward pass: parallel over kernels, feature groups, pixels and features.
+// The dense deformable convolution as an implicit GEMM:
+//   y[pixel, f] = sum over (tap, c) of sample[pixel, tap, c] * kernel[f, tap, c].
 //
-// A block owns kTileRows pixels and up to 256 features. For each chunk of channels and each tap it
-// samples a tile into shared memory; the tensor cores multiply the tile before while its loads fly.
+// It is parallel over kernels, feature groups, pixels and features. A block owns kGemmRows pixels
+// and up to 256 features. One step of K is a tap and 128 bytes of channels. The pipeline has two
+// stages: while the tensor cores multiply one, the threads sample the next tile of A into the
+// other, and cp.async brings its weights.
 #include "deform/conv/dense/gemm.cuh"
 
 namespace jaxops::deform {
 namespace {
 
-constexpr int kTeamPixelRows = kTileRows / kTileTeams;
+constexpr int kRowsPerGroup = kGemmRows / kLaneGroups;  // of the tile of A
 
 struct Layout {
-  int64_t kernels, items_per_kernel;
+  int64_t kernels, items_per_kernel;  // items that share a kernel are rows of one GEMM
   int group_features, features;
-  Divisor feature_tiles, groups;
+  FastDivmod feature_tiles, groups;
   int taps_per_round;
-  int64_t feature_bytes;  // of the kernel
+  int64_t feature_bytes;  // between two features in the kernel
 };
 
 template <typename T, int columns>
 struct Shared {
   Stage<columns> stages[2];
-  const T* x[kTileRows];
-  T* y[kTileRows];  // null for a row past the last pixel
+  const T* x[kGemmRows];
+  T* y[kGemmRows];  // null for a row past the last pixel
   // The records follow, by tap and row.
 };
 
+// Locates `count` taps, from `first` on, for the run of channels that starts at `channel`. A thread
+// does so for its own pixel, which is row `threadIdx.x % kGemmRows` of the tile.
+template <typename V>
+__device__ __forceinline__ void record_taps(const ConvParams& p, int64_t item, int channel,
+                                            const Pixel& own, int first, int count,
+                                            CellRecord<V>* records) {
+  with_dense_locator<V>(p, {p, item, channel}, [&](auto locate) {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < count * kGemmRows; i += kGemmThreads) {
+      const Tap<float> tap = locate(own.row, own.col, first + i / kGemmRows);
+      records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
+    }
+  });
+  __syncthreads();
+}
+
+// Starts copying this thread's vectors of a tile of weights. Rows from `rows_left` on are
+// zero-filled.
+template <int columns>
+__device__ __forceinline__ void copy_weights(uint4* target, const char* source,
+                                             int64_t feature_bytes, int rows_left) {
+  const SharedAddress weights = shared_address(target);
+#pragma unroll
+  for (int row = 0; row < columns; row += kLaneGroups) {
+    async_copy_vector(weights + row * kTileRowBytes, opaque(source) + row * feature_bytes,
+                      row < rows_left);
+  }
+  commit_async_copies();
+}
+
 template <typename T, int columns>
-__global__ void __launch_bounds__(kTileThreads, 1)
-    dense_kernel(const __grid_constant__ Problem p, const Layout layout,
+__global__ void __launch_bounds__(kGemmThreads, 1)
+    dense_kernel(const __grid_constant__ ConvParams p, const Layout layout,
                  const __grid_constant__ Batched y) {
   using V = DenseVariant<T>;
   if (grid_item() >= layout.kernels) return;
   auto& shared = *reinterpret_cast<Shared<T, columns>*>(aligned_for_tiles(dynamic_shared<char>()));
   CellRecord<V>* const records = reinterpret_cast<CellRecord<V>*>(&shared + 1);
 
+  // The tile scheduler: find the block's features and pixels, and each row's place in x and y.
   int tile = blockIdx.x;
-  const int first_feature = layout.feature_tiles.take(tile) * columns;
-  const int group = layout.groups.take(tile);
+  const int first_feature = layout.feature_tiles.divmod(tile) * columns;
+  const int group = layout.groups.divmod(tile);
   const int features = min(columns, layout.group_features - first_feature);
   const int64_t first_item = grid_item() * layout.items_per_kernel;
-  const int64_t index = int64_t{tile} * kTileRows + threadIdx.x % kTileRows;
+  const int64_t index = int64_t{tile} * kGemmRows + threadIdx.x % kGemmRows;
   const int64_t last = layout.items_per_kernel * p.pixels - 1;
   const int64_t item = first_item + min(index, last) / p.pixels;
   const Pixel own = pixel_in_strips(p, min(index, last) % p.pixels);
   const int group_feature = group * layout.group_features + first_feature;
-  if (threadIdx.x < kTileRows) {
+  if (threadIdx.x < kGemmRows) {
     const int64_t place = int64_t{own.index(p)} * layout.features;
     shared.x[threadIdx.x] = p.x.item<const T>(item);
-    shared.y[threadIdx.x] = index <= last ? y.own_item<T>(item) + place + group_feature : nullptr;
+    shared.y[threadIdx.x] =
+        index <= last ? y.contiguous_item<T>(item) + place + group_feature : nullptr;
   }
   shared.stages[1].clear();
-  TileProduct<T, columns> product;
+  BlockGemm<T, columns> gemm;
 
-  const int lane = threadIdx.x % kTileRowVectors, team = threadIdx.x / kTileRowVectors;
-  const int width = p.column_width.value(), own_vector = tile_vector(team, lane);
+  // The main loop, over runs, rounds of taps, chunks of channels, and taps.
+  const int lane = threadIdx.x % kTileRowVectors, lane_group = threadIdx.x / kTileRowVectors;
+  const int width = p.column_width.value(), own_vector = swizzled_index(lane_group, lane);
   const int64_t feature_stride = int64_t{p.taps} * width;
   const T* const kernel =
-      p.kernel.item<const T>(first_item) + (group_feature + team) * feature_stride;
+      p.kernel.item<const T>(first_item) + (group_feature + lane_group) * feature_stride;
   int stage = 0;
   for (int run = 0; run < width; run += p.run) {
     for (int first = 0; first < p.taps; first += layout.taps_per_round) {
       const int count = min(layout.taps_per_round, p.taps - first);
-      with_dense_locator<V>(p, {p, item, group * width + run}, [&](auto locate) {
-#pragma unroll 1
-        for (unsigned i = threadIdx.x; i < count * kTileRows; i += kTileThreads) {
-          const Tap<float> tap = locate(own.row, own.col, first + i / kTileRows);
-          records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
-        }
-      });
-      __syncthreads();
+      record_taps(p, item, group * width + run, own, first, count, records);
 
       for (int chunk = 0; chunk < p.run; chunk += kTileRowVectors * V::kWidth) {
         // A thread beyond the run's channels reads no corners, and its weights are 0.
@@ -77,55 +106,53 @@ __global__ void __launch_bounds__(kTileThreads, 1)
         const auto plane = [&](int row) {
           return Plane<V, const T>(shared.x[row], p.cols.size, p.channels, group * width + channel);
         };
-        const Plane<V, const T> x[] = {plane(team), plane(team + kTileTeams)};
+        const Plane<V, const T> x[] = {plane(lane_group), plane(lane_group + kLaneGroups)};
         const char* source =
             reinterpret_cast<const char*>(kernel + int64_t{first} * width + channel);
-        const int rows_left = has_channels ? features - team : 0;
+        const int rows_left = has_channels ? features - lane_group : 0;
 #pragma unroll 1
         for (int k = 0; k < count; ++k, stage ^= 1, source += width * sizeof(T)) {
           Stage<columns>&next = shared.stages[stage], &ready = shared.stages[stage ^ 1];
-          CellRecord<V> record[kTeamPixelRows] = {};
-          Patch<V> patch[kTeamPixelRows];
+          // Issue this step's loads of corners.
+          CellRecord<V> record[kRowsPerGroup] = {};
+          CornerValues<V> patch[kRowsPerGroup];
 #pragma unroll
-          for (int r = 0; r < kTeamPixelRows; ++r) {
-            if (has_channels) record[r] = records[k * kTileRows + team + r * kTileTeams];
+          for (int r = 0; r < kRowsPerGroup; ++r) {
+            if (has_channels) record[r] = records[k * kGemmRows + lane_group + r * kLaneGroups];
             patch[r].template load<true>(x[r], record[r]);
           }
-          product.finish();
+          // Once `next` is free, start the MMA on the step before, and fill `next` meanwhile.
+          gemm.finish();
           __syncthreads();
-          product.start(ready.a, ready.b);
-          const SharedAddress weights = shared_address(next.b + own_vector);
+          gemm.start(ready.a, ready.b);
+          copy_weights<columns>(next.b + own_vector, source, layout.feature_bytes, rows_left);
 #pragma unroll
-          for (int row = 0; row < columns; row += kTileTeams) {
-            copy_vector(weights + row * kTileRowBytes, opaque(source) + row * layout.feature_bytes,
-                        row < rows_left);
+          for (int r = 0; r < kRowsPerGroup; ++r) {
+            next.a[own_vector + r * kGemmThreads] = operand_bits<T>(patch[r].blend(record[r]));
           }
-          close_copies();
-#pragma unroll
-          for (int r = 0; r < kTeamPixelRows; ++r) {
-            next.a[own_vector + r * kTileThreads] = tile_bits<T>(patch[r].blend(record[r]));
-          }
-          await_copies<0>();
-          publish_tiles();
+          wait_async_copies<0>();
+          fence_tile_writes();
         }
       }
     }
   }
-  add_last_stage(product, shared.stages[stage ^ 1]);
-  product.for_each_pair([&](int row, int column, const Pack<float, 2>& pair) {
-    if (shared.y[row] && column < features) store_pack(shared.y[row] + column, pair);
+  add_last_stage(gemm, shared.stages[stage ^ 1]);
+
+  // The epilogue: store the accumulators straight to y.
+  gemm.for_each_pair([&](int row, int column, const Vector<float, 2>& pair) {
+    if (shared.y[row] && column < features) store_vector(shared.y[row] + column, pair);
   });
 }
 
 // Takes the widest tile that the features fill more than half of, and that shared memory holds.
 template <typename T, int columns>
-void launch_dense(const Device& device, const Problem& p, Layout layout, const Batched& y) {
+void launch_dense(const Device& device, const ConvParams& p, Layout layout, const Batched& y) {
   constexpr int kFixedBytes = sizeof(Shared<T, columns>) + kTileAlignment;
-  constexpr int kBytesPerTap = kTileRows * sizeof(CellRecord<DenseVariant<T>>);
+  constexpr int kBytesPerTap = kGemmRows * sizeof(CellRecord<DenseVariant<T>>);
   const int fitting = (max_shared_bytes_per_block() - kFixedBytes) / kBytesPerTap;
   const int64_t tiles =
-      ceil_div(layout.items_per_kernel * p.pixels, kTileRows) * layout.groups.value();
-  if constexpr (columns > kTileTeams) {
+      ceil_div(layout.items_per_kernel * p.pixels, kGemmRows) * layout.groups.value();
+  if constexpr (columns > kLaneGroups) {
     // Narrower tiles sample more often, but may occupy multiprocessors that would idle.
     const int64_t narrower = tiles * ceil_div(layout.group_features, columns / 2) * layout.kernels;
     if (layout.group_features <= columns / 2 || fitting < 1 ||
@@ -134,20 +161,20 @@ void launch_dense(const Device& device, const Problem& p, Layout layout, const B
     }
   }
   layout.taps_per_round = std::min({p.taps, kTapsPerRound, fitting});
-  layout.feature_tiles = Divisor(ceil_div(layout.group_features, columns));
+  layout.feature_tiles = FastDivmod(ceil_div(layout.group_features, columns));
   launch(device, dense_kernel<T, columns>,
-         item_grid(tiles * layout.feature_tiles.value(), layout.kernels), kTileThreads,
+         item_grid(tiles * layout.feature_tiles.value(), layout.kernels), kGemmThreads,
          kFixedBytes + layout.taps_per_round * kBytesPerTap, p, layout, y);
 }
 
 }  // namespace
 
-void fused_dense_forward(const Device& device, const Problem& p, int group_features,
+void fused_dense_forward(const Device& device, const ConvParams& p, int group_features,
                          const Batched& y) {
   Layout layout{};
   layout.items_per_kernel = p.kernel.sharing(p.items);
   layout.kernels = p.items / layout.items_per_kernel;
-  layout.groups = Divisor(p.column_width.divide(p.channels));
+  layout.groups = FastDivmod(p.column_width.divide(p.channels));
   layout.group_features = group_features;
   layout.feature_bytes = product({p.taps, p.column_width.value(), byte_width(p.x.dtype)});
   layout.features = group_features * layout.groups.value();

@@ -1,4 +1,8 @@
-// What the fused dense kernels share. Each has one block to a multiprocessor.
+// What the three implicit GEMMs of the dense deformable convolution share. Each runs one block of
+// kGemmThreads threads on a multiprocessor.
+//
+// Threads fill the operand tiles in lane groups of eight, each of which covers one 128-byte row of
+// a tile.
 #pragma once
 
 #include "core/mma/block_gemm.cuh"
@@ -8,43 +12,46 @@
 
 namespace jaxops::deform {
 
-constexpr int kTileTeams = kTileThreads / kTileRowVectors;
+constexpr int kLaneGroups = kGemmThreads / kTileRowVectors;  // lane groups in a block
 
-// A team covers a row of a tile.
+// A thread holds one 16-byte vector of channels.
 template <typename T>
-using DenseVariant = Variant<T, 16 / sizeof(T), true, Weighting::kColumns>;
+using DenseVariant = Variant<T, 16 / sizeof(T), true, Weighting::kIm2col>;
 
+// One stage of a pipeline: a tile of each operand.
 template <int columns>
 struct Stage {
-  uint4 a[kTileRows * kTileRowVectors], b[columns * kTileRowVectors];
+  uint4 a[kGemmRows * kTileRowVectors], b[columns * kTileRowVectors];
 
-  // So that a loop can multiply the stage before its first, with no special case.
+  // With a stage of zeros before the first, a main loop needs no special case for its first step.
   __device__ void clear() {
-    for (int i = threadIdx.x; i < sizeof(Stage) / sizeof(uint4); i += kTileThreads) {
+    for (int i = threadIdx.x; i < sizeof(Stage) / sizeof(uint4); i += kGemmThreads) {
       reinterpret_cast<uint4*>(this)[i] = {};
     }
-    publish_tiles();
+    fence_tile_writes();
   }
 };
 
+// Drains the pipeline: multiplies the stage that the main loop filled last.
 template <typename T, int columns>
-__device__ __forceinline__ void add_last_stage(TileProduct<T, columns>& product,
+__device__ __forceinline__ void add_last_stage(BlockGemm<T, columns>& gemm,
                                                const Stage<columns>& stage) {
-  product.finish();
+  gemm.finish();
   __syncthreads();
-  product.start(stage.a, stage.b);
-  product.finish();
+  gemm.start(stage.a, stage.b);
+  gemm.finish();
 }
 
 struct Pixel {
   int row, col;
 
-  __device__ int index(const Problem& p) const { return row * p.cols.out_size + col; }
+  __device__ int index(const ConvParams& p) const { return row * p.cols.out_size + col; }
 };
 
-// Pixels are counted down strips: a tile of them is then compact, for L1's sake, and none is left
-// part empty at the end of a row.
-__device__ inline Pixel pixel_in_strips(const Problem& p, unsigned index) {
+// The output pixel with this index, counting down vertical strips of 16 columns. A GEMM tile of
+// consecutive indices is then compact, so its taps hit in L1, and no tile is left partly empty at
+// the end of a row.
+__device__ inline Pixel pixel_in_strips(const ConvParams& p, unsigned index) {
   constexpr int kStripWidth = 16;
   const unsigned left = index / p.rows.out_size / kStripWidth * kStripWidth;
   const unsigned width = min(kStripWidth, p.cols.out_size - left);
@@ -54,14 +61,15 @@ __device__ inline Pixel pixel_in_strips(const Problem& p, unsigned index) {
 
 // As with_locator, with or without offsets.
 template <typename V, typename Body>
-__device__ __forceinline__ void with_dense_locator(const Problem& p, const TapLocator& taps,
+__device__ __forceinline__ void with_dense_locator(const ConvParams& p, const TapLocator& taps,
                                                    Body&& body) {
   if (p.offsets) return with_locator<V>(p, taps, body);
   body([&](int row, int col, int tap) { return taps.locate<float>(row, col, tap, false, false); });
 }
 
-// Each of `tasks` has `steps`, which blocks may share at a cost of `overhead` steps each. Returns
-// the steps to a block with which the last wave ends soonest.
+// Chooses a split-K factor. Each of `tasks` tiles has `steps` steps, which several blocks may share
+// at a cost of `overhead` steps for each. Returns the steps per block with which the last wave ends
+// soonest.
 inline int64_t steps_per_block(int64_t tasks, int64_t steps, double overhead) {
   const int processors = device_attribute(cudaDevAttrMultiProcessorCount);
   const auto time = [&](int64_t each) {
@@ -76,7 +84,7 @@ inline int64_t steps_per_block(int64_t tasks, int64_t steps, double overhead) {
 
 // Calls `body` with a value of the element type. `buffers` are those that are read by channel.
 template <typename Body>
-void dispatch_dense(const Problem& p, int group_features, std::initializer_list<Batched> buffers,
+void dispatch_dense(const ConvParams& p, int group_features, std::initializer_list<Batched> buffers,
                     const Body& body) {
   dispatch_float(p.x.dtype, [&](auto element) {
     using T = decltype(element);
@@ -84,7 +92,7 @@ void dispatch_dense(const Problem& p, int group_features, std::initializer_list<
       require(false, "x must not be float64");
     } else {
       constexpr int kWidth = DenseVariant<T>::kWidth;
-      require(can_pack(p, kWidth, buffers) && group_features % kWidth == 0,
+      require(can_vectorise(p, kWidth, buffers) && group_features % kWidth == 0,
               "arrays must be aligned, groups must hold whole 16-byte vectors of channels and of "
               "features, and an image must have at most 2^27 pixels");
       body(element);

@@ -1,27 +1,27 @@
-// A sweep on the CPU. Tiles sum their segments in parallel, and those sums then go to the vertices
-// in a fixed order.
+// One step of the fused CRF on the CPU. Tiles sum their segments in parallel, and those sums then
+// go to the vertices in a fixed order.
 #include "core/parallel/for_each.h"
 #include "filtering/crf/fused/math.h"
 
 namespace jaxops::filtering {
 namespace {
 
-Fields* segment_sums(const Sweep& p, int l, int64_t item, int tile) {
+Fields* segment_sums(const StepParams& p, int l, int64_t item, int tile) {
   const Lattice& lattice = p.lattices[l];
   return reinterpret_cast<Fields*>(p.segment_sums[l]) +
          (item * lattice.cloud.tiling.tiles + tile) * lattice.entries;
 }
 
 template <int kCorners, bool kBackward>
-class Stage {
+class TileAccumulator {
  public:
-  using Row = SweptRow<kBackward>;
+  using Row = VertexRow<kBackward>;
 
-  Stage(const Sweep& p, int l, const ItemScene& scene, int64_t item, int tile)
-      : count_(scene.lattices[l].segments(tile)),
-        order_(scene.lattices[l].order + tile * p.lattices[l].entries),
+  TileAccumulator(const StepParams& p, int l, const ItemArrays& arrays, int64_t item, int tile)
+      : count_(arrays.lattices[l].segments(tile)),
+        order_(arrays.lattices[l].order + tile * p.lattices[l].entries),
         sums_(segment_sums(p, l, item, tile)) {
-    const ItemLattice& lattice = scene.lattices[l];
+    const ItemLattice& lattice = arrays.lattices[l];
     for (int i = 0; i < count_; ++i) {
       rows_[i] = lattice.row<kBackward>(p, lattice.vertex(tile, i));
       sums_[i] = {};
@@ -30,58 +30,58 @@ class Stage {
 
   void segments(unsigned place, unsigned* segments) const {
     for (int k = 0; k < kCorners; ++k)
-      segments[k] = std::min<int>(order_[k * kSweepPoints + unsorted_index(place)], count_ - 1);
+      segments[k] = std::min<int>(order_[k * kStepPoints + unsorted_index(place)], count_ - 1);
   }
   void read(const unsigned* segments, Row* rows) const {
     for (int k = 0; k < kCorners; ++k) rows[k] = rows_[segments[k]];
   }
   void add(const unsigned* segments, const float* weights, const Fields& fields) const {
-    for (int k = 0; k < kCorners; ++k) add_product(sums_[segments[k]], weights[k], fields);
+    for (int k = 0; k < kCorners; ++k) multiply_add(sums_[segments[k]], weights[k], fields);
   }
 
  private:
   const int count_;
   const uint16_t* const order_;
   Fields* const sums_;
-  Row rows_[kCorners * kSweepPoints];
+  Row rows_[kCorners * kStepPoints];
 };
 
 template <int kAxes, int kColours, bool kBackward>
-struct Stages {
+struct Accumulators {
   static constexpr bool kHasFarVoxels = true;
-  Stage<kAxes + kColours + 1, kBackward> bilateral;
-  Stage<kAxes + 1, kBackward> gaussian;
+  TileAccumulator<kAxes + kColours + 1, kBackward> bilateral;
+  TileAccumulator<kAxes + 1, kBackward> gaussian;
 };
 
 template <int kAxes, int kColours, bool kBackward>
-void sweep_tiles(const Sweep& p, int64_t item, int part, int begin, int end) {
-  using Work = Sweeper<kAxes, kColours, kBackward>;
+void step_tiles(const StepParams& p, int64_t item, int part, int begin, int end) {
+  using Work = TileStep<kAxes, kColours, kBackward>;
   if (p.skips(item)) return;
-  const Stretches<float> stretches;
-  const ItemScene scene(p, item);
+  const Elevation<float> elevation;
+  const ItemArrays arrays(p, item);
   for (int tile = begin; tile < end; ++tile) {
-    const Stages<kAxes, kColours, kBackward> stages{{p, 0, scene, item, tile},
-                                                    {p, 1, scene, item, tile}};
-    const Work work(p, stretches, scene, tile);
+    const Accumulators<kAxes, kColours, kBackward> accumulators{{p, 0, arrays, item, tile},
+                                                                {p, 1, arrays, item, tile}};
+    const Work work(p, elevation, arrays, tile);
     const Tile<Dims<1>> points(p.lattices[0].cloud, tile);
     typename Work::Sums sums = {};
-    for (int place = 0; place < kSweepPoints; ++place) {
+    for (int place = 0; place < kStepPoints; ++place) {
       if (!points.point(place).is_real) continue;
-      const auto given = work.load(place);
+      const auto inputs = work.load(place);
       if constexpr (kBackward) {
-        const auto splats = work.backward(stages, given, sums);
-        if (p.fields) work.splat(stages, given, splats);
+        const auto splats = work.backward(accumulators, inputs, sums);
+        if (p.fields) work.splat(accumulators, inputs, splats);
       } else if (p.fields) {
-        work.forward(stages, given);
+        work.forward(accumulators, inputs);
       } else {
-        work.finish(stages, given);
+        work.finish(accumulators, inputs);
       }
     }
-    if (kBackward) p.sums.own_item<typename Work::Sums>(item)[part] += sums;
+    if (kBackward) p.sums.contiguous_item<typename Work::Sums>(item)[part] += sums;
   }
 }
 
-void add_segments(const Sweep& p, int l, int64_t item) {
+void add_segments(const StepParams& p, int l, int64_t item) {
   if (p.skips(item)) return;
   const ItemLattice lattice(p, l, item);
   for (int tile = 0; tile < p.lattices[l].cloud.tiling.tiles; ++tile) {
@@ -96,17 +96,19 @@ void add_segments(const Sweep& p, int l, int64_t item) {
 
 }  // namespace
 
-void sweep(const Device& device, const Sweep& p) {
+void run_step(const Device& device, const StepParams& p) {
   constexpr int kTilesPerTask = 4;
   const Cloud& cloud = p.lattices[0].cloud;
-  const int64_t stretch = p.is_backward ? ceil_div(cloud.tiling.tiles, p.parts) : kTilesPerTask;
-  dispatch_scene(p, [&](auto axes, auto colours) {
-    for_each_stretch(
-        device, cloud.items, cloud.tiling.tiles, stretch, [&](int64_t item, int begin, int end) {
+  const int64_t tiles_per_task =
+      p.is_backward ? ceil_div(cloud.tiling.tiles, p.parts) : kTilesPerTask;
+  dispatch_axes_and_colours(p, [&](auto axes, auto colours) {
+    for_each_range(
+        device, cloud.items, cloud.tiling.tiles, tiles_per_task,
+        [&](int64_t item, int begin, int end) {
           constexpr int kAxes = decltype(axes)::value, kColours = decltype(colours)::value;
           if (p.is_backward)
-            return sweep_tiles<kAxes, kColours, true>(p, item, begin / stretch, begin, end);
-          sweep_tiles<kAxes, kColours, false>(p, item, 0, begin, end);
+            return step_tiles<kAxes, kColours, true>(p, item, begin / tiles_per_task, begin, end);
+          step_tiles<kAxes, kColours, false>(p, item, 0, begin, end);
         });
   });
   if (p.fields == 0) return;

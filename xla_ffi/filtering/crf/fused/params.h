@@ -1,12 +1,18 @@
-// The CRF of two classes with "row" normalisation, of whose probabilities only the last are stored.
+// The fused CRF, for two classes with "row" normalisation. Only its last probabilities reach
+// memory.
 //
-// A voxel is one number: the second class's lead d over the first, whose probability is q = σ(d).
-// From d = u, an iteration sets d = u + c_0 + c_1 F_0(q) + c_2 F_1(q), where F are the two filters.
-// A *sweep* goes over the voxels once: it slices one iteration's tables and splats the next's.
+// With two classes, a voxel's state is one number: the *logit difference* d of the second class
+// over the first. That class has the probability q = σ(d). From d = u, a mean-field iteration sets
+//   d = u + c_0 + c_1 F_0(q) + c_2 F_1(q),   F_l(q) = filter_l(q) / filter_l(1),
+// where filter 0 is the bilateral one and filter 1 the Gaussian. The denominator is the *mass*.
+//
+// A *step* is one pass over the voxels. It slices the tables of one iteration, updates d, and
+// splats q into the tables of the next. So T iterations take T + 1 steps, with the blurs between
+// them.
 //
 // The backward pass needs every iteration's tables. Where there is no room for them all at their
-// capacity, each iteration saves its d, and its tables only if they turn out small. The backward
-// pass splats a larger one again from that d.
+// capacity, each iteration saves its d, and saves its tables only if they turn out small. The
+// backward pass splats a larger table again from that d.
 #pragma once
 
 #include "filtering/permutohedral/lattice.h"
@@ -15,29 +21,31 @@ namespace jaxops::filtering {
 
 constexpr int kLattices = 2, kCoefficients = 3;  // bilateral, then Gaussian
 
-// Tables have a row of `capacity` floats for each field.
-struct Sweep {
+// One step. A table has one *field* or two, each a row of `capacity` floats: the values, and then
+// the masses.
+struct StepParams {
   Lattice lattices[kLattices];  // not sorted, and tiled alike
   int iterations;
-  int step;                     // this sweep slices iteration `step - 1`, if there is one
+  int step;                     // this step slices iteration `step - 1`, if there is one
   Batched unary, coefficients;  // u and c
-  Batched values[kLattices];    // the blurred q that this sweep slices
+  Batched values[kLattices];    // the blurred q that this step slices
   Batched masses[kLattices];    // the blurred 1
-  // A voxel that is too far reads its d of the step before here. If that is absent, the tables of
-  // all steps lie below the masses, the first step's nearest, and it works its d out from them.
-  Batched last_leads;
-  Batched leads;                          // where this sweep stores its d, if anywhere
-  bool stores_all_leads;                  // or else only those of the voxels that are too far
+  // A voxel that is too far for the lattice is its own only neighbour, so no table has its q. It
+  // reads its d of the step before from here. If this is absent, the tables of all steps lie below
+  // the masses, the first step's nearest, and it recomputes its d from them.
+  Batched last_differences;
+  Batched differences;                    // where this step stores its d, if anywhere
+  bool stores_all_differences;            // or else only those of the voxels that are too far
   int skips_up_to[kLattices] = {-2, -2};  // an item with no more vertices in either is skipped
-  bool softmax;                // whether the result is both probabilities, or else the last F
-  Batched result;              // (points, 2), or backward its cotangent
-  int fields;                  // how many this sweep splats: none, or a value and perhaps a mass
+  bool softmax;    // whether the result is both probabilities, or else the last F
+  Batched result;  // (points, 2), or backward its cotangent
+  int fields;      // how many this step splats: none, or the values and perhaps the masses
   Batched targets[kLattices];  // zeroed tables for them
 
   // Backward, the steps go down.
   bool is_backward, with_features;
-  Batched d_tables[kLattices];  // the fields of the sweep before, blurred in reverse
-  Batched carried;              // (kLattices, points): the masses' cotangents so far
+  Batched d_tables[kLattices];  // what the step before splatted, blurred in reverse
+  Batched d_masses_so_far;      // (kLattices, points): the masses' cotangents so far
   Batched d_unary, d_colour;    // the second may be absent
   int parts;
   Batched sums;  // (parts, terms), zeroed: the gradients of c and of each lattice's scales
@@ -51,7 +59,7 @@ struct Sweep {
 
 // Calls body(axes, colours), as integral constants.
 template <typename Body>
-void dispatch_scene(const Sweep& p, Body&& body) {
+void dispatch_axes_and_colours(const StepParams& p, Body&& body) {
   const auto with_axes = [&](auto axes) {
     const int colours = p.lattices[0].cloud.colours;
     if (colours == 1) return body(axes, std::integral_constant<int, 1>{});
@@ -63,6 +71,6 @@ void dispatch_scene(const Sweep& p, Body&& body) {
 }
 
 // Not called without items.
-void sweep(const Device& device, const Sweep& p);
+void run_step(const Device& device, const StepParams& p);
 
 }  // namespace jaxops::filtering

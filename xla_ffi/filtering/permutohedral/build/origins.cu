@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) origins_kernel(const __grid_constant
     const auto join = [](Range<Real> a, const Range<Real>& b) { return a.join(b), a; };
     origin = Reduce(storage).Reduce(range, join).origin(scale);
   }
-  if (threadIdx.x == 0) p.origins.own_item<Real>(item)[feature] = origin;
+  if (threadIdx.x == 0) p.origins.contiguous_item<Real>(item)[feature] = origin;
 }
 
 }  // namespace

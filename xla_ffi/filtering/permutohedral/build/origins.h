@@ -1,8 +1,9 @@
-// Finds where to move colours that all lie far from 0, as map coordinates do.
+// Finds the origin to subtract from colours that all lie far from 0, as map coordinates do. Without
+// it they would be beyond the range of the lattice's keys.
 //
 // A point is *live* if it is unmasked and all its colours are finite. If, after scaling, a colour
-// of all live points is beyond kFar on one side, the one nearest 0 is its origin. Otherwise that is
-// 0.
+// of all live points is beyond kFar on one side, then the value nearest 0 is its origin. Otherwise
+// the origin is 0.
 #pragma once
 
 #include <cmath>

@@ -13,7 +13,7 @@ void find_origin(const OriginSearch& p, int64_t item, int feature) {
     range.add(p, item, feature, point);
     if (!range.is_empty() && range.origin(scale) == 0) break;
   }
-  p.origins.own_item<Real>(item)[feature] = range.origin(scale);
+  p.origins.contiguous_item<Real>(item)[feature] = range.origin(scale);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 // Finds which entries of a tile share a vertex, through a hash table in shared memory. The first
-// entry of a vertex is its *leader*.
+// entry of a vertex is its *representative*.
 //
 // The table has room for every entry, so each vertex gets exactly one slot. Threads race for the
-// slots, but each then lowers its slot's entry to its own, so the leaders are the same on every
-// run.
+// slots, but each then lowers its slot's entry to its own with an atomic minimum, so the
+// representatives are the same on every run.
 #pragma once
 
 #include "filtering/permutohedral/tile.cuh"
@@ -19,8 +19,8 @@ struct Tags {
   using Slot = std::conditional_t<D::kIsKnown, unsigned long long, unsigned>;
   static constexpr Slot kEmpty = ~Slot{0};
   static constexpr int kSlots = kTileTableBytes / sizeof(Slot), kSlotsLog2 = ceil_log2(kSlots);
-  static_assert((D::kMost + 1) * kTilePoints<D> < kSlots);
-  static constexpr int kBitsPerDim = D::kIsKnown ? std::min((64 - kEntryBits) / D::kMost, 24) : 0;
+  static_assert((D::kMax + 1) * kTilePoints<D> < kSlots);
+  static constexpr int kBitsPerDim = D::kIsKnown ? std::min((64 - kEntryBits) / D::kMax, 24) : 0;
   static constexpr int kReach = 1 << kBitsPerDim;
 
   // A slot's tag is the lower part of this.
@@ -32,14 +32,15 @@ struct Tags {
   }
 };
 
-// Those of a point's corners.
+// The slots of a point's corners.
 template <typename D>
 struct CornerSlots {
-  uint16_t at[D::kMost + 1];
+  uint16_t at[D::kMax + 1];
 };
 
-// Called by whole warps. After a barrier, the low bits of each slot that it returns are a leader.
-// confirm(corner, entry) says whether an entry with the corner's tag has its key too.
+// Inserts a point's corners, and returns their slots. Whole warps call this. After a barrier, the
+// low bits of each such slot are the representative. confirm(corner, entry) says whether an entry
+// with the corner's tag has its key too.
 template <typename Real, typename D, typename Confirm>
 __device__ __forceinline__ CornerSlots<D> find_slots(typename Tags<D>::Slot* slots, unsigned place,
                                                      bool is_present,
@@ -54,7 +55,7 @@ __device__ __forceinline__ CornerSlots<D> find_slots(typename Tags<D>::Slot* slo
     unsigned slot = (uint32_t(tag >> 32) * 0x9e3779b1u + uint32_t(tag >> 16) * 0x85ebca6bu) >>
                     (32 - Tags<D>::kSlotsLog2);
     // Steps of 1, 2, 3 and so on reach every slot of a table whose size is a power of two.
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int probes = 0; is_present && probes < Tags<D>::kSlots;
          ++probes, slot = (slot + probes) % Tags<D>::kSlots) {
       // Most entries find their vertex there already, and a load is much cheaper than a swap.
@@ -72,21 +73,22 @@ __device__ __forceinline__ CornerSlots<D> find_slots(typename Tags<D>::Slot* slo
   return found_slots;
 }
 
-// For a tile whose tags may clash: those of the thread's points whose turns have a bit in `wanted`.
-// Out of line, so that it costs the usual paths no registers.
+// The same for a tile whose keys lie so far apart that tags may collide. It inserts those of the
+// thread's points that have a bit in `present`. It is not inlined, so that it costs the usual paths
+// no registers.
 template <typename Real, typename D>
 __device__ __noinline__ void find_slots_by_key(typename Tags<D>::Slot* slots, const Cloud& cloud,
-                                               const Stretches<Real>& stretches, unsigned wanted,
+                                               const Elevation<Real>& elevation, unsigned present,
                                                CornerSlots<D>* found) {
   __builtin_assume(__isShared(slots));
-  const Features<Real, D> features(cloud, stretches, grid_item());
+  const Features<Real, D> features(cloud, elevation, grid_item());
   const Tile<D> tile(cloud, blockIdx.x);
-  JAXOPS_ROLLED
-  for (int turn = 0; turn < TileWork<D>::kPointsPerThread; ++turn) {
-    const unsigned place = TileWork<D>::place(turn);
+  JAXOPS_NO_UNROLL
+  for (int iter = 0; iter < TileWork<D>::kPointsPerThread; ++iter) {
+    const unsigned place = TileWork<D>::place(iter);
     const auto simplex = features.ranked_simplex(features.unscaled(tile, tile.point(place)));
-    found[turn] = find_slots(
-        slots, place, wanted >> turn & 1, simplex, features.dims, [&](int corner, unsigned other) {
+    found[iter] = find_slots(
+        slots, place, present >> iter & 1, simplex, features.dims, [&](int corner, unsigned other) {
           return simplex.key(corner).equals(features.key(tile, other), features.dims);
         });
   }

@@ -1,38 +1,38 @@
-// Numbers the vertices through a hash table that threads fill without locks.
+// Numbers the vertices through a global hash table, which threads fill without locks.
 //
-// A slot holds a vertex's *name*: its key, if that can be packed. Any other name is part of the
-// key's hash and one entry at that vertex, from which the key can be worked out again. So keys of
+// A slot holds a 64-bit *name* for a vertex: its key, if that can be packed. Any other name is part
+// of the key's hash and one entry at that vertex, from which the key can be recomputed. So keys of
 // any size take one compare-and-swap, and are compared exactly.
 //
 // Which thread claims which slot is a race, and must not show in the numbers. So a vertex is
-// *owned* by the first of its segments, counting through all tiles, and vertices are numbered in
-// the order of their owners. Each of these phases ends before the next begins:
+// *owned* by the first of its segments, counting through all tiles, and the vertices are numbered
+// in the order of their owners. Each of these phases ends before the next begins:
 //   1. Tiles find their segments, and add up how many there are. That bounds the vertices.
-//   2. `clear` a table of that size, so that time follows the data and not the capacity.
-//   3. Each segment finds or claims its key's slot, and `bid`s for it.
-//   4. Each tile ranks the segments that won (`set_rank`), and the links are reset.
+//   2. A table of that size is cleared, so that time follows the data and not the capacity.
+//   3. Each segment finds or claims its key's slot, and bids for it with an atomic minimum.
+//   4. Each tile ranks those of its segments that won, and the links are reset.
 //   5. A prefix sum over the tiles gives each its first vertex.
-//   6. Segments trade their slots for vertices (`vertex_in`), and vertices `link` up.
+//   6. Segments trade their slots for vertex numbers, and vertices look up their neighbours.
 #pragma once
 
 #include "core/parallel/atomic.h"
-#include "filtering/permutohedral/lattice.h"
+#include "filtering/permutohedral/build/params.h"
 
 namespace jaxops::filtering {
 
 // One item's hash table, apart from what depends on its keys.
 class VertexTable {
  public:
-  JAXOPS_HD VertexTable(const Building& p, int64_t item)
+  JAXOPS_HD VertexTable(const BuildParams& p, int64_t item)
       : lattice_(p.lattice),
-        most_slots_(p.most_slots),
-        names_(p.names + item * p.most_slots),
-        owners_(p.owners + item * p.most_slots),
+        max_slots_(p.max_slots),
+        names_(p.names + item * p.max_slots),
+        owners_(p.owners + item * p.max_slots),
         claimed_slots_(p.claimed_slots + item * p.lattice.capacity),
         use_(p.uses + item),
         first_vertices_(p.boxes + item * p.lattice.cloud.tiling.tiles),
-        links_(p.lattice.neighbours.own_item<unsigned>(item)),
-        counts_(p.lattice.counts.own_item<int>(item)) {}
+        links_(p.lattice.neighbours.contiguous_item<unsigned>(item)),
+        counts_(p.lattice.counts.contiguous_item<int>(item)) {}
 
   // Phase 1. Until phase 5 the count of vertices is one of segments.
   JAXOPS_HD void add_segments(int segments) const { atomic_add(counts_ + kVertices, segments); }
@@ -41,7 +41,7 @@ class VertexTable {
   // Phase 2.
   JAXOPS_HD int slots_needed() const {
     const int slots = slots_for(counts_[kVertices]);
-    return slots < most_slots_ ? slots : most_slots_;
+    return slots < max_slots_ ? slots : max_slots_;
   }
   JAXOPS_HD void clear(int slot) const {
     names_[slot] = 0, owners_[slot] = ~0u;
@@ -82,7 +82,7 @@ class VertexTable {
   JAXOPS_HD unsigned* links(int axis) const { return links_ + 2 * int64_t{axis} * lattice_.pairs; }
 
   const Lattice& lattice_;
-  const int most_slots_;
+  const int max_slots_;
   uint64_t* const names_;
   unsigned* const owners_;
   int* const claimed_slots_;
@@ -96,7 +96,7 @@ class VertexTable {
 template <typename Real, typename D>
 class Numbering : public VertexTable {
  public:
-  JAXOPS_HD Numbering(const Building& p, const Features<Real, D>& features, int64_t item)
+  JAXOPS_HD Numbering(const BuildParams& p, const Features<Real, D>& features, int64_t item)
       : VertexTable(p, item), features_(features), slots_(use_->slots) {}
 
   // The search for one key's slot. A key that packs needs no entry.
@@ -113,8 +113,8 @@ class Numbering : public VertexTable {
 
   // Tries a few slots. One that it claims must be listed before the next round.
   JAXOPS_HD Outcome probe(Search& search) const {
-    JAXOPS_ROLLED
-    for (int i = 0; i < kPatience; ++i, search.slot = next_slot(search.slot)) {
+    JAXOPS_NO_UNROLL
+    for (int i = 0; i < kProbesPerRound; ++i, search.slot = next_slot(search.slot)) {
       const uint64_t found = atomic_store_if_zero(names_ + search.slot, search.name);
       if (found == 0) return kClaimed;
       if (holds(found, search.name)) return kFound;
@@ -123,15 +123,16 @@ class Numbering : public VertexTable {
   }
 
   // Whether searches go on after so many rounds. Once the lattice overflows, any slot will do.
-  JAXOPS_HD bool goes_on(int rounds) const {
-    return rounds <= slots_ / kPatience && atomic_load(&use_->claimed) <= lattice_.capacity;
+  JAXOPS_HD bool keeps_probing(int rounds) const {
+    return rounds <= slots_ / kProbesPerRound && atomic_load(&use_->claimed) <= lattice_.capacity;
   }
 
   // All of phase 3 for one segment, which holds `entry`. Returns its slot.
   int insert(unsigned segment, unsigned entry) const {
     Search own = search(features_.key(entry), entry);
     Outcome outcome = probe(own);
-    for (int rounds = 1; outcome == kUnfinished && goes_on(rounds); ++rounds) outcome = probe(own);
+    for (int rounds = 1; outcome == kUnfinished && keeps_probing(rounds); ++rounds)
+      outcome = probe(own);
     if (outcome == kClaimed) list(take_places(1), own.slot);
     bid(own.slot, segment);
     return own.slot;
@@ -167,15 +168,16 @@ class Numbering : public VertexTable {
   }
 
  private:
-  static constexpr int kPatience = 8;  // probes in a round
+  static constexpr int kProbesPerRound =
+      8;  // probes in a round; between rounds, overflow is checked
 
   static constexpr uint64_t kPacked = uint64_t{1} << 63;
 
   JAXOPS_HD uint64_t name_of(const Key<D>& key, unsigned entry) const {
     uint64_t packed = kPacked;
     bool packs = D::kIsKnown;
-    JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; D::kIsKnown && j < D::kMost; ++j) {
+    JAXOPS_UNROLL_ON_GPU
+    for (int j = 0; D::kIsKnown && j < D::kMax; ++j) {
       packs &= Key<D>::packs(key.at[j]);
       packed |= uint64_t{unsigned(key.at[j]) + Key<D>::kBias} << j * Key<D>::kBits;
     }
@@ -184,8 +186,8 @@ class Numbering : public VertexTable {
 
   JAXOPS_HD Key<D> key_of(uint64_t name) const {
     Key<D> key;
-    JAXOPS_UNROLLED_IF_KNOWN
-    for (int j = 0; D::kIsKnown && j < D::kMost; ++j)
+    JAXOPS_UNROLL_ON_GPU
+    for (int j = 0; D::kIsKnown && j < D::kMax; ++j)
       key.at[j] = int((name >> j * Key<D>::kBits) % (2 * Key<D>::kBias)) - Key<D>::kBias;
     return D::kIsKnown && name >= kPacked ? key : features_.key(uint32_t(name) - 1);
   }
@@ -194,7 +196,7 @@ class Numbering : public VertexTable {
   // side.
   JAXOPS_HD int first_slot(uint64_t name) const {
     const uint64_t bits = name < kPacked ? name >> 32 : name;
-    return wrapped(((stirred(stirred(bits / kSlotRun)) >> 32) * slots_ >> 32) + bits % kSlotRun);
+    return wrapped(((mix_bits(mix_bits(bits / kSlotRun)) >> 32) * slots_ >> 32) + bits % kSlotRun);
   }
   JAXOPS_HD int next_slot(unsigned slot) const { return wrapped(slot + kSlotRun); }
   JAXOPS_HD int wrapped(unsigned slot) const {
@@ -218,11 +220,11 @@ class Numbering : public VertexTable {
 
 // How many segments a tile has. If it is sorted, its last chunk tells.
 JAXOPS_HD int count_segments(const Lattice& lattice, int64_t item, int tile) {
-  if (!lattice.is_sorted) return lattice.starts.own_item<const uint16_t>(item)[tile];
+  if (!lattice.is_sorted) return lattice.starts.contiguous_item<const uint16_t>(item)[tile];
   const int64_t end = int64_t{tile + 1} * lattice.entries;
-  int count = lattice.starts.own_item<const uint16_t>(item)[end / kChunk - 1];
+  int count = lattice.starts.contiguous_item<const uint16_t>(item)[end / kChunk - 1];
   for (int i = 1; i <= kChunk; ++i)
-    count += lattice.order.own_item<const uint16_t>(item)[end - i] >= kEndsSegment;
+    count += lattice.order.contiguous_item<const uint16_t>(item)[end - i] >= kEndsSegment;
   return count;
 }
 

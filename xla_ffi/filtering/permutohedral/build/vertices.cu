@@ -1,4 +1,5 @@
-// The second half of building a lattice on CUDA: phases 2 to 6 of numbering.h, a kernel for each.
+// The second half of building a lattice on CUDA: phases 2 to 6 of vertex_table.h, with a kernel for
+// each.
 #include <cub/block/block_scan.cuh>
 
 #include "filtering/permutohedral/build/key_box.cuh"
@@ -12,8 +13,9 @@ constexpr int kLeastInsertThreads = 32, kMostInsertThreads = 256;
 constexpr int kClearThreads = 256, kScanThreads = 512, kScanTilesPerThread = 16;
 constexpr int kAtOnce = 8;  // segments whose loads a lane has in flight
 
-// Parallel over the slots that the segments could need.
-__global__ void __launch_bounds__(kClearThreads) clear_kernel(const __grid_constant__ Building p) {
+// Phase 2. Parallel over the slots that the segments could need.
+__global__ void __launch_bounds__(kClearThreads)
+    clear_kernel(const __grid_constant__ BuildParams p) {
   if (grid_item() >= p.lattice.cloud.items) return;
   const VertexTable table(p, grid_item());
   const unsigned slots = table.slots_needed();
@@ -23,100 +25,116 @@ __global__ void __launch_bounds__(kClearThreads) clear_kernel(const __grid_const
   }
 }
 
-// Drops the first, and appends `last`.
+// Drops the first element, and appends `last`. A loop that is not unrolled can so visit an array
+// that stays in registers.
 template <typename T, int N>
 __device__ __forceinline__ void rotate(T (&ring)[N], T last) {
 #pragma unroll
   for (int i = 0; i < N; ++i) ring[i] = i + 1 < N ? ring[(i + 1) % N] : last;
 }
 
-// A block takes a tile, and turns its segments' cells into slots of the global table.
+// Each lane of `insert_kernel` has this many searches under way. All places in the list of claimed
+// slots come from one counter, so a warp reserves those of several searches with one atomic.
+constexpr int kSearches = 4;
+
+// A warp appends the slots that it has just claimed to the list. Bit i of `claimed` is for
+// searches[i].
+template <typename Numbering>
+__device__ __forceinline__ void list_claimed_slots(
+    const Numbering& numbering, const typename Numbering::Search (&searches)[kSearches],
+    unsigned claimed, int lane) {
+  unsigned votes[kSearches];
+  int count = 0;
+#pragma unroll
+  for (int s = 0; s < kSearches; ++s)
+    count += __popc(votes[s] = __ballot_sync(kFullWarpMask, claimed >> s & 1));
+  int next = __shfl_sync(kFullWarpMask, lane == 0 && count ? numbering.take_places(count) : 0, 0);
+#pragma unroll
+  for (int s = 0; s < kSearches; ++s) {
+    if (claimed >> s & 1) numbering.list(next + __popc(votes[s] & lanes_below()), searches[s].slot);
+    next += __popc(votes[s]);
+  }
+}
+
+// Phase 3. A block takes a tile, and turns its segments' cells into slots of the global table.
 template <typename Real, typename D>
 __global__ void __launch_bounds__(kMostInsertThreads, D::kIsKnown ? 4 : 1)
-    insert_kernel(const __grid_constant__ Building p,
-                  const __grid_constant__ Stretches<Real> stretches) {
+    insert_kernel(const __grid_constant__ BuildParams p,
+                  const __grid_constant__ Elevation<Real> elevation) {
   const int64_t item = grid_item();
   if (item >= p.lattice.cloud.items) return;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Features<Real, D> features(p.lattice.cloud, elevation, item);
   const Numbering<Real, D> numbering(p, features, item);
-  const Grid<D> grid(*box_of<D>(p, item));
+  const KeyGrid<D> grid(*box_of<D>(p, item));
   const unsigned first = blockIdx.x * features.entries();
-  int* const vertices = p.lattice.vertices.own_item<int>(item) + first;
+  int* const vertices = p.lattice.vertices.contiguous_item<int>(item) + first;
   const int segments = count_segments(p.lattice, item, blockIdx.x);
   using Search = typename Numbering<Real, D>::Search;
-  // All places in the list come from one counter, so a warp asks for those of several turns at
-  // once.
-  constexpr int kTurns = 4;
+
   const int lane = threadIdx.x % kWarpSize;
-  JAXOPS_ROLLED
-  for (int base = threadIdx.x; base - lane < segments; base += kTurns * blockDim.x) {
-    Search searches[kTurns] = {};
+  JAXOPS_NO_UNROLL
+  for (int base = threadIdx.x; base - lane < segments; base += kSearches * blockDim.x) {
+    // Load the segments' cells, and turn each into its key and its first slot.
+    Search searches[kSearches] = {};
     unsigned present = 0;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int i = base + turn * blockDim.x;
-      searches[turn].slot = i < segments ? vertices[i] : kMasked;
+    for (int s = 0; s < kSearches; ++s) {
+      const int i = base + s * blockDim.x;
+      searches[s].slot = i < segments ? vertices[i] : kMasked;
     }
-    // Rolled, since working a key out takes much code. The searches move round instead.
-    JAXOPS_ROLLED
-    for (int turn = 0; turn < kTurns; ++turn) {
+    // This is not unrolled, since computing a key takes much code. The searches rotate instead.
+    JAXOPS_NO_UNROLL
+    for (int s = 0; s < kSearches; ++s) {
       Search search = searches[0];
       if (const int cell = search.slot; cell >= 0) {
-        present |= 1 << turn;
+        present |= 1 << s;
         search = numbering.search(
             D::kIsKnown && grid.is_small ? grid.key(cell) : features.key(first + cell),
             first + cell);
       }
       rotate(searches, search);
     }
+    // Probe in rounds, until every search has found or claimed its slot.
     unsigned unfinished = present;
     int rounds = 0;
     do {
       unsigned claimed = 0;
-      JAXOPS_ROLLED
-      for (int turn = 0; turn < kTurns; ++turn) {
+      JAXOPS_NO_UNROLL
+      for (int s = 0; s < kSearches; ++s) {
         Search search = searches[0];
-        if (unfinished >> turn & 1) {
+        if (unfinished >> s & 1) {
           const auto outcome = numbering.probe(search);
-          unfinished ^= (outcome != numbering.kUnfinished) << turn;
-          claimed |= (outcome == numbering.kClaimed) << turn;
+          unfinished ^= (outcome != numbering.kUnfinished) << s;
+          claimed |= (outcome == numbering.kClaimed) << s;
         }
         rotate(searches, search);
       }
-      unsigned votes[kTurns];
-      int count = 0;
+      list_claimed_slots(numbering, searches, claimed, lane);
+    } while (__any_sync(kFullWarpMask, unfinished && numbering.keeps_probing(++rounds)));
+
+    // Store the slots, and bid for them.
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn)
-        count += __popc(votes[turn] = __ballot_sync(kWholeWarp, claimed >> turn & 1));
-      int next = __shfl_sync(kWholeWarp, lane == 0 && count ? numbering.take_places(count) : 0, 0);
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (claimed >> turn & 1)
-          numbering.list(next + __popc(votes[turn] & lanes_below()), searches[turn].slot);
-        next += __popc(votes[turn]);
-      }
-    } while (__any_sync(kWholeWarp, unfinished && numbering.goes_on(++rounds)));
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (!(present >> turn & 1)) continue;
-      vertices[base + turn * blockDim.x] = searches[turn].slot;
-      numbering.bid(searches[turn].slot, first + base + turn * blockDim.x);
+    for (int s = 0; s < kSearches; ++s) {
+      if (!(present >> s & 1)) continue;
+      vertices[base + s * blockDim.x] = searches[s].slot;
+      numbering.bid(searches[s].slot, first + base + s * blockDim.x);
     }
   }
 }
 
-// A warp takes a tile, and ranks the segments that own their vertices. Then all reset the links.
-__global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constant__ Building p) {
+// Phase 4. A warp takes a tile, and ranks the segments that own their vertices. Then all threads
+// reset the links.
+__global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constant__ BuildParams p) {
   const int64_t item = grid_item();
   if (item >= p.lattice.cloud.items) return;
   const VertexTable table(p, item);
   const int64_t thread = blockIdx.x * int64_t{kTileThreads} + threadIdx.x;
   if (const int tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
-    const int* const vertices = p.lattice.vertices.own_item<int>(item);
+    const int* const vertices = p.lattice.vertices.contiguous_item<int>(item);
     const unsigned first = tile * p.lattice.entries,
                    end = first + count_segments(p.lattice, item, tile);
     int owned = 0;
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (unsigned base = first; base < end; base += kAtOnce * kWarpSize) {
       const auto segment = [&](int j) { return base + j * kWarpSize + threadIdx.x % kWarpSize; };
       int slots[kAtOnce];
@@ -130,7 +148,7 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
         const bool owns = slots[j] >= 0 && owners[j] == segment(j);
-        const unsigned votes = __ballot_sync(kWholeWarp, owns);
+        const unsigned votes = __ballot_sync(kFullWarpMask, owns);
         if (owns) table.set_rank(slots[j], tile, owned + __popc(votes & lanes_below()));
         owned += __popc(votes);
       }
@@ -142,8 +160,8 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
     table.reset_links(word);
 }
 
-// One block takes an item, and turns the tiles' counts into their prefix sums.
-__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ Building p) {
+// Phase 5. One block takes an item, and turns the tiles' counts into their prefix sums.
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ BuildParams p) {
   using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   if (grid_item() >= p.lattice.cloud.items) return;
@@ -166,23 +184,23 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   if (threadIdx.x == 0) table.publish_size();
 }
 
-// A warp takes a tile, and turns its segments' slots into vertices. Then all threads stride over
-// the vertices and axes, and find the neighbours.
+// Phase 6. A warp takes a tile, and turns its segments' slots into vertices. Then all threads
+// stride over the vertices and axes, and look up the neighbours.
 template <typename Real, typename D>
 __global__ void __launch_bounds__(kTileThreads)
-    link_kernel(const __grid_constant__ Building p,
-                const __grid_constant__ Stretches<Real> stretches) {
+    link_kernel(const __grid_constant__ BuildParams p,
+                const __grid_constant__ Elevation<Real> elevation) {
   const int64_t item = grid_item();
   if (item >= p.lattice.cloud.items) return;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Features<Real, D> features(p.lattice.cloud, elevation, item);
   const Numbering<Real, D> numbering(p, features, item);
   const int size = numbering.size();
   const int64_t thread = blockIdx.x * kTileThreads + threadIdx.x,
                 threads = gridDim.x * kTileThreads;
   if (const int64_t tile = thread / kWarpSize; tile < p.lattice.cloud.tiling.tiles) {
-    int* const vertices = p.lattice.vertices.own_item<int>(item) + tile * features.entries();
+    int* const vertices = p.lattice.vertices.contiguous_item<int>(item) + tile * features.entries();
     const int segments = count_segments(p.lattice, item, tile);
-    JAXOPS_ROLLED
+    JAXOPS_NO_UNROLL
     for (int i = threadIdx.x % kWarpSize; i < segments; i += kAtOnce * kWarpSize) {
       int codes[kAtOnce];
 #pragma unroll
@@ -201,33 +219,33 @@ __global__ void __launch_bounds__(kTileThreads)
     }
   }
   const int axes = features.dims.corners();
-  JAXOPS_ROLLED
+  JAXOPS_NO_UNROLL
   for (int64_t task = thread; task < int64_t{size} * axes; task += threads)
     numbering.link(task / axes, task % axes, p.lattice.is_one_way(size));
 }
 
 }  // namespace
 
-void number_vertices(const Device& device, const Building& p) {
+void number_vertices(const Device& device, const BuildParams& p) {
   const Cloud& cloud = p.lattice.cloud;
   dispatch_cloud(cloud, [&](auto real, auto dims) {
     using Real = decltype(real);
     using D = decltype(dims);
-    const Stretches<Real> stretches;
-    launch(device, clear_kernel, striding_grid(ceil_div(p.most_slots, kClearThreads), cloud.items),
+    const Elevation<Real> elevation;
+    launch(device, clear_kernel, striding_grid(ceil_div(p.max_slots, kClearThreads), cloud.items),
            kClearThreads, 0, p);
     // Inserts wait for memory, so few tiles get more threads each.
     const bool are_few =
         cloud.items * cloud.tiling.tiles < 16 * device_attribute(cudaDevAttrMultiProcessorCount);
     launch(device, insert_kernel<Real, D>, item_grid(cloud.tiling.tiles, cloud.items),
-           are_few ? kMostInsertThreads : kLeastInsertThreads, 0, p, stretches);
+           are_few ? kMostInsertThreads : kLeastInsertThreads, 0, p, elevation);
     const int64_t links = ceil_div(int64_t{p.lattice.capacity} * dims.corners(), kTileThreads);
     const int64_t blocks = std::max<int64_t>(ceil_div(cloud.tiling.tiles, kTileThreads / kWarpSize),
                                              2 * striding_grid(links, cloud.items).x);
     launch(device, rank_kernel, item_grid(blocks, cloud.items), kTileThreads, 0, p);
     launch(device, scan_kernel, item_grid(1, cloud.items), kScanThreads, 0, p);
     launch(device, link_kernel<Real, D>, item_grid(blocks, cloud.items), kTileThreads, 0, p,
-           stretches);
+           elevation);
   });
 }
 

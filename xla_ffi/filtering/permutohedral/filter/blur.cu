@@ -1,16 +1,17 @@
-// The passes over a table on CUDA. Only the device knows how many vertices there are.
+// The passes over a table on CUDA, which clear it or blur it. They are parallel over vertices, in a
+// grid-stride loop, since only the device knows how many vertices there are.
 #include "core/cuda/launch.cuh"
-#include "filtering/permutohedral/filter/slice.h"
+#include "filtering/permutohedral/filter/blur.h"
 
 namespace jaxops::filtering {
 namespace {
 
 constexpr int kThreads = 256;
 
-// The grid's items are the packs of the call's.
+// Each pack of each batch item is one item of the grid.
 template <typename Row, bool kClears>
 __global__ void __launch_bounds__(kThreads)
-    pass_kernel(const __grid_constant__ Filtering p, BlurAxes axes,
+    pass_kernel(const __grid_constant__ FilterParams p, BlurAxes axes,
                 const __grid_constant__ Batched from, const __grid_constant__ Batched to) {
   const int64_t item = unsigned(grid_item()) / p.packs;
   if (item >= p.lattice.cloud.items) return;
@@ -18,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
             pack = grid_item() - item * p.packs;
   const Blur<Row> blur(p, axes, item, p.pack<Row>(from, item, pack), size);
   Row* const rows = p.own_pack<Row>(to, item, pack);
-  JAXOPS_ROLLED
+  JAXOPS_NO_UNROLL
   for (int64_t vertex = blockIdx.x * kThreads + threadIdx.x; vertex < size;
        vertex += gridDim.x * kThreads) {
     if constexpr (kClears) {
@@ -29,13 +30,13 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-dim3 vertex_grid(const Filtering& p) {
+dim3 vertex_grid(const FilterParams& p) {
   return striding_grid(ceil_div(p.lattice.capacity, kThreads), p.lattice.cloud.items * p.packs);
 }
 
 }  // namespace
 
-void clear(const Device& device, const Filtering& p, const Batched& table) {
+void clear(const Device& device, const FilterParams& p, const Batched& table) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
     launch(device, pass_kernel<Row, true>, vertex_grid(p), kThreads, 0, p, BlurAxes{}, table,
@@ -43,7 +44,7 @@ void clear(const Device& device, const Filtering& p, const Batched& table) {
   });
 }
 
-void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched& from,
+void blur(const Device& device, const FilterParams& p, BlurAxes axes, const Batched& from,
           const Batched& to) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/parallel/for_each.h"
+#include "filtering/permutohedral/filter/blur.h"
 #include "filtering/permutohedral/filter/slice.h"
 
 namespace jaxops::filtering {
@@ -9,18 +10,18 @@ namespace {
 
 constexpr int kVerticesPerTask = 1 << 14, kTilesPerTask = 4;
 
-// Calls body(item, pack, begin, end, size) on stretches of the real vertices.
+// Calls body(item, pack, begin, end, size) on ranges of the real vertices.
 template <typename Body>
-void over_vertices(const Device& device, const Filtering& p, const Body& body) {
+void over_vertices(const Device& device, const FilterParams& p, const Body& body) {
   int most = 0;
   for (int64_t item = 0; item < p.lattice.cloud.items; ++item)
     most = std::max(most, p.vertices_to_blur(item));
-  for_each_stretch(device, p.lattice.cloud.items * p.packs, most, kVerticesPerTask,
-                   [&](int64_t pack, int begin, int end) {
-                     const int size = p.vertices_to_blur(pack / p.packs);
-                     if (begin < size)
-                       body(pack / p.packs, pack % p.packs, begin, std::min(end, size), size);
-                   });
+  for_each_range(device, p.lattice.cloud.items * p.packs, most, kVerticesPerTask,
+                 [&](int64_t pack, int begin, int end) {
+                   const int size = p.vertices_to_blur(pack / p.packs);
+                   if (begin < size)
+                     body(pack / p.packs, pack % p.packs, begin, std::min(end, size), size);
+                 });
 }
 
 // Calls on_entry(entry, vertex) for a tile's sorted entries, and on_end(vertex) after each segment.
@@ -40,7 +41,7 @@ void walk_tile(const Lattice& lattice, int64_t item, int tile, const OnEntry& on
 template <typename Real, typename D, typename Body>
 void over_points(const Lattice& lattice, const Features<Real, D>& features, int64_t item,
                  int number, const Body& body) {
-  int vertices[(D::kMost + 1) * kTilePoints<D>];
+  int vertices[(D::kMax + 1) * kTilePoints<D>];
   std::fill_n(vertices, lattice.entries, kMasked);
   walk_tile(
       lattice, item, number, [&](int entry, int vertex) { vertices[entry] = vertex; }, [](int) {});
@@ -53,13 +54,13 @@ void over_points(const Lattice& lattice, const Features<Real, D>& features, int6
 
 // A task owns some packs, or else some of the vertices, and goes through the tiles that have them.
 template <typename Real, typename D, int kWidth>
-void splat_part(const Filtering& p, const Batched& values, const Batched& tables, int64_t item,
+void splat_part(const FilterParams& p, const Batched& values, const Batched& tables, int64_t item,
                 int first_pack, int end_pack, int first_vertex, int owned) {
-  using Row = Pack<Real, kWidth>;
+  using Row = Vector<Real, kWidth>;
   constexpr int kPoints = kTilePoints<D>;
   const Tiling& tiling = p.lattice.cloud.tiling;
-  const Stretches<Real> stretches;
-  const Features<Real, D> features(p.lattice.cloud, stretches, item);
+  const Elevation<Real> elevation;
+  const Features<Real, D> features(p.lattice.cloud, elevation, item);
   const auto is_own = [&](int vertex) { return unsigned(vertex) - first_vertex < unsigned(owned); };
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const uint16_t* const order =
@@ -70,7 +71,7 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
     for (int i = 0; i < p.lattice.entries; ++i) segments += order[i] >= kEndsSegment;
     if (std::none_of(vertices, vertices + segments, is_own)) continue;
 
-    Real weights[(D::kMost + 1) * kPoints];
+    Real weights[(D::kMax + 1) * kPoints];
     Point points[kPoints];
     const Tile<D> geometry(p.lattice.cloud, tile);
     for (int place = 0; place < kPoints; ++place) {
@@ -85,9 +86,9 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
       for (int place = 0; place < kPoints; ++place) rows[place] = planes.load(points[place], pack);
       walk_tile(
           p.lattice, item, tile,
-          [&](int entry, int) { add_product(sum, weights[entry], rows[entry % kPoints]); },
+          [&](int entry, int) { multiply_add(sum, weights[entry], rows[entry % kPoints]); },
           [&](int vertex) {
-            if (is_own(vertex)) add_product(table[vertex], 1, sum);
+            if (is_own(vertex)) multiply_add(table[vertex], 1, sum);
             sum = {};
           });
     }
@@ -95,7 +96,7 @@ void splat_part(const Filtering& p, const Batched& values, const Batched& tables
 }
 
 template <typename Real, typename D, int kWidth>
-void slice_tile(const Filtering& p, const Features<Real, D>& features, int64_t item, int tile) {
+void slice_tile(const FilterParams& p, const Features<Real, D>& features, int64_t item, int tile) {
   const Slicer<Real, D, kWidth> slicer(p, features, item, {0, p.packs});
   over_points(p.lattice, features, item, tile,
               [&](const Point& point, const auto& unscaled, const int* vertices) {
@@ -105,18 +106,18 @@ void slice_tile(const Filtering& p, const Features<Real, D>& features, int64_t i
 
 // Adds to `d_scales`.
 template <typename Real, typename D, int kWidth>
-void push_tile_back(const Filtering& p, const Stretches<Real>& stretches, int64_t item, int tile,
-                    double* d_scales) {
+void slice_tile_backward(const FilterParams& p, const Elevation<Real>& elevation, int64_t item,
+                         int tile, double* d_scales) {
   const Cloud& cloud = p.lattice.cloud;
-  const Features<Real, D> features(cloud, stretches, item);
+  const Features<Real, D> features(cloud, elevation, item);
   const Slicer<Real, D, kWidth> slicer(p, features, item, {0, p.packs});
   over_points(p.lattice, features, item, tile,
               [&](const Point& point, const auto& unscaled, const int* vertices) {
-                const auto d_features = slicer.push_back(point, unscaled, vertices, stretches);
+                const auto d_features = slicer.backward(point, unscaled, vertices, elevation);
                 for (int j = 0; j < features.dims.count(); ++j) {
                   d_scales[j] += chained(d_features.at[j], features.centred(unscaled, j));
                   if (!p.d_colour || !cloud.is_colour(j)) continue;
-                  Real& d_colour = p.d_colour.own_item<Real>(
+                  Real& d_colour = p.d_colour.contiguous_item<Real>(
                       item)[point.index * cloud.colours + j - cloud.first_colour];
                   d_colour = (p.adds_to_colours ? d_colour : 0) +
                              chained(d_features.at[j], features.scale(j));
@@ -126,9 +127,9 @@ void push_tile_back(const Filtering& p, const Stretches<Real>& stretches, int64_
 
 }  // namespace
 
-void clear(const Device& device, const Filtering& p, const Batched& table) {
-  Filtering all = p;
-  all.least_vertices = 0, all.most_vertices = INT32_MAX;
+void clear(const Device& device, const FilterParams& p, const Batched& table) {
+  FilterParams all = p;
+  all.min_vertices = 0, all.max_vertices = INT32_MAX;
   dispatch_row(p, [&](auto row) {
     over_vertices(device, all, [&](int64_t item, int pack, int begin, int end, int) {
       std::fill_n(p.own_pack<decltype(row)>(table, item, pack) + begin, end - begin, row);
@@ -136,7 +137,7 @@ void clear(const Device& device, const Filtering& p, const Batched& table) {
   });
 }
 
-void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched& from,
+void blur(const Device& device, const FilterParams& p, BlurAxes axes, const Batched& from,
           const Batched& to) {
   dispatch_row(p, [&](auto row) {
     using Row = decltype(row);
@@ -148,12 +149,13 @@ void blur(const Device& device, const Filtering& p, BlurAxes axes, const Batched
   });
 }
 
-void splat(const Device& device, const Filtering& p, const Batched& values, const Batched& table) {
+void splat(const Device& device, const FilterParams& p, const Batched& values,
+           const Batched& table) {
   const int64_t items = p.lattice.cloud.items, threads = ceil_div(device.threads(), items);
   const int64_t pack_parts = std::min<int64_t>(threads, p.packs),
                 vertex_parts = threads / pack_parts;
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
-    for_each_stretch(
+    for_each_range(
         device, items, pack_parts * vertex_parts, 1, [&](int64_t item, int64_t part, int64_t) {
           const int64_t size = std::max(p.lattice.size(item), 0), i = part % pack_parts,
                         j = part / pack_parts;
@@ -165,41 +167,41 @@ void splat(const Device& device, const Filtering& p, const Batched& values, cons
   });
 }
 
-void slice(const Device& device, const Filtering& p) {
+void slice(const Device& device, const FilterParams& p) {
   const Cloud& cloud = p.lattice.cloud;
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     using Real = decltype(real);
     using D = decltype(dims);
-    const Stretches<Real> stretches;
-    for_each_stretch(device, cloud.items, cloud.tiling.tiles, kTilesPerTask,
-                     [&](int64_t item, int begin, int end) {
-                       const Features<Real, D> features(cloud, stretches, item);
-                       for (int tile = begin; tile < end; ++tile)
-                         slice_tile<Real, D, decltype(width)::value>(p, features, item, tile);
-                     });
+    const Elevation<Real> elevation;
+    for_each_range(device, cloud.items, cloud.tiling.tiles, kTilesPerTask,
+                   [&](int64_t item, int begin, int end) {
+                     const Features<Real, D> features(cloud, elevation, item);
+                     for (int tile = begin; tile < end; ++tile)
+                       slice_tile<Real, D, decltype(width)::value>(p, features, item, tile);
+                   });
   });
 }
 
-void slice_backward(const Device& device, const Filtering& p) {
+void slice_backward(const Device& device, const FilterParams& p) {
   const Cloud& cloud = p.lattice.cloud;
-  const int64_t stretch = ceil_div(cloud.tiling.tiles, kScaleSumParts),
-                parts = ceil_div(cloud.tiling.tiles, stretch);
+  const int64_t tiles_per_part = ceil_div(cloud.tiling.tiles, kScaleSumParts),
+                parts = ceil_div(cloud.tiling.tiles, tiles_per_part);
   double* const sums = p.scale_sums;
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     using Real = decltype(real);
-    const Stretches<Real> stretches;
-    for_each_stretch(device, cloud.items, cloud.tiling.tiles, stretch,
-                     [&](int64_t item, int begin, int end) {
-                       double own[kMaxDims] = {};
-                       for (int tile = begin; tile < end; ++tile) {
-                         push_tile_back<Real, decltype(dims), decltype(width)::value>(
-                             p, stretches, item, tile, own);
-                       }
-                       for (int j = 0; j < cloud.dims; ++j)
-                         sums[(item * cloud.dims + j) * parts + begin / stretch] = own[j];
-                     });
+    const Elevation<Real> elevation;
+    for_each_range(device, cloud.items, cloud.tiling.tiles, tiles_per_part,
+                   [&](int64_t item, int begin, int end) {
+                     double own[kMaxDims] = {};
+                     for (int tile = begin; tile < end; ++tile) {
+                       slice_tile_backward<Real, decltype(dims), decltype(width)::value>(
+                           p, elevation, item, tile, own);
+                     }
+                     for (int j = 0; j < cloud.dims; ++j)
+                       sums[(item * cloud.dims + j) * parts + begin / tiles_per_part] = own[j];
+                   });
     for (int64_t i = 0; p.d_scales && i < cloud.items * cloud.dims; ++i) {
-      p.d_scales.own_item<Real>(0)[i] +=
+      p.d_scales.contiguous_item<Real>(0)[i] +=
           std::accumulate(sums + i * parts, sums + (i + 1) * parts, 0.0);
     }
   });

@@ -1,1 +1,0 @@
-"""What all families share. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Loading PyTorch state dicts into our layers."""

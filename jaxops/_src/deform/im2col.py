@@ -1,0 +1,269 @@
+"""The dense convolution as native sampling into im2col columns, around XLA's matrix product.
+
+The output pixels go in chunks, the same pixels of every image at once. So the columns never exist
+whole, and a sharded batch stays sharded.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxops._src.core.checks import accumulator
+from jaxops._src.core.op import NativeOp, gradient_types, item_type
+from jaxops._src.core.primitive import call
+from jaxops._src.core.scratch import ScratchParts
+from jaxops._src.core.types import NeedsGrad, Platform, PrecisionLike, Shape, Tree
+from jaxops._src.deform import scope
+from jaxops._src.deform.arguments import Operands, Plan
+from jaxops._src.deform.calls import OperandGradients, scatter_of
+
+_CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
+
+_ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
+
+
+class Im2col:
+    """One call, a chunk of output pixels at a time. `items` is how many images a device holds."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        precision: PrecisionLike,
+        platform: Platform,
+        items: int,
+        operands: Operands,
+        kernel: jax.Array,
+    ) -> None:
+        self.plan, self.precision, self.platform = plan, precision, platform
+        self.operands, self.items, self.kernel_shape = operands, items, kernel.shape
+        self.scoped = operands.kernel_offsets is not None
+        self.wide = accumulator(operands.x.dtype)
+        # XLA's CPU back end lacks some 16-bit products, and is no faster at the others.
+        self.matmul_dtype = self.wide if platform == "cpu" else operands.x.dtype
+        kernels, height, width, channels, features = kernel.shape
+        self.groups, self.cells = self.plan.feature_groups, height * width
+        self.kernel = kernel.reshape(
+            kernels, self.cells * channels, self.groups, features // self.groups
+        )
+
+    def forward(self) -> jax.Array:
+        """y = columns @ kernel."""
+
+        def step(start: jax.Array, size: int, y: jax.Array) -> jax.Array:
+            op = _Sample(self.plan.op, self.plan, size, 1 if self.scoped else self.groups)
+            columns = call(op, self.column_operands(start)).columns
+            if self.operands.kernel_offsets is not None:
+                columns = self.spread(columns, self.cut(self.operands.kernel_offsets, start, size))
+            rows = self.matmul("krgc,kcgf->krgf", self.as_rows(columns), self.kernel)
+            return _paste(y, self.as_chunk(rows, size, y.shape[2]), start)
+
+        y = self.loop(step, self.zeros(self.kernel_shape[-1], self.operands.x.dtype))
+        return y.reshape(y.shape[0], *self.plan.out_size, y.shape[2])
+
+    def backward(self, needs_grad: NeedsGrad, dy: jax.Array) -> OperandGradients:
+        """d_columns = dy @ kernel^T and d_kernel = columns^T @ dy, with the columns sampled again.
+
+        Each gradient has its elements in order, but may have another shape than its operand.
+        """
+
+        def zeros(name: str) -> jax.Array:
+            if name in ("x", "kernel"):
+                return jnp.zeros(
+                    (self.kernel if name == "kernel" else self.operands.x).shape, self.wide
+                )
+            return self.zeros(getattr(self.operands, name).shape[-1], self.wide)
+
+        sums = OperandGradients(**{f"d_{name}": zeros(name) for name in needs_grad})
+        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums)
+
+    def backward_step(
+        self,
+        needs_grad: NeedsGrad,
+        dy: jax.Array,
+        start: jax.Array,
+        size: int,
+        sums: OperandGradients,
+    ) -> OperandGradients:
+        x = self.operands.x
+        dy_rows = self.as_rows(self.cut(dy, start, size))
+        d_columns = self.matmul("krgf,kcgf->krgc", dy_rows, self.kernel).astype(dy.dtype)
+        d_samples = d_columns = self.as_chunk(
+            d_columns, size, self.groups, self.cells, self.kernel_shape[3]
+        )
+
+        # With a scope, the columns are the samples spread over its cells.
+        if self.operands.kernel_offsets is not None:
+            kernel_offsets = self.cut(self.operands.kernel_offsets, start, size)
+            (d_samples,) = jax.linear_transpose(
+                lambda samples: self.spread(samples, kernel_offsets),
+                jax.ShapeDtypeStruct((dy.shape[0], size, 1, self.plan.taps, x.shape[-1]), dy.dtype),
+            )(d_columns)
+
+        resum = "x" in needs_grad and scatter_of(self.plan, x, size).needs_resum
+        d_x, d_offsets, d_mask, samples = call(
+            _SampleBackward(self.plan.op, self.plan, needs_grad, resum),
+            _BackwardOperands(self.column_operands(start), d_samples, sums.d_x),
+        )
+
+        columns, d_kernel_offsets, d_kernel = samples, None, sums.d_kernel
+        if self.scoped and samples is not None:
+            columns, pull_back = jax.vjp(functools.partial(self.spread, samples), kernel_offsets)
+            (d_kernel_offsets,) = pull_back(d_columns)
+        if d_kernel is not None and columns is not None:
+            d_kernel += self.matmul("krgc,krgf->kcgf", self.as_rows(columns), dy_rows)
+
+        def pasted(whole: jax.Array | None, chunk: jax.Array | None) -> jax.Array | None:
+            return None if whole is None or chunk is None else _paste(whole, chunk, start)
+
+        return OperandGradients(
+            d_x,
+            pasted(sums.d_offsets, d_offsets),
+            pasted(sums.d_mask, d_mask),
+            pasted(sums.d_kernel_offsets, d_kernel_offsets),
+            d_kernel,
+        )
+
+    def loop(self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree) -> Tree:
+        """Folds `step(start, size, carry)` over the chunks."""
+        pixels, channels = self.plan.pixels, self.operands.x.shape[-1]
+        if pixels == 0:
+            return carry
+        # The bytes that one pixel needs, and from those the size of the chunks, as even as can be.
+        row = self.plan.taps * channels * jnp.dtype(self.matmul_dtype).itemsize
+        if self.scoped:
+            shares = self.plan.scope_groups * self.plan.taps
+            row += self.cells * (2 * channels + shares) * self.wide.itemsize
+        row += self.kernel_shape[-1] * self.wide.itemsize
+        most = max(1, _CHUNK_BYTES[self.platform] // (row * max(self.items, 1)))
+        unit = _ROW_UNIT if most >= 4 * _ROW_UNIT else 1
+        size = min(
+            pixels, unit * math.ceil(pixels / math.ceil(pixels / (most - most % unit)) / unit)
+        )
+        whole, rest = divmod(pixels, size)
+
+        if whole == 1:
+            carry = step(jnp.int32(0), size, carry)
+        else:
+            starts = jnp.arange(whole, dtype=jnp.int32) * size
+            carry, _ = jax.lax.scan(lambda c, start: (step(start, size, c), None), carry, starts)
+        if rest:
+            # Otherwise XLA may hold the last chunk's columns while it works on the others.
+            start, carry = jax.lax.optimization_barrier((jnp.int32(whole * size), carry))
+            carry = step(start, rest, carry)
+        return carry
+
+    def cut(self, array: jax.Array, start: jax.Array, size: int) -> jax.Array:
+        flat = array.reshape(array.shape[0], self.plan.pixels, array.shape[-1])
+        return jax.lax.dynamic_slice_in_dim(flat, start, size, 1, allow_negative_indices=False)
+
+    def zeros(self, width: int, dtype: DTypeLike) -> jax.Array:
+        return jnp.zeros((self.operands.x.shape[0], self.plan.pixels, width), dtype)
+
+    def column_operands(self, start: jax.Array) -> "_ColumnOperands":
+        return _ColumnOperands(
+            self.operands.x, self.operands.offsets, self.operands.mask, start[None]
+        )
+
+    def spread(self, samples: jax.Array, kernel_offsets: jax.Array) -> jax.Array:
+        return scope.spread_over_scope(self.plan, samples, kernel_offsets, self.kernel_shape[1:3])
+
+    def matmul(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            subscripts,
+            a.astype(self.matmul_dtype),
+            b.astype(self.matmul_dtype),
+            precision=self.precision,
+            preferred_element_type=self.wide,
+        )
+
+    def as_rows(self, chunk: jax.Array) -> jax.Array:
+        """`(N, P, ...)` as `(kernels, rows, G, width)`: a shared kernel sees one tall matrix."""
+        (batch, size), kernels = chunk.shape[:2], self.kernel.shape[0]
+        rows = batch * size if kernels == 1 else size
+        return chunk.reshape(kernels, rows, self.groups, math.prod(chunk.shape[2:]) // self.groups)
+
+    def as_chunk(self, rows: jax.Array, size: int, *tail: int) -> jax.Array:
+        return rows.reshape(self.operands.x.shape[0], size, *tail)
+
+
+def _paste(whole: jax.Array, chunk: jax.Array, start: jax.Array) -> jax.Array:
+    chunk = chunk.astype(whole.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(whole, chunk, start, 1, allow_negative_indices=False)
+
+
+class _ColumnOperands(NamedTuple):
+    x: jax.Array
+    offsets: jax.Array | None
+    mask: jax.Array | None
+    start: jax.Array  # the chunk's first output pixel
+
+
+class _Columns(NamedTuple):
+    columns: jax.Array  # (pixels, groups, taps, C // groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample(NativeOp[_ColumnOperands, _Columns]):
+    target = "jaxops_deform_columns_fwd_v1"
+    plan: Plan
+    pixels: int
+    groups: int
+
+    def attributes(self) -> dict[str, int]:
+        return self.plan.attributes()
+
+    def result_types(self, operands: _ColumnOperands) -> _Columns:
+        shape = (self.pixels, self.groups, self.plan.taps, operands.x.shape[-1] // self.groups)
+        return _Columns(item_type(shape, operands.x.dtype))
+
+
+class _BackwardOperands(NamedTuple):
+    forward: _ColumnOperands
+    d_columns: jax.Array
+    d_x_so_far: jax.Array | None
+
+
+class _BackwardResults(NamedTuple):
+    d_x: jax.Array | None  # with this chunk's part added
+    d_offsets: jax.Array | None  # this and the rest are for the chunk alone
+    d_mask: jax.Array | None
+    columns: jax.Array | None  # with 0 in place of an invalid tap's NaN
+
+
+@dataclasses.dataclass(frozen=True)
+class _SampleBackward(NativeOp[_BackwardOperands, _BackwardResults]):
+    target = "jaxops_deform_columns_bwd_v2"
+    in_place: ClassVar[dict[str, str]] = {"d_x_so_far": "d_x"}
+    plan: Plan
+    needs_grad: NeedsGrad
+    resum: bool  # whether the contended pixels of d_x are summed again in float64
+
+    def attributes(self) -> dict[str, int]:
+        return self.plan.attributes() | {"resum": self.resum}
+
+    def result_types(self, operands: _BackwardOperands) -> _BackwardResults:
+        (x, offsets, mask, _), d_columns, d_x = operands
+
+        def by_pixel(item: jax.Array | None) -> jax.Array | None:
+            wide = accumulator(x.dtype)
+            return None if item is None else item_type((d_columns.shape[0], item.shape[-1]), wide)
+
+        needs_columns = "kernel" in self.needs_grad or "kernel_offsets" in self.needs_grad
+        return _BackwardResults(
+            d_x=d_x,
+            columns=d_columns if needs_columns else None,
+            **gradient_types(self.needs_grad, offsets=by_pixel(offsets), mask=by_pixel(mask)),
+        )
+
+    def scratch_parts(
+        self, platform: Platform, batch: Shape, operands: _BackwardOperands
+    ) -> ScratchParts:
+        pixels, groups = operands.d_columns.shape[:2]
+        scatter = scatter_of(self.plan, operands.forward.x, pixels, groups)
+        return scatter.resum_scratch(math.prod(batch)) if self.resum else {}

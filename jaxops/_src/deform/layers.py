@@ -1,0 +1,368 @@
+"""What the Linen and NNX layers compute. Each framework adds only the keeping of parameters."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._src.core import checks, per_axis
+from jaxops._src.core.per_axis import PaddingLike, Pads
+from jaxops._src.core.promotion import standard_promotion
+from jaxops._src.core.types import PrecisionLike
+from jaxops._src.deform import arguments
+from jaxops._src.deform.arguments import Pair
+from jaxops._src.deform.conv import deform_conv2d, deform_kernel2d
+
+# A Conv or a Dense of either framework, which predicts offsets or gates from the input.
+Predictor = Callable[[jax.Array], jax.Array]
+
+
+class ConvLayer(Protocol):
+    """The options that the layers of either framework share with Flax's Conv."""
+
+    kernel_size: int | Pair
+    strides: int | Pair
+    padding: PaddingLike
+    kernel_dilation: int | Pair
+    feature_group_count: int
+    use_bias: bool
+    dtype: DTypeLike | None
+    precision: PrecisionLike
+
+
+class _InputOffsetOptions(ConvLayer, Protocol):
+    offset_group_count: int
+    modulated: bool
+    max_offset: float | None
+
+
+class DeformConvLayer(_InputOffsetOptions, Protocol):
+    mask_scale: float
+    predict_offsets: bool
+
+
+class DeformKernelLayer(_InputOffsetOptions, Protocol):
+    scope_size: int | Pair | None
+    kernel_offset_group_count: int
+    local: bool
+    clip_to_scope: bool
+    deform_input: bool
+
+
+class CondConvLayer(ConvLayer, Protocol):
+    num_experts: int
+
+
+def _clip(value: jax.Array, low: ArrayLike, high: ArrayLike) -> jax.Array:
+    """Unlike `jnp.clip`, passes the whole gradient at the ends, where a fresh layer can sit."""
+    low, high = jnp.asarray(low, value.dtype), jnp.asarray(high, value.dtype)
+    return jnp.where(value < low, low, jnp.where(value > high, high, value))
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    """A predictor's input: bfloat16 would move a 16-pixel offset in steps of an eighth."""
+    return x.astype(checks.accumulator(x.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The options of a plain convolution, checked."""
+
+    layer: str
+    in_features: int
+    features: int
+    size: Pair
+    strides: Pair
+    padding: Literal["SAME"] | Pads
+    dilation: Pair
+    groups: int
+    dtype: DTypeLike | None
+    precision: PrecisionLike
+
+    @classmethod
+    def of(cls, layer: ConvLayer, in_features: int, features: int) -> "Window":
+        """Reads the options from the attributes of `layer`, which are named as in Flax's Conv."""
+        name = type(layer).__name__
+        in_features = checks.positive_int(name, "the number of input features", in_features)
+        features = checks.positive_int(name, "the number of output features", features)
+        groups = layer.feature_group_count
+        checks.groups(name, "feature_group_count", groups, in_features, "input features")
+        checks.groups(name, "feature_group_count", groups, features, "output features")
+        strides, dilation = (1 if v is None else v for v in (layer.strides, layer.kernel_dilation))
+        return cls(
+            name,
+            in_features,
+            features,
+            arguments.int_pair(name, "kernel_size", layer.kernel_size),
+            arguments.int_pair(name, "strides", strides),
+            per_axis.padding(name, layer.padding, axes=2),
+            arguments.int_pair(name, "kernel_dilation", dilation),
+            int(groups),
+            layer.dtype,
+            layer.precision,
+        )
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def kernel_shape(self, size: Pair | None = None) -> tuple[int, ...]:
+        return (*(size or self.size), self.in_features // self.groups, self.features)
+
+    def geometry(self) -> dict[str, Any]:
+        """The keywords that the ops and Flax's Conv have in common."""
+        return {
+            "strides": self.strides,
+            "padding": self.padding,
+            "kernel_dilation": self.dilation,
+            "precision": self.precision,
+        }
+
+    @standard_promotion
+    def apply(
+        self,
+        convolve: Callable[[jax.Array, jax.Array], jax.Array],
+        x: ArrayLike,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+    ) -> jax.Array:
+        """Promotes as Flax does, and calls `convolve(x, kernel)` with one batch axis."""
+        x = jnp.asarray(x)
+        if input_features(self.layer, x) != self.in_features:
+            hint = " It looks channels-first." if x.shape[-3] == self.in_features else ""
+            raise ValueError(
+                f"{self.layer}: x must have shape (..., H, W, {self.in_features}), with its "
+                f"channels last, got {x.shape}.{hint}"
+            )
+        dtype = self.dtype
+        if dtype is None:
+            dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
+        y = convolve(_one_batch_axis(x).astype(dtype), kernel.astype(dtype))
+        y = y if bias is None else y + bias.astype(dtype)
+        return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+
+def input_features(layer: str, x: ArrayLike) -> int:
+    if np.ndim(x) < 3:
+        raise ValueError(f"{layer}: x must have shape (..., H, W, C), got {np.shape(x)}.")
+    return np.shape(x)[-1]
+
+
+def _one_batch_axis(array: jax.Array) -> jax.Array:
+    return array.reshape(math.prod(array.shape[:-3]), *array.shape[-3:])
+
+
+@dataclasses.dataclass(frozen=True)
+class InputOffsets:
+    """How a layer gets its offsets into x, and its mask."""
+
+    window: Window
+    groups: int
+    modulated: bool
+    max_offset: float | None
+    mask_scale: float = 2.0
+
+    def __post_init__(self) -> None:
+        name, limit = self.window.layer, self.max_offset
+        checks.groups(name, "offset_group_count", self.groups, self.window.in_features)
+        if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
+            raise ValueError(f"{name}: max_offset must be None or a number >= 0, got {limit!r}.")
+
+    @property
+    def predictor_features(self) -> int:
+        return self.groups * self.window.taps * (3 if self.modulated else 2)
+
+    def clip(self, offsets: jax.Array) -> jax.Array:
+        limit = self.max_offset
+        return offsets if limit is None else _clip(offsets, -limit, limit)
+
+    def predict(self, predictor: Predictor, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        predicted, count = predictor(_widened(x)), self.groups * self.window.taps * 2
+        mask = self.mask_scale * jax.nn.sigmoid(predicted[..., count:]) if self.modulated else None
+        return self.clip(predicted[..., :count]), mask
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformConv:
+    window: Window
+    input_offsets: InputOffsets
+
+    @classmethod
+    def of(cls, layer: DeformConvLayer, window: Window) -> "DeformConv":
+        if layer.modulated and not layer.predict_offsets:
+            raise ValueError(
+                f"{window.layer}: modulated=True predicts the mask, so it needs "
+                "predict_offsets=True. To supply your own mask, leave modulated False."
+            )
+        options = (layer.offset_group_count, layer.modulated, layer.max_offset, layer.mask_scale)
+        return cls(window, InputOffsets(window, *options))
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        offsets: ArrayLike | None,
+        mask: ArrayLike | None,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        predictor: Predictor | None,
+    ) -> jax.Array:
+        name = self.window.layer
+        if predictor is None and offsets is None:
+            raise ValueError(f"{name}: with predict_offsets=False, pass offsets to the call.")
+        if predictor is not None and (offsets is not None or mask is not None):
+            raise ValueError(
+                f"{name}: this layer predicts its offsets and mask. To pass your own, build it "
+                "with predict_offsets=False."
+            )
+
+        def supplied(argument: str, value: ArrayLike | None) -> jax.Array:
+            array = checks.float_array(name, argument, value)
+            if array.ndim != np.ndim(x) or array.shape[:-3] != np.shape(x)[:-3]:
+                raise ValueError(
+                    f"{name}: {argument} must have the leading axes of x, {np.shape(x)[:-3]}, and "
+                    f"three more, got {array.shape}."
+                )
+            return _one_batch_axis(array)
+
+        def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            if predictor is not None:
+                used_offsets, used_mask = self.input_offsets.predict(predictor, x)
+            else:
+                used_offsets = self.input_offsets.clip(supplied("offsets", offsets))
+                used_mask = None if mask is None else supplied("mask", mask)
+            return deform_conv2d(
+                x,
+                used_offsets,
+                kernel,
+                used_mask,
+                feature_group_count=self.window.groups,
+                offset_group_count=self.input_offsets.groups,
+                **self.window.geometry(),
+            )
+
+        return self.window.apply(convolve, x, kernel, bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformKernel:
+    window: Window
+    input_offsets: InputOffsets
+    scope_size: Pair
+    groups: int
+    local: bool
+    clip_to_scope: bool
+
+    @classmethod
+    def of(cls, layer: DeformKernelLayer, window: Window) -> "DeformKernel":
+        name, options = window.layer, (layer.offset_group_count, layer.modulated, layer.max_offset)
+        if not layer.deform_input and options != (1, False, None):
+            raise ValueError(
+                f"{name}: offset_group_count, modulated and max_offset describe offsets into the "
+                "input. Pass deform_input=True, or leave them at their defaults."
+            )
+        scope_size = layer.scope_size
+        if scope_size is None:
+            scope_size = (window.size[0] + 1, window.size[1] + 1)
+        groups = layer.kernel_offset_group_count
+        return cls(
+            window,
+            InputOffsets(window, *options),
+            arguments.int_pair(name, "scope_size", scope_size),
+            checks.groups(name, "kernel_offset_group_count", groups, window.in_features),
+            layer.local,
+            layer.clip_to_scope,
+        )
+
+    @property
+    def predictor_features(self) -> int:
+        return self.groups * self.window.taps * 2
+
+    def _predict(self, predictor: Predictor, x: jax.Array) -> jax.Array:
+        x = _widened(x)
+        offsets = predictor(x if self.local else x.mean((1, 2), keepdims=True))
+        if not self.clip_to_scope:
+            return offsets
+        size, scope = np.array(self.window.size), np.array(self.scope_size)
+        at_rest = np.indices(self.window.size).reshape(2, -1).T + (scope - size) / 2
+        low, high = (np.tile(v.ravel(), self.groups) for v in (-at_rest, scope - 1 - at_rest))
+        return _clip(offsets, low[None, None, None], high[None, None, None])
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        kernel_offset_predictor: Predictor,
+        offset_predictor: Predictor | None,
+    ) -> jax.Array:
+        def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            offsets = mask = None
+            if offset_predictor is not None:
+                offsets, mask = self.input_offsets.predict(offset_predictor, x)
+            return deform_kernel2d(
+                x,
+                self._predict(kernel_offset_predictor, x),
+                kernel,
+                offsets,
+                mask,
+                kernel_size=self.window.size,
+                feature_group_count=self.window.groups,
+                kernel_offset_group_count=self.groups,
+                offset_group_count=self.input_offsets.groups,
+                **self.window.geometry(),
+            )
+
+        return self.window.apply(convolve, x, kernel, bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class CondConv:
+    window: Window
+    experts: int
+
+    @classmethod
+    def of(cls, layer: CondConvLayer, window: Window) -> "CondConv":
+        return cls(window, checks.positive_int(window.layer, "num_experts", layer.num_experts))
+
+    def initial_kernel(
+        self, key: jax.Array, init: jax.nn.initializers.Initializer, dtype: DTypeLike
+    ) -> jax.Array:
+        """Each expert on its own, so that the initialiser sees the fan-in of one kernel."""
+        keys = jax.random.split(key, self.experts)
+        return jnp.stack([init(key, self.window.kernel_shape(), dtype) for key in keys])
+
+    def __call__(
+        self, x: ArrayLike, kernel: jax.Array, bias: jax.Array | None, gate: Predictor
+    ) -> jax.Array:
+        window = self.window
+
+        def convolve_one(image: jax.Array, kernel: jax.Array) -> jax.Array:
+            return jax.lax.conv_general_dilated(
+                image[None],
+                kernel,
+                window.strides,
+                window.padding,
+                rhs_dilation=window.dilation,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                feature_group_count=window.groups,
+                precision=window.precision,
+            )[0]
+
+        def convolve(x: jax.Array, experts: jax.Array) -> jax.Array:
+            weights = jax.nn.sigmoid(gate(_widened(x).mean((1, 2))))
+            kernels = jnp.tensordot(weights, experts, 1, precision=window.precision)
+            # vmap makes one group of each image, and a convolution cannot have none.
+            if x.shape[0] == 0:
+                y = jax.eval_shape(
+                    convolve_one, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), experts[0]
+                )
+                return jnp.zeros((0, *y.shape), y.dtype)
+            return jax.vmap(convolve_one)(x, kernels.astype(x.dtype))
+
+        return window.apply(convolve, x, kernel, bias)

@@ -1,0 +1,1 @@
+"""The fully connected CRF, by mean-field inference."""

@@ -1,0 +1,1 @@
+"""The permutohedral lattice: building one, and filtering on it."""

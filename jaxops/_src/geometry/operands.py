@@ -1,0 +1,55 @@
+"""Prepares geometry arguments for a native call, whose batch is their leading axes."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.core.checks import accumulator
+from jaxops._src.core.scratch import Part, ScratchParts
+from jaxops._src.core.types import Shape, Tree
+from jaxops._src.geometry.arguments import Kind, Pair
+
+
+def with_rank(array: jax.Array, rank: int) -> jax.Array:
+    return jnp.expand_dims(array, range(rank - array.ndim))
+
+
+def with_batch_axis(function: Callable[[jax.Array], Tree], array: jax.Array, kind: Kind) -> Tree:
+    """Applies `function` to an array with at least one leading axis, as a native call needs."""
+    if array.ndim > kind.axes:
+        return function(array)
+    return jax.tree.map(lambda result: result[0], function(array[None]))
+
+
+def batched_pair(pair: Pair, leading: Shape, kind: Kind, *, aligned: bool) -> Pair:
+    """Gives all four arrays as many leading axes, and the masks an entry for each shape."""
+    rank = max(len(leading), 1) + (not aligned)
+
+    def batched_mask(mask: jax.Array | None, shapes: jax.Array) -> jax.Array | None:
+        if mask is None:
+            return None
+        mask = with_rank(mask, rank)
+        return (
+            mask if aligned else jnp.broadcast_to(mask, (*mask.shape[:-1], shapes.shape[rank - 1]))
+        )
+
+    first = with_rank(pair.first, rank + kind.axes)
+    second = with_rank(pair.second, rank + kind.axes)
+    return Pair(
+        first, second, batched_mask(pair.first_mask, first), batched_mask(pair.second_mask, second)
+    )
+
+
+def outline_table_scratch(items: int, *operands: jax.Array) -> ScratchParts:
+    """An `OutlineTable` of xla_ffi/geometry/outline_table.h for the shapes of each operand."""
+    real = accumulator(operands[0].dtype).itemsize
+    shapes = sum(operand.shape[0] for operand in operands)
+    # One item of boxes is (N, 5), and one of point sets is (N, P, 2).
+    corners = sum(o.shape[0] * (4 if len(o.shape) == 2 else o.shape[1]) for o in operands)
+    return {
+        "bounds": Part(items, 4 * real * shapes, pieces=len(operands)),
+        "summaries": Part(items, 4 * real * shapes, pieces=len(operands)),
+        "corners": Part(items, 2 * real * corners, pieces=len(operands)),
+        "sources": Part(items, corners, pieces=len(operands)),
+    }

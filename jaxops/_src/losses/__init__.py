@@ -1,0 +1,1 @@
+"""Losses for segmentation and for self-supervised depth."""

@@ -1,0 +1,1 @@
+"""Reading images and volumes at arbitrary points."""

@@ -1,0 +1,251 @@
+"""The convolution over a neighbour map, and its gradients.
+
+xla_ffi/sparse/conv/params.h has the formulas.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.core.autodiff import differentiable
+from jaxops._src.core.checks import accumulator
+from jaxops._src.core.op import NativeOp, item_type
+from jaxops._src.core.precision import allows_tensor_cores, resolved_precision
+from jaxops._src.core.scratch import Part, ScratchParts, ceil_div, round_up
+from jaxops._src.core.types import Gradients, NeedsGrad, Platform, PrecisionLike, Shape
+from jaxops._src.sparse import arguments, map_builder, maps
+from jaxops._src.sparse.norm import Normalise, NormOperands
+from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor
+from jaxops._src.sparse.unbatched import call_unbatched
+
+_LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
+
+# Sorting the rows pays when a tap's weights have this many bytes, and there are this many rows.
+_LEAST_SORTED_BYTES, _LEAST_SORTED_ROWS = 2**13, 2**14
+
+
+# The partial sums of the kernel's gradient get at most this many floats, and this many splits
+# beyond one for each tap. That is enough to fill a GPU.
+_MAX_PARTIAL_FLOATS, _MAX_SPARE_SPLITS = 5 * 2**20, 2**13
+_MIN_PAIRS_PER_SPLIT = 128  # as in handler.cc there
+
+
+class Options(NamedTuple):
+    op: str
+    geometry: Geometry
+    upwards: bool
+    in_capacity: int
+    out_capacity: int
+    groups: int
+    tensor_cores: bool
+
+
+class ConvArguments(NamedTuple):
+    x: jax.Array
+    kernel: jax.Array
+    bias: jax.Array | None
+    table: jax.Array
+    in_count: jax.Array
+    out_count: jax.Array
+
+
+def prepare(
+    op: str, x: SparseTensor, weights: arguments.Weights, kmap: KernelMap, precision: PrecisionLike
+) -> tuple[Options, ConvArguments]:
+    kernel, bias, _, groups = weights
+    is_wide = groups == 1 or min(kernel.shape[1], kernel.shape[2] // groups) >= _LEAST_GROUP_WIDTH
+    is_allowed = allows_tensor_cores(resolved_precision(op, precision), kernel.dtype)
+    source, output = kmap._input, kmap._output
+    options = Options(
+        op,
+        kmap._geometry,
+        kmap._upwards,
+        source.capacity,
+        output.capacity,
+        groups,
+        tensor_cores=is_wide and is_allowed,
+    )
+    return options, ConvArguments(x.features, kernel, bias, kmap._table, source.count, output.count)
+
+
+def convolve(
+    op: str, x: SparseTensor, weights: arguments.Weights, kmap: KernelMap, precision: PrecisionLike
+) -> SparseTensor:
+    return map_builder.output(
+        x, kmap, _differentiable_conv(*prepare(op, x, weights, kmap, precision))
+    )
+
+
+def forward(
+    options: Options, given: ConvArguments, epilogue: tuple[Normalise, NormOperands] | None = None
+) -> jax.Array:
+    """The convolution, perhaps with a batch norm in its epilogue."""
+    norm, norm_operands = epilogue or (None, None)
+    operands = _Operands(
+        given.x, given.kernel, given.bias, given.table, given.out_count, None, norm_operands
+    )
+    return _gather_gemm(options, operands, norm, transposed=False)
+
+
+def backward(
+    options: Options, needs_grad: NeedsGrad, cotangent: jax.Array, given: ConvArguments
+) -> Gradients:
+    gradients = {}
+    if "x" in needs_grad:
+        operands = _Operands(cotangent, given.kernel, None, given.table, given.in_count, None, None)
+        gradients["x"] = _gather_gemm(options, operands, None, transposed=True)
+    if "kernel" in needs_grad:
+        op = _KernelGradient(options.op, options, given.kernel.shape)
+        rulebook = maps.rulebook(options.op, given.table)
+        gradients["kernel"] = call_unbatched(
+            op, _GradientOperands(given.x, cotangent, rulebook)
+        ).d_kernel
+    if "bias" in needs_grad:
+        is_live = jnp.arange(cotangent.shape[0], dtype=jnp.int32)[:, None] < given.out_count
+        gradients["bias"] = jnp.where(is_live, cotangent, 0).sum(0, accumulator(cotangent.dtype))
+    return gradients
+
+
+_differentiable_conv = differentiable(forward, backward)
+
+
+class _Operands(NamedTuple):
+    x: jax.Array
+    kernel: jax.Array
+    bias: jax.Array | None
+    table: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # of the result's live rows
+    order: jax.Array | None
+    norm: NormOperands | None
+
+
+def _gather_gemm(
+    options: Options, operands: _Operands, norm: Normalise | None, *, transposed: bool
+) -> jax.Array:
+    """The convolution, or if `transposed`, the gradient of its input."""
+    geometry, kernel = options.geometry, operands.kernel
+    rows = options.in_capacity if transposed else options.out_capacity
+
+    # A map's table has a row for each coarse site. A symmetric one is its own reverse, flipped.
+    to_fine_sites = options.upwards != transposed
+    if to_fine_sites and not geometry.is_symmetric:
+        operands = operands._replace(table=maps.reverse(options.op, operands.table, rows))
+
+    tap_bytes = kernel.shape[1] * kernel.shape[2] // options.groups * kernel.dtype.itemsize
+    has_few_rows = isinstance(rows, int) and rows < _LEAST_SORTED_ROWS
+    is_large = tap_bytes >= _LEAST_SORTED_BYTES and not has_few_rows
+    if options.tensor_cores and is_large and 1 < geometry.taps <= maps.MAX_SCHEDULED_TAPS:
+        operands = operands._replace(order=maps.schedule(options.op, operands.table, geometry.size))
+
+    flipped = to_fine_sites and geometry.is_symmetric
+    op = _Convolve(options.op, options, flipped=flipped, transposed=transposed, norm=norm)
+    return call_unbatched(op, operands).y
+
+
+def _copy_bytes(options: Options, platform: Platform, array: jax.Array, multiple: int) -> int:
+    """The CPU widens 16-bit rows, and a GPU pads each group to a multiple of channels."""
+    (rows, channels), itemsize = array.shape, array.dtype.itemsize
+    if platform == "cpu":
+        return rows * channels * 4 if itemsize == 2 else 0
+    width = channels // options.groups
+    if not options.tensor_cores or width % multiple == 0:
+        return 0
+    return rows * options.groups * round_up(width, multiple) * itemsize
+
+
+class _Results(NamedTuple):
+    y: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Convolve(NativeOp[_Operands, _Results]):
+    target = "jaxops_sparse_conv_v1"
+    options: Options
+    flipped: bool
+    transposed: bool
+    norm: Normalise | None
+
+    def attributes(self) -> dict[str, int]:
+        return (self.norm.attributes() if self.norm else {}) | {
+            "groups": self.options.groups,
+            "tensor_cores": self.options.tensor_cores,
+            "flipped": self.flipped,
+            "transposed": self.transposed,
+        }
+
+    def result_types(self, operands: _Operands) -> _Results:
+        _, ins, outs = operands.kernel.shape
+        channels = ins * self.options.groups if self.transposed else outs
+        return _Results(item_type((operands.table.shape[0], channels), operands.x.dtype))
+
+    def scratch_parts(self, platform: Platform, batch: Shape, operands: _Operands) -> ScratchParts:
+        x, groups, items = operands.x, self.options.groups, math.prod(batch)
+        taps, ins, outs = operands.kernel.shape
+        ins, outs = (outs // groups, ins) if self.transposed else (ins, outs // groups)
+        vector = 16 // x.dtype.itemsize
+        # The kernel is rearranged: in panels of 16 columns, or in the tensor cores' tiles.
+        weights = taps * ins * groups * round_up(outs, 16) * accumulator(x.dtype).itemsize
+        parts = {"operand_copies": Part(items, _copy_bytes(self.options, platform, x, vector))}
+        if platform == "cuda" and self.options.tensor_cores:
+            vectors = round_up(taps * ceil_div(ins, vector), 8)
+            weights = jax.core.max_dim(weights, 16 * vectors * groups * round_up(outs, 128))
+            parts["tile_counters"] = Part(items, 4)
+        return parts | {"weights": Part(items, weights)}
+
+
+class _GradientOperands(NamedTuple):
+    x: jax.Array
+    cotangent: jax.Array
+    rulebook: maps.Rulebook
+
+
+class _GradientResults(NamedTuple):
+    d_kernel: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _KernelGradient(NativeOp[_GradientOperands, _GradientResults]):
+    target = "jaxops_sparse_conv_kernel_gradient_v1"
+    options: Options
+    kernel_shape: Shape
+
+    @property
+    def split_floats(self) -> int:
+        """The size of one split's partial sum, with the padding that the tensor cores need."""
+        (_, ins, outs), groups = self.kernel_shape, self.options.groups
+        multiple = 8 if self.options.tensor_cores else 1
+        return round_up(ins, multiple) * groups * round_up(outs // groups, multiple)
+
+    @property
+    def spare_splits(self) -> int:
+        return min(_MAX_PARTIAL_FLOATS // max(self.split_floats, 1), _MAX_SPARE_SPLITS)
+
+    def attributes(self) -> dict[str, int]:
+        return {
+            "groups": self.options.groups,
+            "tensor_cores": self.options.tensor_cores,
+            "reversed": self.options.upwards,
+            "spare_slots": self.spare_splits,
+        }
+
+    def result_types(self, operands: _GradientOperands) -> _GradientResults:
+        return _GradientResults(item_type(self.kernel_shape, operands.x.dtype))
+
+    def scratch_parts(
+        self, platform: Platform, batch: Shape, operands: _GradientOperands
+    ) -> ScratchParts:
+        x, cotangent, rulebook = operands
+        items, taps = math.prod(batch), self.kernel_shape[0]
+        spare = jax.core.min_dim(
+            self.spare_splits, items * (rulebook.pairs.shape[0] // _MIN_PAIRS_PER_SPLIT)
+        )
+        copies = sum(_copy_bytes(self.options, platform, array, 8) for array in (x, cotangent))
+        return {
+            "partial_sums": Part(
+                items * taps + spare, self.split_floats * accumulator(x.dtype).itemsize
+            ),
+            "operand_copies": Part(items, copies, pieces=2),
+        }

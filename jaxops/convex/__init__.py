@@ -1,1 +1,0 @@
-"""Convex geometry for oriented detectors: hulls, overlaps, least rectangles and NMS."""

@@ -1,1 +1,0 @@
-"""Depth and segmentation: cross-entropy, sampling, warping, and the losses of a warp."""

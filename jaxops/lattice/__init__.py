@@ -1,1 +1,0 @@
-"""The permutohedral lattice, the dense CRF and the bilateral filter."""

@@ -1,1 +1,0 @@
-"""Sparse 3-D tensors, their convolutions, and two backbones."""

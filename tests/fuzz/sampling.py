@@ -1,0 +1,103 @@
+import numpy as np
+
+from tests.fuzz.draw import (
+    FAR,
+    INTEGERS,
+    NOT_FINITE,
+    Array,
+    Draw,
+    calling,
+    image_channels,
+    image_sides,
+    integers,
+    uniform,
+)
+from tests.sampling.cases import MODES, PADDINGS, camera
+
+
+def _image(dice, batch, axes, mode):
+    # Over four rows, or a small image might look channels-first.
+    first, *others = image_sides(dice, axes)
+    shape = (batch, first + 4 * dice.chance(0.9), *others, image_channels(dice))
+    if mode == "nearest" and dice.chance():
+        return integers(shape, dice.pick("bool", *INTEGERS), 100)
+    return uniform(shape, dice.dtype(), defined=(0,))
+
+
+def _points(dice, image, axes):
+    sides = image_sides(dice, axes)
+    return (*sides[:-1], sides[-1] + 1) if sides == image.shape[2:] else sides
+
+
+def _sampler(dice, image, arrays, options):
+    """RGB images without a gradient have kernels of their own."""
+    is_constant = arrays[image].shape[-1] == 3 and dice.chance(0.4)
+    return Draw(arrays, options, atomic=[f"d_{image}"], constant=[image] * is_constant)
+
+
+def _grid_sample(dice):
+    axes, batch, normalized = dice.pick(2, 2, 3), dice.count(3), dice.chance()
+    mode = dice.pick(*(MODES if axes == 2 else MODES[:2]), "bilinear")
+    x, padding = _image(dice, batch, axes, mode), dice.pick(*PADDINGS)
+    # Where a far point folds to is a matter of rounding.
+    places = (*NOT_FINITE, *FAR * (padding != "reflection"), *(0, 1, -1, 0.5) * (not normalized))
+    reach = dice.pick(0.5, 1.6) * (1 if normalized else max(x.shape[1:-1]))
+    shape = (batch, *_points(dice, x, dice.between(1, axes)), axes)
+    grid = uniform(shape, dice.pick("float32", dice.dtype()), -reach, reach, places)
+    options = {"mode": mode, "padding_mode": padding, "normalized": normalized}
+    return _sampler(dice, "x", {"x": x, "grid": grid}, {**options, "align_corners": dice.chance()})
+
+
+def _warp(dice):
+    batch, mode, dtype = dice.count(3), dice.pick(*MODES), dice.pick("float32", dice.dtype())
+    source, has_own_camera = _image(dice, batch, 2, mode), dice.chance()
+    plane = _points(dice, source, 2) if has_own_camera else source.shape[1:3]
+    return _warp_onto(dice, source, plane, has_own_camera, mode, dtype)
+
+
+def _contended_warp(dice):
+    """Like `_contended_sample`."""
+    source = uniform((1, 5, dice.between(1, 2), dice.pick(1, 3, 4)), "float32")
+    plain = _warp_onto(dice, source, dice.several(2, 200, 250), True, dice.pick(*MODES), "float32")
+    constant = [name for name in plain.arrays if name != "source"]
+    return Draw(plain.arrays, plain.options, calling("warp_by_depth"), ["d_source"], constant)
+
+
+def _warp_onto(dice, source, plane, has_own_camera, mode, dtype):
+    batch = source.shape[0]
+
+    def pose(rng, shape):
+        return np.eye(4)[: shape[-2]] + rng.uniform(-0.1, 0.1, shape)
+
+    def intrinsics(plane):
+        matrix = camera(1, *plane)[0]
+        return Array((batch, 3, 3), dtype, lambda rng, shape: matrix + rng.uniform(0, 1e-3, shape))
+
+    arrays = {
+        "source": source,
+        "depth": uniform((batch, *plane), dice.beside(dtype), 1, 4, (*NOT_FINITE, 0, -1, 1e-8)),
+        "pose": Array((batch, dice.pick(3, 4), 4), dtype, pose),
+        "intrinsics": intrinsics(plane),
+        "source_intrinsics": has_own_camera and intrinsics(source.shape[1:3]),
+    }
+    return _sampler(dice, "source", arrays, {"mode": mode, "padding_mode": dice.pick(*PADDINGS)})
+
+
+def _contended_sample(dice):
+    """So many points on so few pixels that their sums are taken again, in float64."""
+
+    axes, batch = dice.pick(2, 2, 3), dice.between(1, 2)
+    options = {"mode": dice.pick(*MODES[: 5 - axes]), "padding_mode": dice.pick(*PADDINGS)}
+    arrays = {
+        "x": uniform((batch, 5, *dice.several(axes - 1, 1, 2), dice.pick(1, 3, 4, 21)), "float32"),
+        "grid": uniform((batch, dice.between(20_000, 40_000), axes), "float32", 0.2, 1.1),
+    }
+    return Draw(arrays, options, calling("grid_sample"), atomic=["d_x"], constant=["grid"])
+
+
+OPS = {
+    "grid_sample": _grid_sample,
+    "warp_by_depth": _warp,
+    "grid_sample_crowded": _contended_sample,
+    "warp_by_depth_crowded": _contended_warp,
+}

@@ -1,0 +1,133 @@
+// Minimum-area rectangles of point sets, and the corners of rotated boxes. A task takes one shape.
+#include "core/parallel/for_each.h"
+#include "geometry/boxes/params.h"
+
+namespace jaxops::geometry {
+namespace {
+
+// Returns whether any of the cotangent is non-zero.
+template <typename Real>
+JAXOPS_HD bool load_cotangent(const AnyFloats& numbers, int count, Real* cotangent) {
+  bool has_cotangent = false;
+  for (int i = 0; i < count; ++i) {
+    cotangent[i] = numbers.load<Real>(i);
+    has_cotangent |= cotangent[i] != 0;
+  }
+  return has_cotangent;
+}
+
+template <typename Real>
+JAXOPS_HD void store_nans(const AnyFloatsOut& out, int count) {
+  for (int i = 0; i < count; ++i) out.store(i, kNaN<Real>);
+}
+
+template <typename V>
+struct FitRectangle {
+  using Real = typename V::Real;
+  Shapes shapes;
+  Form form;
+  Batched result;
+
+  JAXOPS_HD void operator()(int64_t item) const {
+    const LocalOutline<Real, V::kCapacity> hull(shapes, item);
+    const AnyFloatsOut out = result.output_floats(item);
+    if (hull.summary.count < 0)
+      return store_nans<Real>(out, form == Form::kCorners ? 8 : kBoxNumbers);
+    const Rectangle<Real> rectangle(hull.view(), form);
+    if (form == Form::kCorners) {
+      for (int k = 0; k < 4; ++k) store_point(out, k, rectangle.corner(k));
+      return;
+    }
+    store_point(out, 0, rectangle.centre());
+    store_point(out, 1, rectangle.size());
+    out.store(4, rectangle.angle());
+  }
+};
+
+template <typename V>
+struct FitRectangleBackward {
+  using Real = typename V::Real;
+  Shapes shapes;
+  Form form;
+  Batched d_out, d_points;
+
+  JAXOPS_HD void operator()(int64_t item) const {
+    Real cotangent[8];
+    const bool has_cotangent =
+        load_cotangent(d_out.floats(item), form == Form::kCorners ? 8 : kBoxNumbers, cotangent);
+    const LocalOutline<Real, V::kCapacity> hull(shapes, item);
+    const int corners = hull.summary.count;
+    CornerGradient<Real, V::kCapacity> gradient(corners);
+    gradient.is_nan = has_cotangent && corners < 0;
+    if (has_cotangent && corners > 0)
+      Rectangle<Real>(hull.view(), form).add_gradient(form, cotangent, gradient.at);
+    gradient.write(shapes, item, 0, corners, hull.sources, d_points);
+  }
+};
+
+template <typename Real>
+struct BoxCorners {
+  Shapes shapes;
+  Batched result;
+
+  JAXOPS_HD void operator()(int64_t item) const {
+    const Box<Real> box(shapes.at(item, 0));
+    if (!box.finite) return store_nans<Real>(result.output_floats(item), 8);
+    for (int k = 0; k < 4; ++k)
+      store_point(result.output_floats(item), k, box.centre + box.corner(k));
+  }
+};
+
+template <typename Real>
+struct BoxCornersBackward {
+  Shapes shapes;
+  Batched d_out, d_boxes;
+
+  JAXOPS_HD void operator()(int64_t item) const {
+    Real cotangent[8];
+    const bool has_cotangent = load_cotangent(d_out.floats(item), 8, cotangent);
+    CornerGradient<Real, 4> gradient(0);
+    for (int k = 0; k < 4; ++k) gradient.at[k] = {cotangent[2 * k], cotangent[2 * k + 1]};
+    gradient.is_nan = has_cotangent && !Box<Real>(shapes.at(item, 0)).finite;
+    gradient.write(shapes, item, 0, has_cotangent ? 4 : 0, nullptr, d_boxes);
+  }
+};
+
+template <template <typename> class Task, typename... Fields>
+void for_each_point_set(const Device& device, int64_t items, const Shapes& point_sets,
+                        const Fields&... fields) {
+  dispatch_variant(point_sets.data.dtype, point_sets.points, [&](auto variant) {
+    for_each(device, items, Task<decltype(variant)>{point_sets, fields...});
+  });
+}
+
+template <template <typename> class Task, typename... Fields>
+void for_each_box(const Device& device, int64_t items, const Shapes& boxes,
+                  const Fields&... fields) {
+  if (boxes.data.dtype == DType::kFloat64)
+    return for_each(device, items, Task<double>{boxes, fields...});
+  for_each(device, items, Task<float>{boxes, fields...});
+}
+
+}  // namespace
+
+void fit_rectangles(const Device& device, int64_t items, const Shapes& point_sets, Form form,
+                    const Batched& out) {
+  for_each_point_set<FitRectangle>(device, items, point_sets, form, out);
+}
+
+void fit_rectangles_backward(const Device& device, int64_t items, const Shapes& point_sets,
+                             Form form, const Batched& d_out, const Batched& d_points) {
+  for_each_point_set<FitRectangleBackward>(device, items, point_sets, form, d_out, d_points);
+}
+
+void box_corners(const Device& device, int64_t items, const Shapes& boxes, const Batched& out) {
+  for_each_box<BoxCorners>(device, items, boxes, out);
+}
+
+void box_corners_backward(const Device& device, int64_t items, const Shapes& boxes,
+                          const Batched& d_out, const Batched& d_boxes) {
+  for_each_box<BoxCornersBackward>(device, items, boxes, d_out, d_boxes);
+}
+
+}  // namespace jaxops::geometry

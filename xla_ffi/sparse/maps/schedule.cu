@@ -1,0 +1,61 @@
+// Orders the rows of a neighbour map by the set of taps that they have, with CUB's radix sort.
+#include <cub/device/device_radix_sort.cuh>
+#include <numeric>
+
+#include "core/cuda/cub.cuh"
+#include "core/parallel/for_each.h"
+#include "sparse/maps/params.h"
+
+namespace jaxops::sparse {
+
+struct TapOrder {
+  uint8_t at[kMaxScheduledTaps];
+};
+
+// The rarest first: those furthest from the kernel's centre.
+static TapOrder by_rarity(const int (&size)[3]) {
+  const auto distance = [&](int tap) {
+    int sum = 0;
+    for (int a = 2; a >= 0; tap /= size[a--]) sum += std::abs(tap % size[a] * 2 + 1 - size[a]);
+    return sum;
+  };
+  TapOrder taps{};
+  uint8_t* const end = taps.at + size[0] * size[1] * size[2];
+  std::iota(taps.at, end, 0);
+  std::stable_sort(taps.at, end, [&](int a, int b) { return distance(a) > distance(b); });
+  return taps;
+}
+
+// Brings together rows that have the same taps, so that a tile of them can skip the others. Masks
+// are ranked as Gray codes, so that those on either side of a carry are alike too. Rows with rare
+// taps come first, as they have the most work, and rows with no tap last.
+void schedule_rows(const Device& device, Call& call, const NeighbourMap& table,
+                   const int (&size)[3], const Batched& order) {
+  const int64_t count = call.items() * table.rows;
+  if (count == 0) return;
+  uint64_t* const key_buffers[] = {call.scratch<uint64_t>("keys", count),
+                                   call.scratch<uint64_t>("keys", count)};
+  int* const first_rows = order.contiguous_item<int>(0);
+  cub::DoubleBuffer<uint64_t> keys(key_buffers[0], key_buffers[1]);
+  cub::DoubleBuffer<int> rows(first_rows, call.scratch<int>("rows", count));
+  uint64_t* const first_keys = keys.Current();
+  const TapOrder taps = by_rarity(size);
+  for_each(device, call.items(), table.rows, [=] JAXOPS_LAMBDA(int64_t item, int64_t row) {
+    const int* const entries = table.entries.item<const int>(item) + row * table.taps;
+    uint64_t key = item;
+    bool even = true;
+    for (int i = 0; i < table.taps; ++i) {
+      even ^= in_range(read_only(entries + taps.at[i]), table.sources);
+      key = key << 1 | even;
+    }
+    first_keys[item * table.rows + row] = key;
+    first_rows[item * table.rows + row] = row;
+  });
+  run_in_scratch(call, [&](void* memory, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(memory, bytes, keys, rows, count, 0,
+                                           table.taps + ceil_log2(call.items()), device.stream);
+  });
+  if (rows.Current() != first_rows) device.copy(first_rows, rows.Current(), count * sizeof(int));
+}
+
+}  // namespace jaxops::sparse
