@@ -25,15 +25,16 @@ plugins:
 nav:
   - index.md
   - conventions.md
-  - Families: [deform.md, convex.md, depth.md, lattice.md, sparse.md]
+  - Families: [deform.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md]
   - Guides: [migration.md, devices.md, saving.md, troubleshooting.md]
   - API:
       - api/deform.md
-      - api/convex.md
-      - api/depth.md
-      - api/lattice.md
+      - api/geometry.md
+      - api/sampling.md
+      - api/losses.md
+      - api/filtering.md
       - api/sparse.md
       - api/common.md
   - Evidence: [safety.md, figures.md, performance.md]
-  - Development: [architecture.md, extending.md]
+  - Development: [architecture.md, development.md, extending.md]
   - credits.md
