@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxops
-from jaxops import __main__ as command
+from jaxops._src import diagnosis
 from jaxops._src.machine import Machine, advice
 from tests.helpers import run_python
 
@@ -22,7 +22,7 @@ def test_it_describes_the_installation_and_runs_each_family():
     assert re.search(f"Back ends +{', '.join(jaxops.backends())}\n", done.stdout)
     assert bool(re.search(r"Architectures +\d", done.stdout)) == ("cuda" in jaxops.backends())
     gpus = jax.device_count() if jax.default_backend() == "gpu" else 0
-    assert done.stdout.count(" ok\n") == 5 * (1 + gpus)
+    assert done.stdout.count(" ok\n") == 6 * (1 + gpus)
 
 
 def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
@@ -30,9 +30,9 @@ def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
         raise NotImplementedError("no kernels")
 
     families = {"wrong": lambda module, x: x + float(module is jaxops), "refused": refuse}
-    monkeypatch.setattr(command, "_FAMILIES", families)
+    monkeypatch.setattr(diagnosis, "_FAMILIES", families)
     monkeypatch.setattr("sys.argv", ["jaxops"])
-    assert command.main() == 1
+    assert diagnosis.main() == 1
     assert set(re.findall("FAILED: (.*)", capsys.readouterr().out)) == {
         "the result is off by 1",
         "no kernels",
@@ -40,10 +40,10 @@ def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
 
 
 def test_a_flax_that_cannot_be_imported_fails_it(monkeypatch, capsys):
-    monkeypatch.setattr(command, "_FAMILIES", {})
+    monkeypatch.setattr(diagnosis, "_FAMILIES", {})
     monkeypatch.setattr("sys.argv", ["jaxops"])
     monkeypatch.setitem(sys.modules, "jaxops.nnx", None)  # which makes importing it fail
-    assert command.main() == 1
+    assert diagnosis.main() == 1
     assert "jaxops.nnx cannot be imported with jax" in capsys.readouterr().out
 
 

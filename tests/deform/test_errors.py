@@ -29,12 +29,12 @@ COMMON = [
     ({"offset_group_count": 3}, ValueError, "offset_group_count=3 does not divide the 8"),
     ({"offset_group_count": 0}, ValueError, "offset_group_count must be a positive"),
     ({"offset_group_count": True}, ValueError, "offset_group_count must be a positive"),
-    ({"strides": 0}, ValueError, "strides must be a positive"),
+    ({"strides": 0}, ValueError, "strides must be an int of at least 1"),
     ({"strides": (1, 1, 1)}, ValueError, "strides must be .* a pair"),
     ({"strides": 2**30}, ValueError, r"strides must be under 2\*\*30"),
-    ({"kernel_dilation": 1.0}, ValueError, "kernel_dilation must be a positive"),
+    ({"kernel_dilation": 1.0}, ValueError, "kernel_dilation must be an int of at least 1"),
     ({"padding": "CIRCULAR"}, ValueError, 'padding must be "SAME", "VALID"'),
-    ({"padding": ((1, -1), 1)}, ValueError, "padding .*none negative"),
+    ({"padding": ((1, -1), 1)}, ValueError, "padding .*of at least 0"),
     ({"padding": (1, 1, 1, 1)}, ValueError, "padding must be"),
     ({"padding": 2**29}, ValueError, r"with its padding, must be under 2\*\*30"),
 ]
@@ -52,7 +52,7 @@ WITH_KERNEL = [
 ]
 WITH_SIZE = [
     ({"kernel_size": 3}, ValueError, "kernel_size must be a pair"),
-    ({"kernel_size": (3, 0)}, ValueError, "kernel_size must be a positive"),
+    ({"kernel_size": (3, 0)}, ValueError, "kernel_size must be an int of at least 1"),
 ]
 SCOPED = [
     (

@@ -85,7 +85,9 @@ def test_the_fused_dense_targets_check_their_calls(target, order):
 
     kernel = np.ones((1, 9, 8, 1, 8), np.float32)
     for array in damaged(kernel.transpose(order)):
-        with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis|y must)"):
+        with pytest.raises(
+            Exception, match=r"INVALID_ARGUMENT.*(kernel|batch axis|y must|cotangent must)"
+        ):
             run(array, X)
     with pytest.raises(Exception, match=r"vectors of channels and of features|CUDA only"):
         run(kernel[..., :7].transpose(order), X[..., :7])

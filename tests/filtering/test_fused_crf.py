@@ -12,15 +12,15 @@ from tests.helpers import assert_close
 INF, NAN = np.inf, np.nan
 
 
-def is_binary(case):
-    return "Binary" in str(jax.make_jaxpr(case.function())(case.arrays))
+def is_fused(case):
+    return "FusedCRF" in str(jax.make_jaxpr(case.function())(case.arrays))
 
 
 def check_against_general(monkeypatch, case, dy=None):
-    assert is_binary(case)
+    assert is_fused(case)
     got = case.run(dy)
     monkeypatch.setattr(fused, "plan", lambda *_, **__: None)
-    assert not is_binary(case)
+    assert not is_fused(case)
     expected = case.run(dy)
     assert_close(got.pop("y"), expected.pop("y"), FORWARD)
     assert_close(got, expected, BACKWARD)
@@ -34,7 +34,7 @@ def test_each_scene(sides, colours):
     if colours > 1:
         spacing = 0.7 + rng.random((2, len(sides)), np.float32)
         case = case.replace(mask=rng.random((2, *sides)) < 0.8, spacing=spacing)
-    assert is_binary(case)
+    assert is_fused(case)
     check(case)
 
 

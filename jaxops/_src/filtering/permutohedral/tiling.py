@@ -54,7 +54,7 @@ def _best_tile(op: str, extent: Shape, dims: int, size_log2: int) -> tuple[Shape
         return math.prod(-(-n >> side) for n, side in zip(extent, sides, strict=True))
 
     def cost(sides: Shape) -> float:
-        halos = zip((3, 3, 8), extent, sides, strict=True)
+        halos = zip((3, 3, 8), [max(n, 1) for n in extent], sides, strict=True)
         return count(sides) * math.prod(1 + halo / min(n, 2**side) for halo, n, side in halos)
 
     every = [
