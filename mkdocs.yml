@@ -26,7 +26,7 @@ nav:
   - index.md
   - conventions.md
   - Families: [deform.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md]
-  - Guides: [migration.md, devices.md, saving.md, troubleshooting.md]
+  - Guides: [derivatives.md, migration.md, devices.md, saving.md, troubleshooting.md]
   - API:
       - api/deform.md
       - api/geometry.md

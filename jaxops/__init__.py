@@ -24,6 +24,7 @@ from jaxops._src.losses.cross_entropy import count_invalid_labels, cross_entropy
 from jaxops._src.losses.photometric import photometric_loss
 from jaxops._src.losses.self_supervision import min_reprojection, moving_object_mask, scale_gradient
 from jaxops._src.losses.smoothness import smoothness_loss
+from jaxops._src.sampling.affine import affine_grid
 from jaxops._src.sampling.cameras import pose_matrix
 from jaxops._src.sampling.grid_sample import grid_sample
 from jaxops._src.sampling.warp import warp_by_depth
@@ -51,6 +52,7 @@ __all__ = [
     "NMSResult",
     "PermutohedralLattice",
     "SparseTensor",
+    "affine_grid",
     "backends",
     "bilateral_filter",
     "convex_giou",

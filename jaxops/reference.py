@@ -1,4 +1,4 @@
-"""The native ops in plain JAX: for forward mode, higher derivatives and other platforms."""
+"""The native ops in plain JAX: for other platforms, for tests, and behind higher derivatives."""
 
 from jaxops._src.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
 from jaxops._src.filtering.reference import (

@@ -4,6 +4,7 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from tests import program_cache, settings
 
@@ -48,3 +49,13 @@ def shared():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def no_compilation_cache():
+    before = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", before)
+    compilation_cache.reset_cache()

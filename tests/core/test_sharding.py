@@ -11,11 +11,12 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from tests.cases import BATCH, CASES, REPRESENTATIVES, plain, stacked, with_gradients
 from tests.helpers import assert_close
+from tests.meshes import batch_specs, make_mesh, place
 
 pytestmark = pytest.mark.jax_internals
 AUTO, EXPLICIT = AXIS_TYPES = AxisType.Auto, AxisType.Explicit
@@ -42,19 +43,6 @@ def test_the_last_device(case, platform):
     got = plain(case, jax.device_put(case.arrays, device))
     assert jax.tree.leaves(got)[0].devices() == {device}
     assert_close(got, plain(case))
-
-
-def make_mesh(axis_type, shape=(4,), names=("data",)):
-    devices = jax.devices() if jax.device_count() >= 4 else jax.devices("cpu")
-    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=devices[:4])
-
-
-def batch_specs(case, *mapped):
-    return {name: P(*mapped) if name in case.shared else P(*mapped, "data") for name in case.arrays}
-
-
-def place(arrays, mesh, specs):
-    return {name: jax.device_put(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()}
 
 
 def assert_no_gather(compiled):

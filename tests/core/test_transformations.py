@@ -7,20 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import jaxops
 from tests.cases import BATCH, CASES, REPRESENTATIVES, plain, stacked, varied, with_gradients
 from tests.helpers import assert_close, floats
 
 pytestmark = pytest.mark.jax_internals
-DISCRETE = (
-    "convex_hull",
-    "points_in_polygons",
-    "polygon_nms",
-    "rotated_box_nms",
-    "dense_crf_num_vertices",
-)
 
 
 @pytest.fixture(params=CASES)
@@ -136,16 +128,6 @@ def test_scan(case):
     )
 
 
-@pytest.fixture
-def no_compilation_cache():
-    before = jax.config.jax_enable_compilation_cache
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    yield
-    jax.config.update("jax_enable_compilation_cache", before)
-    compilation_cache.reset_cache()
-
-
 @pytest.mark.gpu
 def test_a_cuda_graph_holds_every_call_and_replays_on_new_data(
     case, tmp_path, no_compilation_cache
@@ -166,18 +148,6 @@ def test_a_cuda_graph_holds_every_call_and_replays_on_new_data(
 @representatives
 def test_checkpoint(case):
     assert_close(jax.jit(with_gradients(jax.checkpoint(case.function())))(case.arrays), plain(case))
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name not in DISCRETE])
-def test_forward_mode_and_second_derivatives_raise(name):
-    case = CASES[name]
-    variables, first = floats(case.arrays), next(iter(case.arrays))
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda a: case.function()(case.arrays | a), (variables,), (variables,))
-    with pytest.raises(NotImplementedError, match=rf"jaxops\.reference\.{case.op}"):
-        jax.grad(lambda a: with_gradients(case.function())(case.arrays | a)[1][first].sum())(
-            variables
-        )
 
 
 def test_export_with_a_symbolic_batch(case):

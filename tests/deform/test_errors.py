@@ -12,7 +12,7 @@ from tests.helpers import abstract
 
 # x is (2, 6, 7, 8), with a 3x3 window and one feature group.
 COMMON = [
-    ({"x": abstract(6, 7, 8)}, ValueError, r"x must have shape \(N, H, W, C\).*x\[None\]"),
+    ({"x": abstract(7, 8)}, ValueError, r"x must have shape \(\.\.\., H, W, C\)"),
     ({"x": abstract(2, 0, 7, 8)}, ValueError, "x must have H, W and C of at least 1"),
     ({"x": abstract(2, 6, 7, 0)}, ValueError, "x must have H, W and C of at least 1"),
     ({"x": abstract(2, 6, 7, 8, dtype=np.int32)}, TypeError, r"x must be float32.*int32.*astype"),

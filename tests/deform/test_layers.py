@@ -218,3 +218,20 @@ def test_wrong_uses(kind, options, arguments, message):
 def test_channels_first_input_is_named():
     with pytest.raises(ValueError, match="channels-first"):
         nnx_layer("conv")(X.transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_16_bit_layer_saves_no_wider_copy_of_its_input(name):
+    x = jax.ShapeDtypeStruct((2, 12, 14, 4), jnp.bfloat16)
+    layer = linen_layer(name, dtype=jnp.bfloat16)
+    variables = jax.eval_shape(layer.init, KEY, x)
+    saved = jax.eval_shape(lambda *given: jax.vjp(layer.apply, *given)[1], variables, x)
+    copies = [array for array in jax.tree.leaves(saved) if array.size == x.size]
+    assert copies and all(array.dtype == x.dtype for array in copies)
+
+
+def test_a_16_bit_layer_predicts_its_offsets_in_float32():
+    layer = nnx_layer("conv", dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
+    layer.offset_predictor.kernel[...] = jnp.full((3, 3, 4, 18), 0.3, jnp.bfloat16)
+    x = X.astype(jnp.bfloat16)
+    assert_close(layer.offset_predictor(x), layer.offset_predictor(x.astype(np.float32)), 0)

@@ -200,6 +200,16 @@ def test_dtypes_promote_together():
     ]
 
 
+def test_take_rows_that_a_batch_shares():
+    x, index = np.arange(6.0).reshape(3, 2), np.array([[2, -1], [1, 2]])
+    assert jaxops.take_rows(x[None], index).tolist() == [[[4, 5], [0, 0]], [[2, 3], [4, 5]]]
+    assert jaxops.take_rows(x[:, 1], index).tolist() == [[5, 0], [3, 5]]
+    gradient = jax.grad(lambda x: jaxops.take_rows(x[None], index).sum())(x)
+    assert gradient[:, 0].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match=r"x\[None\]"):
+        jaxops.take_rows(x, index)
+
+
 def test_take_rows():
     x = np.arange(12.0).reshape(2, 3, 2)
     index = np.array([[2, -1], [3, 0]], np.int8)

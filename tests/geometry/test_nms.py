@@ -84,3 +84,14 @@ def test_a_hundred_thousand_boxes_fit_256_mib():
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((100_000, 5), (100_000,))]
     nms = jax.jit(lambda *a: jaxops.rotated_box_nms(*a, iou_threshold=0.5, max_output_size=100_000))
     assert nms.lower(*types).compile().memory_analysis().temp_size_in_bytes < 256 << 20
+
+
+def test_an_eager_call_compiles_one_program(caplog):
+    boxes, scores, mask = jax.device_put(
+        (np.ones((13, 5), "f"), np.ones(13, "f"), np.ones(13, bool))
+    )
+    with jax.log_compiles():
+        jaxops.rotated_box_nms(
+            boxes, scores, mask=mask, iou_threshold=0.123, max_output_size=3, score_threshold=0.5
+        )
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1

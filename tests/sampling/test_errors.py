@@ -19,7 +19,7 @@ WRONG = [
     ("grid_sample", {"grid": f(2, 2, 4, 5)}, ValueError, FIRST),
     ("grid_sample", {"x": f(2, 3, 6, 7), "grid": f(2, 6, 7, 2)}, ValueError, FIRST),
     ("grid_sample", {"grid": f(1, 6, 2)}, ValueError, r"grid must be \(2, \.\.\., 2\)"),
-    ("grid_sample", {"x": f(4, 5, 3)}, ValueError, "x must be"),
+    ("grid_sample", {"x": f(5, 3)}, ValueError, "x must be"),
     ("grid_sample", {"x": f(2, 0, 5, 3)}, ValueError, "every axis of x"),
     ("grid_sample", {"x": f(2, 2**30, 1, 1)}, ValueError, "every axis of x"),
     ("grid_sample", {"grid": f(2, 2**16, 2**15, 2)}, ValueError, "at most"),

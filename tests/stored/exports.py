@@ -14,6 +14,7 @@ from tests.sparse.cases import normal
 
 FILE = "exports.npz"
 _PLAIN = [
+    Case("affine_grid", {"theta": normal(2, 2, 3)}, {"size": (2, 3)}),
     Case("count_invalid_labels", {"labels": np.arange(6)}, {"num_classes": 4}),
     Case("min_reprojection", {"errors": normal(2, 5), "identity_errors": normal(1, 5)}),
     Case(

@@ -1,5 +1,1 @@
 """What every family of ops builds on."""
-
-from jaxops._src.core import lowering
-
-lowering.register()

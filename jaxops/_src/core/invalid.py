@@ -6,6 +6,7 @@ import jax
 
 from jaxops._src.core import nans
 from jaxops._src.core.autodiff import differentiable
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.types import Gradients, NeedsGrad
 
 
@@ -22,7 +23,8 @@ def _backward(op: str, _: NeedsGrad, cotangent: jax.Array, marked: _Marked) -> G
     return {"y": nans.where(op, marked.is_invalid & (cotangent != 0), cotangent)}
 
 
-_mark = differentiable(_forward, _backward)
+# Marking a tangent gives it the same NaNs, and keeps the same rule at every order.
+_mark = with_all_derivatives(None, linear_in=("y",))(differentiable(_forward, _backward))
 
 
 def mark_invalid(op: str, y: jax.Array, is_invalid: jax.Array) -> jax.Array:

@@ -4,20 +4,23 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, cast, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxops._src.core import native
 from jaxops._src.core.op import CompositeOp, NativeOp, Record, named_fields
-from jaxops._src.core.primitive import Call, call_p
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import ROW_BYTES
 from jaxops._src.core.types import Platform
+
+if TYPE_CHECKING:  # primitive.py imports this file
+    from jaxops._src.core.primitive import Call
 
 Context: TypeAlias = mlir.LoweringRuleContext
 Value: TypeAlias = "ir.Value[Any]"
@@ -25,7 +28,7 @@ Values: TypeAlias = Sequence[Value]
 Avals: TypeAlias = Sequence[jax.core.ShapedArray]
 
 
-def _lower(platform: Platform, ctx: Context, *values: Value, call: Call) -> Values:
+def _lower(platform: Platform, ctx: Context, *values: Value, call: "Call") -> Values:
     # An exported program may run elsewhere, on a build that has the kernels.
     if platform not in native.backends() and not ctx.module_context.lowering_parameters.for_export:
         raise NotImplementedError(
@@ -42,14 +45,14 @@ def _lower(platform: Platform, ctx: Context, *values: Value, call: Call) -> Valu
     return _lower_custom_call(ctx, values, platform, call)
 
 
-def _refuse_platform(ctx: Context, *values: Value, call: Call) -> NoReturn:
+def _refuse_platform(ctx: Context, *values: Value, call: "Call") -> NoReturn:
     raise NotImplementedError(
         f"{call.op.name} has kernels for CUDA and the CPU only. On other platforms use "
         f"jaxops.reference.{call.op.name}."
     )
 
 
-def _lower_custom_call(ctx: Context, values: Values, platform: Platform, call: Call) -> Values:
+def _lower_custom_call(ctx: Context, values: Values, platform: Platform, call: "Call") -> Values:
     """xla_ffi/core/ffi/call.h describes the call that this makes."""
     op = call.op
     assert isinstance(op, NativeOp)
@@ -82,7 +85,7 @@ def _lower_custom_call(ctx: Context, values: Values, platform: Platform, call: C
     return list(cast(Values, outputs))[: len(result_avals)]
 
 
-def _lower_in_shards(ctx: Context, values: Values, call: Call, shards: int) -> Values:
+def _lower_in_shards(ctx: Context, values: Values, call: "Call", shards: int) -> Values:
     """Rewrites a call so that XLA can cut it along its leading axes.
 
     XLA's batch partitioner cuts those axes in every buffer, shared or not. So the op's own batch
@@ -110,7 +113,7 @@ def _lower_in_shards(ctx: Context, values: Values, call: Call, shards: int) -> V
     return _lower_function(ctx, sharded_call, values)
 
 
-def _lower_composite(ctx: Context, values: Values, platform: Platform, call: Call) -> Values:
+def _lower_composite(ctx: Context, values: Values, platform: Platform, call: "Call") -> Values:
     op = call.op
     assert isinstance(op, CompositeOp)
     avals, result_avals = _avals(ctx)
@@ -193,7 +196,7 @@ def _partitioning_attributes(
     }
 
 
-def register() -> None:
-    mlir.register_lowering(call_p, _refuse_platform)
+def register(primitive: Primitive) -> None:
+    mlir.register_lowering(primitive, _refuse_platform)
     for platform in get_args(Platform):
-        mlir.register_lowering(call_p, functools.partial(_lower, platform), platform=platform)
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)

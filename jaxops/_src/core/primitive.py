@@ -1,14 +1,15 @@
-"""The one primitive behind every op, with its rules for shapes and batching.
+"""The primitive behind every op, with its rules for shapes and batching.
 
 Every operand and result has `rank` leading axes: those that `vmap` added, and then the op's own
 batch axis. Where an operand's axis has size 1, the items along it share that operand. A result that
 an op declares `summed` has size 1 along the op's own batch axis. What follows the leading axes is
 one *item*.
 
-lowering.py registers the rules that turn the primitive into a custom call.
+lowering.py has the rules that turn the primitive into a custom call.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
@@ -18,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 from jax.sharding import PartitionSpec
 
-from jaxops._src.core import nans
+from jaxops._src.core import lowering, nans
 from jaxops._src.core.op import (
     AnyOp,
     HasShape,
@@ -69,7 +70,7 @@ class Call:
         }
 
     def bind(self, *arrays: jax.Array) -> list[jax.Array]:
-        return list(call_p.bind(*arrays, call=self))
+        return list(_primitive(self.op.name).bind(*arrays, call=self))
 
 
 def call(op: Op[Operands, Results], operands: Operands, *, rank: int = 1) -> Results:
@@ -80,13 +81,9 @@ def call(op: Op[Operands, Results], operands: Operands, *, rank: int = 1) -> Res
     return cast(Results, jax.tree.unflatten(result_tree, use.bind(*arrays)))
 
 
-call_p = Primitive("jaxops")
-call_p.multiple_results = True
-
-
 def _run_eagerly(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     with nans.blamed_on(call.op.name):
-        return list(xla.apply_primitive(call_p, *arrays, call=call))
+        return list(xla.apply_primitive(_primitive(call.op.name), *arrays, call=call))
 
 
 def _abstract_eval(*avals: jax.core.ShapedArray, call: Call) -> list[jax.core.ShapedArray]:
@@ -132,12 +129,18 @@ def _add_mapped_axis(
 
 def _refuse_jvp(primals: object, tangents: object, *, call: Call) -> NoReturn:
     raise NotImplementedError(
-        f"{call.op.name} has first derivatives in reverse mode only. For forward mode or higher "
-        f"derivatives use jaxops.reference.{call.op.name}."
+        f"{call.op.name}: a kernel was differentiated outside its rules. This is a fault in jaxops."
     )
 
 
-call_p.def_impl(_run_eagerly)
-call_p.def_abstract_eval(_abstract_eval)
-batching.fancy_primitive_batchers[call_p] = _add_mapped_axis
-ad.primitive_jvps[call_p] = _refuse_jvp
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    """Every op has the same rules under its own name, which jaxprs, HLO and profiles then show."""
+    primitive = Primitive(f"jaxops.{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(_run_eagerly)
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = _add_mapped_axis
+    ad.primitive_jvps[primitive] = _refuse_jvp
+    lowering.register(primitive)
+    return primitive

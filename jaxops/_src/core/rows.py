@@ -14,7 +14,8 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
 
     Args:
         x: `(..., N, *row)`, of any dtype.
-        index: Integers, `(..., K)`. Its other axes lead `x` too. Any index outside `[0, N)` fills.
+        index: Integers, `(..., K)`. Its other axes lead `x` too, where they may have size 1
+            for rows that the batch shares. Any index outside `[0, N)` fills.
         fill_value: A scalar.
 
     Returns:
@@ -26,10 +27,14 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
     """
     x, index = checks.array("take_rows", "x", x), checks.int_array("take_rows", "index", index)
     axis = index.ndim - 1
-    if axis < 0 or x.ndim <= axis or x.shape[:axis] != index.shape[:axis]:
+    if 0 < x.ndim <= axis:  # it has too few axes for those of a batch
+        x = jnp.expand_dims(x, range(axis))
+    leading = zip(x.shape[:axis], index.shape[:axis], strict=False)
+    if axis < 0 or x.ndim == 0 or any(ours not in (theirs, 1) for ours, theirs in leading):
         raise ValueError(
             f"take_rows: index must be (..., K) and x (..., N, ...), with the same leading axes; "
-            f"got index {index.shape} and x {x.shape}."
+            f"got index {index.shape} and x {x.shape}. For rows that a whole batch shares, give x "
+            "leading axes of size 1, as in x[None]."
         )
     rows, fill = x.shape[axis], jnp.asarray(fill_value, x.dtype)
     if rows == 0:

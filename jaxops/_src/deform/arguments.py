@@ -68,10 +68,7 @@ def int_pair(op: str, name: str, value: int | Pair) -> Pair:
 def _check_image(op: str, x: ArrayLike) -> jax.Array:
     x = checks.float_array(op, "x", x)
     if x.ndim != 4:
-        raise ValueError(
-            f"{op}: x must have shape (N, H, W, C), got {x.shape}. Give a single image a batch "
-            "axis with x[None]; for more leading axes use jax.vmap."
-        )
+        raise ValueError(f"{op}: x must have shape (..., H, W, C), got {x.shape}.")
     if not all(isinstance(size, int) for size in x.shape[1:]):
         raise ValueError(f"{op}: only the batch of x may be symbolic, got shape {x.shape}.")
     if 0 in x.shape[1:]:

@@ -1,18 +1,23 @@
 """The public deformable ops: their arguments, and the choice of a path for each call."""
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
+from jaxops._src.core.batch_axes import with_any_batch_axes
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.per_axis import PaddingLike
 from jaxops._src.core.precision import resolved_precision
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import PrecisionLike
-from jaxops._src.deform import arguments, scope
+from jaxops._src.deform import arguments, reference, scope
 from jaxops._src.deform.arguments import Operands, Pair, Plan
 from jaxops._src.deform.calls import depthwise
 from jaxops._src.deform.dense import DenseOptions, dense
 
 
+@with_any_batch_axes("x", "offsets", "mask")
+@with_all_derivatives(reference.deform_conv2d, linear_in=("x", "kernel", "mask"))
 @standard_promotion
 def deform_conv2d(
     x: ArrayLike,
@@ -60,9 +65,11 @@ def deform_conv2d(
         offset_group_count,
     )  # fmt: skip
     assert operands.kernel is not None
-    return _convolve(plan, precision, operands, operands.kernel[None])
+    return _named(plan, _convolve(plan, precision, operands, operands.kernel[None]))
 
 
+@with_any_batch_axes("x", "kernel_offsets", "offsets", "mask")
+@with_all_derivatives(reference.deform_kernel2d, linear_in=("x", "kernel", "mask"))
 @standard_promotion
 def deform_kernel2d(
     x: ArrayLike,
@@ -107,13 +114,15 @@ def deform_kernel2d(
     )  # fmt: skip
     assert operands.kernel_offsets is not None and operands.kernel is not None
     if operands.kernel_offsets.shape[1:3] == plan.out_size:
-        return _convolve(plan, precision, operands, operands.kernel[None])
+        return _named(plan, _convolve(plan, precision, operands, operands.kernel[None]))
     # Kernel offsets that a whole image shares make one ordinary kernel for each image.
     kernels = scope.per_image_kernels(plan, operands.kernel_offsets, operands.kernel)
     y = _convolve(plan, precision, operands._replace(kernel_offsets=None), kernels)
-    return scope.mark_nans(plan, y, operands.kernel_offsets)
+    return _named(plan, scope.mark_nans(plan, y, operands.kernel_offsets))
 
 
+@with_any_batch_axes("x", "offsets", "mask")
+@with_all_derivatives(reference.deform_aggregate2d, linear_in=("x", "mask"))
 @standard_promotion
 def deform_aggregate2d(
     x: ArrayLike,
@@ -148,7 +157,12 @@ def deform_aggregate2d(
     plan, operands = arguments.check_aggregate(
         x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
     )
-    return depthwise(plan, operands)
+    return _named(plan, depthwise(plan, operands))
+
+
+def _named(plan: Plan, y: jax.Array) -> jax.Array:
+    """Lets a policy of `jax.checkpoint` keep this result."""
+    return checkpoint_name(y, f"jaxops.{plan.op}")
 
 
 def _convolve(

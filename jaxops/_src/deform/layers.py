@@ -66,8 +66,29 @@ def _clip(value: jax.Array, low: ArrayLike, high: ArrayLike) -> jax.Array:
 
 
 def _widened(x: jax.Array) -> jax.Array:
-    """A predictor's input: bfloat16 would move a 16-pixel offset in steps of an eighth."""
+    """Predictors work in float32: bfloat16 would move a 16-pixel offset in steps of an eighth."""
     return x.astype(checks.accumulator(x.dtype))
+
+
+@standard_promotion
+def widen_parameters(
+    x: jax.Array, *parameters: jax.Array, dtype: DTypeLike | None = None
+) -> tuple[jax.Array, ...]:
+    """A predictor's `promote_dtype`. It leaves the input to `convolve_widened`."""
+    dtype = jnp.result_type(checks.accumulator(x.dtype), *parameters) if dtype is None else dtype
+    return x, *(parameter.astype(dtype) for parameter in parameters)
+
+
+def convolve_widened(
+    x: jax.Array, kernel: jax.Array, *window: object, **options: object
+) -> jax.Array:
+    """A predictor's convolution. It saves a 16-bit `x` for the backward pass, and no wider copy."""
+    convolution: Callable[..., jax.Array] = jax.lax.conv_general_dilated
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return convolution(x.astype(kernel.dtype), kernel, *window, **options)
+
+    return (convolve if x.dtype == kernel.dtype else jax.checkpoint(convolve))(x, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +204,7 @@ class InputOffsets:
         return offsets if limit is None else _clip(offsets, -limit, limit)
 
     def predict(self, predictor: Predictor, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        predicted, count = predictor(_widened(x)), self.groups * self.window.taps * 2
+        predicted, count = predictor(x), self.groups * self.window.taps * 2
         mask = self.mask_scale * jax.nn.sigmoid(predicted[..., count:]) if self.modulated else None
         return self.clip(predicted[..., :count]), mask
 
@@ -284,8 +305,7 @@ class DeformKernel:
         return self.groups * self.window.taps * 2
 
     def _predict(self, predictor: Predictor, x: jax.Array) -> jax.Array:
-        x = _widened(x)
-        offsets = predictor(x if self.local else x.mean((1, 2), keepdims=True))
+        offsets = predictor(x if self.local else _widened(x).mean((1, 2), keepdims=True))
         if not self.clip_to_scope:
             return offsets
         size, scope = np.array(self.window.size), np.array(self.scope_size)

@@ -57,7 +57,17 @@ class _Convolution(nn.Module):
         if window is None:
             common["precision"] = self.precision
             return nn.Dense(features, name=name, **common)
-        return nn.Conv(features, window.size, name=name, **window.geometry(), **common)
+        common |= {
+            "promote_dtype": layers.widen_parameters,
+            "conv_general_dilated": layers.convolve_widened,
+        }
+        return nn.Conv(
+            features,
+            window.size,
+            name=name,
+            **window.geometry(),
+            **common,
+        )
 
 
 class DeformConv(_Convolution, kw_only=True):

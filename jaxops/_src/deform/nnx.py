@@ -15,6 +15,13 @@ from jaxops._src.deform.arguments import Pair
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
+def _widen_parameters(
+    arrays: tuple[jax.Array, ...], *, dtype: DTypeLike | None = None
+) -> tuple[jax.Array, ...]:
+    """NNX passes the arrays as one tuple."""
+    return layers.widen_parameters(*arrays, dtype=dtype)
+
+
 class ConvOptions(TypedDict, total=False):
     """The keywords that all three layers share with `flax.nnx.Conv`, with its defaults."""
 
@@ -86,8 +93,17 @@ class _Convolution(nnx.Module):
         if window is None:
             common["precision"] = self.precision
             return nnx.Linear(self.in_features, features, rngs=rngs, **common)
+        common |= {
+            "promote_dtype": _widen_parameters,
+            "conv_general_dilated": layers.convolve_widened,
+        }
         return nnx.Conv(
-            self.in_features, features, window.size, rngs=rngs, **window.geometry(), **common
+            self.in_features,
+            features,
+            window.size,
+            rngs=rngs,
+            **window.geometry(),
+            **common,
         )
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.checks import accumulator
 from jaxops._src.core.per_axis import PaddingLike
 from jaxops._src.core.promotion import standard_promotion
@@ -16,6 +17,7 @@ from jaxops._src.deform import arguments
 from jaxops._src.deform.arguments import Operands, Pair, Plan
 
 
+@with_any_batch_axes("x", "offsets", "mask")
 @standard_promotion
 def deform_conv2d(
     x: ArrayLike,
@@ -39,6 +41,7 @@ def deform_conv2d(
     return _contract(plan, samples, operands.weights, precision)
 
 
+@with_any_batch_axes("x", "kernel_offsets", "offsets", "mask")
 @standard_promotion
 def deform_kernel2d(
     x: ArrayLike,
@@ -80,6 +83,7 @@ def deform_kernel2d(
     )
 
 
+@with_any_batch_axes("x", "offsets", "mask")
 @standard_promotion
 def deform_aggregate2d(
     x: ArrayLike,

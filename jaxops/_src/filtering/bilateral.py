@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._src.core.autodiff import differentiable
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.invalid import mark_invalid
 from jaxops._src.core.op import NativeOp, by_axis, item_type
 from jaxops._src.core.primitive import call
@@ -19,7 +20,7 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.reductions import two_stage_sum_scratch
 from jaxops._src.core.scratch import ScratchParts, ceil_div
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.filtering import arguments
+from jaxops._src.filtering import arguments, reference
 from jaxops._src.filtering.permutohedral.filter import filter_values
 from jaxops._src.filtering.permutohedral.lattice import build_lattice
 from jaxops._src.filtering.planes import from_planes, scale_of, three_axes, unless_zero
@@ -27,6 +28,13 @@ from jaxops._src.filtering.records import Floats
 
 _OP = "bilateral_filter"
 _GROUP = 4  # channels that one thread works out, as `kGroup` there
+
+
+def _linear_arguments(
+    x: object, spatial_sigma: object, color_sigma: object, guide: object = None, **options: object
+) -> tuple[str, ...]:
+    """Without a guide, x also decides the weights."""
+    return () if guide is None else ("x",)
 
 
 @overload
@@ -68,6 +76,7 @@ def bilateral_filter(
     capacity: int | None = ...,
     return_overflow: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@with_all_derivatives(reference.bilateral_filter, linear_in=_linear_arguments)
 @standard_promotion
 def bilateral_filter(
     x: ArrayLike,

@@ -170,14 +170,28 @@ def check_number(op: str, name: str, value: float) -> float:
 
 
 class Candidates(NamedTuple):
-    """The checked arguments of NMS. `present` has the shape of `scores`."""
+    """The checked arguments of NMS. The leading axes of `shapes` and `scores` broadcast."""
 
     shapes: jax.Array
     scores: jax.Array
     labels: jax.Array | None
-    present: jax.Array
+    mask: jax.Array | None
+    score_threshold: float | None
     threshold: float
     size: int
+
+
+def scores_and_presence(
+    kind: Kind, shapes: jax.Array, scores: jax.Array, mask: jax.Array | None, least: float | None
+) -> tuple[jax.Array, jax.Array]:
+    """The scores with all the leading axes, and which of them belong to candidates."""
+    scores = jnp.broadcast_to(
+        scores, jnp.broadcast_shapes(shapes.shape[: -kind.axes], scores.shape)
+    )
+    present = jnp.ones_like(scores, bool)
+    if mask is not None:
+        present &= jax.lax.broadcast_to_rank(mask, scores.ndim)
+    return scores, present if least is None else present & ~(scores <= least)
 
 
 def check_nms(
@@ -209,7 +223,7 @@ def check_nms(
             f"{op}: scores must have shape (..., {count}), one for each of the {name}, got "
             f"{scores.shape}. With a score for each class, pass the best one and its label."
         )
-    full = (*_broadcast(op, {name: tuple(leading), "scores": scores.shape[:-1]}), count)
+    _broadcast(op, {name: tuple(leading), "scores": scores.shape[:-1]})
     if labels is not None:
         labels = _check_fits(op, "labels", checks.int_array(op, "labels", labels), scores.shape)
     mask = check_mask(op, "mask", mask, scores.shape)
@@ -221,13 +235,9 @@ def check_nms(
             f"{op}: max_output_size must be a static int from 0 to 2**30 - 1, got "
             f"{max_output_size!r}."
         )
-    scores = jnp.broadcast_to(scores, full)
-    present = jnp.ones_like(scores, bool)
-    if mask is not None:
-        present &= jax.lax.broadcast_to_rank(mask, scores.ndim)
+    least = None
     if score_threshold is not None:
         least = check_number(op, "score_threshold", score_threshold)
         if least != least:
             raise ValueError(f"{op}: score_threshold must not be NaN; pass None for no threshold.")
-        present &= ~(scores <= least)
-    return Candidates(shapes, scores, labels, present, threshold, int(max_output_size))
+    return Candidates(shapes, scores, labels, mask, least, threshold, int(max_output_size))

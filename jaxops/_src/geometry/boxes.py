@@ -8,16 +8,18 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.autodiff import differentiable, gradients_of
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, item_type, widened
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import Gradients, NeedsGrad
-from jaxops._src.geometry import angles, arguments
+from jaxops._src.geometry import angles, arguments, reference
 from jaxops._src.geometry.angles import ANGLE_RANGES, AngleRange
 from jaxops._src.geometry.arguments import BOXES, SETS
 from jaxops._src.geometry.operands import with_batch_axis
 
 
+@with_all_derivatives(reference.min_area_polygons)
 @standard_promotion
 def min_area_polygons(points: ArrayLike) -> jax.Array:
     """The corners `(..., 4, 2)` of the least rectangle round each set `(..., P, 2)`.
@@ -35,6 +37,7 @@ def min_area_polygons(points: ArrayLike) -> jax.Array:
     return _rectangle("min_area_polygons", points, "corners")
 
 
+@with_all_derivatives(reference.polygons_to_rotated_boxes)
 @standard_promotion
 def polygons_to_rotated_boxes(points: ArrayLike, *, angle_range: AngleRange = "le90") -> jax.Array:
     """The least rectangle round each set `(..., P, 2)`, as a box `(..., 5)`.
@@ -56,6 +59,7 @@ def polygons_to_rotated_boxes(points: ArrayLike, *, angle_range: AngleRange = "l
     return angles.within_range(_rectangle(op, points, angle_range), angle_range)
 
 
+@with_all_derivatives(reference.rotated_boxes_to_polygons)
 @standard_promotion
 def rotated_boxes_to_polygons(boxes: ArrayLike) -> jax.Array:
     """The corners `(..., 4, 2)` of boxes `(..., 5)`, from (-w, -h) / 2 to (w, -h) / 2 and on.

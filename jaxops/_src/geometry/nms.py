@@ -1,6 +1,7 @@
 """Non-maximum suppression of polygons and of rotated boxes. XLA sorts, and a kernel selects."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -89,16 +90,31 @@ def rotated_box_nms(
 
 
 def _nms(op: str, kind: Kind, candidates: Candidates) -> NMSResult:
-    rank = max(candidates.scores.ndim - 1, 1)
-    shapes, scores = jax.lax.stop_gradient((candidates.shapes, candidates.scores))
-    labels = candidates.labels
+    suppress = _Suppress(op, kind, candidates.threshold, candidates.size)
+    shapes, scores, labels, mask, score_threshold, *_ = candidates
+    return _sort_and_suppress(suppress, shapes, scores, labels, mask, score_threshold)
+
+
+# Jitted, so that an eager call compiles one program.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _sort_and_suppress(
+    op: "_Suppress",
+    shapes: jax.Array,
+    scores: jax.Array,
+    labels: jax.Array | None,
+    mask: jax.Array | None,
+    score_threshold: float | None,
+) -> NMSResult:
+    shapes, scores = jax.lax.stop_gradient((shapes, scores))
+    scores, present = arguments.scores_and_presence(op.kind, shapes, scores, mask, score_threshold)
+    rank = max(scores.ndim - 1, 1)
     operands = _Operands(
-        shapes=with_rank(shapes, rank + 1 + kind.axes),
-        order=with_rank(_visiting_order(scores, candidates.present), rank + 1),
+        shapes=with_rank(shapes, rank + 1 + op.kind.axes),
+        order=with_rank(_visiting_order(scores, present), rank + 1),
         mask=with_rank(~jnp.isnan(scores), rank + 1),
         labels=None if labels is None else with_rank(_label_words(labels, scores), rank + 2),
     )
-    results = call(_Suppress(op, kind, candidates.threshold, candidates.size), operands, rank=rank)
+    results = call(op, operands, rank=rank)
     return results if scores.ndim > 1 else NMSResult._make(result[0] for result in results)
 
 

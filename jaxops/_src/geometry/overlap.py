@@ -9,16 +9,18 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core.autodiff import differentiable_with_residuals, gradients_of
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type, real_attribute, widened
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.geometry import arguments
+from jaxops._src.geometry import arguments, reference
 from jaxops._src.geometry.arguments import BOXES, SETS, GivenPair, Kind, Pair
 from jaxops._src.geometry.operands import batched_pair, outline_table_scratch
 
 
+@with_all_derivatives(reference.convex_iou)
 @standard_promotion
 def convex_iou(
     points1: ArrayLike,
@@ -61,6 +63,7 @@ def convex_iou(
     )
 
 
+@with_all_derivatives(reference.convex_giou)
 @standard_promotion
 def convex_giou(
     points1: ArrayLike,
@@ -89,6 +92,7 @@ def convex_giou(
     return _overlap(op, SETS, pair, leading, aligned=aligned, measure="giou", masked_value=-1.0)
 
 
+@with_all_derivatives(reference.convex_giou_loss)
 @standard_promotion
 def convex_giou_loss(
     points: ArrayLike, targets: ArrayLike, mask: ArrayLike | None = None
@@ -109,6 +113,7 @@ def convex_giou_loss(
     )
 
 
+@with_all_derivatives(reference.rotated_box_iou)
 @standard_promotion
 def rotated_box_iou(
     boxes1: ArrayLike,

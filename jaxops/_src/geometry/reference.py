@@ -294,7 +294,8 @@ def _nms_one(
 
 
 def _nms(kind: Kind, candidates: Candidates) -> NMSResult:
-    array, scores, labels, present, threshold, size = candidates
+    array, scores, labels, mask, least, threshold, size = candidates
+    scores, present = arguments.scores_and_presence(kind, array, scores, mask, least)
     labels = jnp.broadcast_to(0 if labels is None else labels, scores.shape)
     one = functools.partial(_nms_one, kind, threshold, size)
     signature = f"(n,{'p,c' if kind is SETS else 'c'}),(n),(n),(n)->(k),(),()"

@@ -12,13 +12,14 @@ from jax.typing import ArrayLike
 from jaxops._src.core import checks
 from jaxops._src.core.autodiff import differentiable, gradients_of
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, item_type, real_attribute
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.reductions import two_stage_sum_scratch
 from jaxops._src.core.scratch import ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.losses import arguments
+from jaxops._src.losses import arguments, reference
 
 
 @standard_promotion
@@ -183,4 +184,18 @@ def _backward(
     )
 
 
-_differentiable_loss = differentiable(_forward, _backward)
+def _loss_by_reference(op: _CrossEntropy, operands: _Operands) -> jax.Array:
+    """Of the three sums of a reduced loss, only the first has a derivative."""
+    loss = reference.cross_entropy(
+        operands.logits,
+        operands.labels,
+        None if operands.weights is None else operands.weights[0],
+        ignore_index=op.ignored,
+        label_smoothing=op.smoothing,
+        reduction="sum" if op.reduced else "none",
+        invalid_labels="nan" if op.invalid_is_nan else "ignore",
+    )
+    return jnp.pad(loss[None, None], ((0, 0), (0, 2))) if op.reduced else loss
+
+
+_differentiable_loss = with_all_derivatives(_loss_by_reference)(differentiable(_forward, _backward))

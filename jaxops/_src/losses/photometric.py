@@ -8,14 +8,18 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.autodiff import differentiable, gradients_of
+from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type, real_attribute
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import Gradients, NeedsGrad
-from jaxops._src.losses import arguments
+from jaxops._src.losses import arguments, reference
 
 
+@with_any_batch_axes("x", "y", "mask")
+@with_all_derivatives(reference.photometric_loss)
 @standard_promotion
 def photometric_loss(
     x: ArrayLike,

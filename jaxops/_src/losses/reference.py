@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.losses import arguments
 
@@ -71,6 +72,7 @@ def cross_entropy(
     return total if reduction == "sum" else total * jnp.where(divisor == 0, 0, 1 / divisor)
 
 
+@with_any_batch_axes("x", "y", "mask")
 @standard_promotion
 def photometric_loss(
     x: ArrayLike,
@@ -106,6 +108,7 @@ def photometric_loss(
     return loss if mask is None else jnp.where(mask, loss, 0)
 
 
+@with_any_batch_axes("image", "disparity")
 @standard_promotion
 def smoothness_loss(disparity: ArrayLike, image: ArrayLike, *, normalize: bool = True) -> jax.Array:
     """`jaxops.smoothness_loss` in plain JAX."""

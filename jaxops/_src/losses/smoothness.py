@@ -10,15 +10,19 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.autodiff import differentiable, gradients_of
+from jaxops._src.core.batch_axes import with_any_batch_axes
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.reductions import two_stage_sum_scratch
 from jaxops._src.core.scratch import ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.losses import arguments
+from jaxops._src.losses import arguments, reference
 
 
+@with_any_batch_axes("image", "disparity")
+@with_all_derivatives(reference.smoothness_loss)
 @standard_promotion
 def smoothness_loss(disparity: ArrayLike, image: ArrayLike, *, normalize: bool = True) -> jax.Array:
     """How rough each disparity map is away from its image's edges. Both have gradients.

@@ -1,5 +1,6 @@
 """Checks the arguments of the samplers, for the native ops and the reference alike."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -127,3 +128,9 @@ def _check_pixels(op: str, name: str, value: ArrayLike, mode: str) -> jax.Array:
             f"{name}.astype(jnp.float32)."
         )
     return pixels
+
+
+def sampled_item_axes(given: Mapping[str, object]) -> int | None:
+    """The rank of one image of `grid_sample`, which has an axis for each coordinate of a point."""
+    coordinates = getattr(given.get("grid"), "shape", ())[-1:]
+    return coordinates[0] + 1 if coordinates in ((2,), (3,)) else None

@@ -10,17 +10,21 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.autodiff import differentiable, gradients_of
+from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type, widened
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.reductions import Scatter, two_stage_sum_scratch
 from jaxops._src.core.scratch import ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.sampling import arguments
+from jaxops._src.sampling import arguments, reference
 from jaxops._src.sampling.arguments import MODES, PADDINGS, PaddingMode, SampleMode, Sampler
 
 
+@with_any_batch_axes("x", "grid", item_axes=arguments.sampled_item_axes)
+@with_all_derivatives(reference.grid_sample, linear_in=("x",))
 @standard_promotion
 def grid_sample(
     x: ArrayLike,

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.sampling import arguments
 from jaxops._src.sampling.arguments import PaddingMode, SampleMode, Sampler
@@ -20,6 +21,7 @@ from jaxops._src.sampling.arguments import PaddingMode, SampleMode, Sampler
 _HIGHEST = jax.lax.Precision.HIGHEST
 
 
+@with_any_batch_axes("x", "grid", item_axes=arguments.sampled_item_axes)
 @standard_promotion
 def grid_sample(
     x: ArrayLike,
@@ -43,6 +45,7 @@ def grid_sample(
     return _sample(x, coordinates, sampler)
 
 
+@with_any_batch_axes("source", "depth", "pose", "intrinsics", "source_intrinsics")
 @standard_promotion
 def warp_by_depth(
     source: ArrayLike,

@@ -3,12 +3,16 @@
 import jax
 from jax.typing import ArrayLike
 
+from jaxops._src.core.batch_axes import with_any_batch_axes
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.sampling import arguments, cameras
+from jaxops._src.sampling import arguments, cameras, reference
 from jaxops._src.sampling.arguments import PaddingMode, SampleMode
 from jaxops._src.sampling.grid_sample import sample
 
 
+@with_any_batch_axes("source", "depth", "pose", "intrinsics", "source_intrinsics")
+@with_all_derivatives(reference.warp_by_depth, linear_in=("source",))
 @standard_promotion
 def warp_by_depth(
     source: ArrayLike,

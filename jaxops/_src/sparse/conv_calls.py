@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops._src.core.autodiff import differentiable
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.precision import allows_tensor_cores, resolved_precision
 from jaxops._src.core.scratch import Part, ScratchParts, ceil_div, round_up
@@ -19,7 +21,7 @@ from jaxops._src.core.types import Gradients, NeedsGrad, Platform, PrecisionLike
 from jaxops._src.sparse import arguments, map_builder, maps
 from jaxops._src.sparse.norm import Normalise, NormOperands
 from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor
-from jaxops._src.sparse.unbatched import call_unbatched
+from jaxops._src.sparse.unbatched import call_unbatched, is_live
 
 _LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
 
@@ -74,9 +76,8 @@ def prepare(
 def convolve(
     op: str, x: SparseTensor, weights: arguments.Weights, kmap: KernelMap, precision: PrecisionLike
 ) -> SparseTensor:
-    return map_builder.output(
-        x, kmap, _differentiable_conv(*prepare(op, x, weights, kmap, precision))
-    )
+    y = differentiable_conv(*prepare(op, x, weights, kmap, precision))
+    return map_builder.output(x, kmap, checkpoint_name(y, f"jaxops.{op}"))
 
 
 def forward(
@@ -104,12 +105,23 @@ def backward(
             op, _GradientOperands(given.x, cotangent, rulebook)
         ).d_kernel
     if "bias" in needs_grad:
-        is_live = jnp.arange(cotangent.shape[0], dtype=jnp.int32)[:, None] < given.out_count
-        gradients["bias"] = jnp.where(is_live, cotangent, 0).sum(0, accumulator(cotangent.dtype))
+        live = is_live(cotangent.shape[0], given.out_count)
+        gradients["bias"] = jnp.where(live, cotangent, 0).sum(0, accumulator(cotangent.dtype))
     return gradients
 
 
-_differentiable_conv = differentiable(forward, backward)
+def _without_bias(options: Options, given: ConvArguments) -> jax.Array:
+    return differentiable_conv(options, given._replace(bias=None))
+
+
+def _bias_alone(options: Options, given: ConvArguments) -> jax.Array:
+    assert given.bias is not None
+    return jnp.where(is_live(options.out_capacity, given.out_count), given.bias, 0)
+
+
+differentiable_conv = with_all_derivatives(
+    _bias_alone, linear_in=("x", "kernel"), linear_part=_without_bias
+)(differentiable(forward, backward))
 
 
 class _Operands(NamedTuple):

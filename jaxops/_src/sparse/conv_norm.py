@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxops._src.core.autodiff import differentiable_with_residuals
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import Gradients, NeedsGrad, PrecisionLike
 from jaxops._src.sparse import arguments, conv_calls, map_builder, map_plan, norm
@@ -99,4 +100,12 @@ def _backward(
     return gradients
 
 
-_convolve = differentiable_with_residuals(_forward, _forward_with_residuals, _backward)
+def _in_two_calls(options: _Options, given: _Arguments) -> jax.Array:
+    """The same result, from the two ops that have all derivatives."""
+    convolved = conv_calls.differentiable_conv(options.conv, given.conv)
+    return norm.normalise(options.norm, given.after(convolved))
+
+
+_convolve = with_all_derivatives(_in_two_calls)(
+    differentiable_with_residuals(_forward, _forward_with_residuals, _backward)
+)

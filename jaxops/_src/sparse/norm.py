@@ -16,13 +16,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src.core.autodiff import differentiable, differentiable_with_residuals, gradients_of
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type, real_attribute
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
 from jaxops._src.sparse import arguments
 from jaxops._src.sparse.records import SparseTensor
-from jaxops._src.sparse.unbatched import call_unbatched
+from jaxops._src.sparse.unbatched import call_unbatched, is_live
 
 
 @standard_promotion
@@ -78,7 +79,7 @@ def sparse_batch_norm(
             list(stacked) if has_own_moments else _pooled(x, stacked[0], stacked[1], axis_name)
         )
         used = jax.lax.stop_gradient(list(own)) if has_own_moments else moments
-    y = _normalise(
+    y = normalise(
         Normalise(op, n.epsilon, relu=n.relu, has_own_moments=has_own_moments),
         NormaliseOperands(
             LiveRows(x.features, x.count), NormOperands.of(n, used, x.features.dtype)
@@ -176,12 +177,19 @@ def _moments_backward(
     """d x = (d_mean + 2 d_var (x - mean)) / n, in the n live rows."""
     x, count = rows
     d_mean, d_var = cotangent / jnp.clip(count, 1, x.shape[0])
-    is_live = jnp.arange(x.shape[0], dtype=jnp.int32)[:, None] < count
-    return {"x": jnp.where(is_live, d_mean + 2 * d_var * (x - mean), 0)}
+    return {"x": jnp.where(is_live(x.shape[0], count), d_mean + 2 * d_var * (x - mean), 0)}
 
 
-_moments = differentiable_with_residuals(
-    _moments_forward, _moments_with_residuals, _moments_backward
+def _plain_moments(op: str, rows: LiveRows) -> jax.Array:
+    """The stacked moments in plain JAX, for their higher derivatives."""
+    live, dtype = is_live(rows.x.shape[0], rows.count), accumulator(rows.x.dtype)
+    x, size = jnp.where(live, rows.x, 0).astype(dtype), jnp.maximum(live.sum(dtype=dtype), 1)
+    mean = x.sum(0) / size
+    return jnp.stack([mean, jnp.square(jnp.where(live, x - mean, 0)).sum(0) / size])
+
+
+_moments = with_all_derivatives(_plain_moments)(
+    differentiable_with_residuals(_moments_forward, _moments_with_residuals, _moments_backward)
 )
 
 
@@ -254,4 +262,16 @@ def backward(
     return gradients_of(call_unbatched(_NormaliseBackward(op.name, op, needs_grad), given))
 
 
-_normalise = differentiable(forward, backward)
+def _plain_normalise(op: Normalise, operands: NormaliseOperands) -> jax.Array:
+    """`forward` in plain JAX, for its higher derivatives."""
+    rows, (mean, var, scale, bias, residual) = operands
+    if op.has_own_moments:
+        mean, var = _plain_moments(op.name, rows)
+    live = is_live(rows.x.shape[0], rows.count)
+    y = (jnp.where(live, rows.x, 0).astype(mean.dtype) - mean) * jax.lax.rsqrt(var + op.epsilon)
+    y = y if scale is None else y * scale
+    y += sum(term for term in (bias, residual) if term is not None)
+    return jnp.where(live, jax.nn.relu(y) if op.relu else y, 0)
+
+
+normalise = with_all_derivatives(_plain_normalise)(differentiable(forward, backward))

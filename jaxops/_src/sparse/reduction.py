@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxops._src.core.autodiff import differentiable, differentiable_with_residuals
 from jaxops._src.core.checks import accumulator
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.rows import take_rows
 from jaxops._src.core.scratch import Part, ScratchParts
@@ -128,7 +129,20 @@ def _backward(
     }
 
 
-_reduce = differentiable_with_residuals(_forward, _forward_with_residuals, _backward)
+def _linear_arguments(op: _Reduce, given: _Arguments) -> tuple[str, ...]:
+    return () if op.reducer == "max" else ("x",)
+
+
+def _take_maxima(op: _Reduce, given: _Arguments) -> jax.Array:
+    """A maximum as a gather of the elements that the kernel chooses, for its higher derivatives."""
+    chosen = call_unbatched(op, jax.lax.stop_gradient(given.operands)).residuals
+    assert chosen is not None
+    return take_rows(given.operands.x.T, chosen.T).T
+
+
+_reduce = with_all_derivatives(_take_maxima, linear_in=_linear_arguments)(
+    differentiable_with_residuals(_forward, _forward_with_residuals, _backward)
+)
 
 
 def _blend_forward(op: str, operands: _Operands) -> jax.Array:
@@ -152,4 +166,6 @@ def _blend_backward(
     return gradients
 
 
-_blend = differentiable(_blend_forward, _blend_backward)
+_blend = with_all_derivatives(None, linear_in=("x", "weights"))(
+    differentiable(_blend_forward, _blend_backward)
+)

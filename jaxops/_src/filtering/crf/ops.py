@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.filtering import arguments
+from jaxops._src.filtering import arguments, reference
 from jaxops._src.filtering.crf import mean_field
 from jaxops._src.filtering.records import CRFParams, Floats
 
@@ -54,6 +55,7 @@ def dense_crf(
     return_logits: bool = ...,
     return_overflow: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@with_all_derivatives(reference.dense_crf)
 @standard_promotion
 def dense_crf(
     logits: ArrayLike,

@@ -1,13 +1,15 @@
 """The public functions of the permutohedral lattice."""
 
-from typing import Literal, overload
+from typing import Literal, cast, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.filtering import arguments
+from jaxops._src.filtering import arguments, reference
 from jaxops._src.filtering.permutohedral.filter import filter_values
 from jaxops._src.filtering.permutohedral.lattice import as_record, build_lattice
 from jaxops._src.filtering.records import PermutohedralLattice
@@ -27,6 +29,34 @@ def permutohedral_lattice(
         ([3], [False])
     """
     return as_record(_lattice("permutohedral_lattice", features, mask, capacity))
+
+
+def _filter_by_reference(
+    values: ArrayLike,
+    features: ArrayLike | PermutohedralLattice,
+    mask: ArrayLike | None = None,
+    *,
+    normalization: str = "row",
+    capacity: int | None = None,
+    return_overflow: bool = False,
+) -> jax.Array:
+    """The reference cannot read a built lattice, so it builds its own from the same features."""
+    if isinstance(features, PermutohedralLattice):
+        lattice, points = features, np.shape(values)[:-1]
+        # A lattice does not keep its mask, but only at a masked point does a filter of ones give 0.
+        ones = jnp.ones_like(values, shape=(*points, 1))
+        mask = (
+            filter_values("permutohedral_filter", jax.lax.stop_gradient(lattice), ones, "none")[
+                ..., 0
+            ]
+            != 0
+        )
+        scaled = lattice._arrays["colours"] * lattice._arrays["scales"][:, None]
+        features, capacity = scaled.reshape(*points, scaled.shape[-1]), lattice.capacity
+    y = reference.permutohedral_filter(
+        values, features, mask, normalization=normalization, capacity=capacity
+    )
+    return cast(jax.Array, y)
 
 
 @overload
@@ -59,6 +89,7 @@ def permutohedral_filter(
     capacity: int | None = ...,
     return_overflow: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+@with_all_derivatives(_filter_by_reference, linear_in=("values",))
 @standard_promotion
 def permutohedral_filter(
     values: ArrayLike,
