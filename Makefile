@@ -15,6 +15,8 @@ export JAXOPS_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/jaxops
 export CCACHE_DIR ?= $(JAXOPS_CACHE)/ccache
 export CCACHE_MAXSIZE ?= 2G
 export MYPY_CACHE_DIR ?= $(JAXOPS_CACHE)/mypy
+# The tests start dozens of interpreters, and without cached bytecode each compiles all of JAX.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 COMPILERS := build/compilers/bin

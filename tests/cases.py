@@ -41,7 +41,7 @@ def with_gradients(function):
 
     def both(arrays):
         y, pull_back, flags = vjp(function, arrays)
-        gradients = pull_back(jnp.cos(y))[0] if y.dtype.kind == "f" else {}
+        gradients = pull_back(jnp.cos(y))[0] if jnp.issubdtype(y.dtype, jnp.floating) else {}
         return (y, flags), jax.tree.map(jnp.zeros_like, arrays) | gradients
 
     return both

@@ -63,12 +63,7 @@ def train(model: UNet, images: list[np.ndarray], options: argparse.Namespace) ->
     print(f"Devices: {mesh.size} of {jax.device_count()}; processes: {jax.process_count()}.")
     graph, state = nnx.split((model, training.optimizer_for(model, options.steps)))
     state = jax.device_put(jax.device_get(state), devices.replicated(mesh))
-
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=devices.replicated(mesh))
-    def training_step(
-        state: training.State, clean: jax.Array, index: int
-    ) -> tuple[training.State, jax.Array]:
-        return training.step(graph, state, clean, jax.random.key(1 + index))
+    training_step = training.jitted_step(graph, devices.replicated(mesh))
 
     def crop(index: int, number: int) -> np.ndarray:
         # Seeded by its place, so that the run does not depend on the number of devices.

@@ -39,3 +39,12 @@ def step(graph: Graph, state: State, clean: jax.Array, key: jax.Array) -> tuple[
     loss, gradients = nnx.value_and_grad(lambda m: jnp.abs(m(noisy) - clean).mean())(model)
     optimizer.update(model, gradients)
     return nnx.state((model, optimizer)), loss
+
+
+def jitted_step(graph: Graph, replicated: jax.NamedSharding) -> jax.stages.Wrapped:
+    """`step` from the state, a batch and the step's number. It keeps the state on every device."""
+
+    def training_step(state: State, clean: jax.Array, index: int) -> tuple[State, jax.Array]:
+        return step(graph, state, clean, jax.random.key(1 + index))
+
+    return jax.jit(training_step, donate_argnums=0, out_shardings=replicated)

@@ -15,7 +15,7 @@ import jaxops
 from jaxops._src.core.autodiff import differentiable
 from jaxops._src.core.derivatives import with_all_derivatives
 from tests.cases import CASES, stacked, with_gradients
-from tests.helpers import assert_close, floats
+from tests.helpers import TOLERANCE, assert_close, floats
 from tests.meshes import batch_specs, make_mesh, place
 
 pytestmark = pytest.mark.jax_internals
@@ -164,6 +164,22 @@ def test_a_mean_over_a_named_axis_has_second_derivatives():
         jax.jit(product, static_argnums=0)(f) for f in (in_parts, jaxops.reference.cross_entropy)
     )
     assert_close(got, expected, SECOND_ORDER)
+
+
+def test_a_16_bit_layer_has_second_derivatives():
+    x = CASES["conv_depthwise"].arrays["x"]
+
+    def derivatives(dtype):
+        layer = jaxops.linen.DeformConv(8, 3, feature_group_count=8, modulated=True, dtype=dtype)
+        # Off the kinks of the interpolation, where a fresh layer's offsets lie.
+        variables = jax.tree.map(lambda a: a + 0.005, layer.init(jax.random.key(0), x))
+        variables["params"]["offset_predictor"]["bias"] += 0.5
+        arrays = {"x": x.astype(jnp.bfloat16).astype(dtype)}
+        v = {"x": jnp.ones_like(arrays["x"])}
+        return second_order(lambda arrays: layer.apply(variables, arrays["x"]), arrays, v)
+
+    got, expected = (jax.jit(derivatives, static_argnums=0)(d) for d in ("bfloat16", "float32"))
+    assert_close(got, expected, TOLERANCE["bfloat16"])
 
 
 def penalty_gradients(function, arrays, name):

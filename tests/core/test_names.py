@@ -11,10 +11,17 @@ from tests.helpers import assert_close
 pytestmark = pytest.mark.jax_internals
 
 
+@pytest.fixture
+def default_locations(no_compilation_cache):
+    """The suite's short locations have no names, and a cached program would keep its first ones."""
+    jax.config.update("jax_include_full_tracebacks_in_locations", True)
+    yield
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+
 @pytest.mark.parametrize("name", ["conv_depthwise", "conv_dense", "convex_iou"])
 @pytest.mark.parametrize("transform", [lambda function: function, with_gradients])
-def test_each_native_call_has_its_op_s_name(name, transform, no_compilation_cache):
-    """A cached program would keep the names that it was first compiled with."""
+def test_each_native_call_has_its_op_s_name(name, transform, default_locations):
     case = CASES[name]
     text = jax.jit(transform(case.function())).lower(case.arrays).compile().as_text()
     calls = re.findall(r'%(\S+) = .*custom_call_target="jaxops_.*op_name="([^"]*)"', text)

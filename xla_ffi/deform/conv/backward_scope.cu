@@ -95,8 +95,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 
   static_assert(sizeof(CellRecord<V>) >= sizeof(Corners<Real>));
 
   // The main loop, over this lane group's range of the sorted taps. Every group takes the same
-  // number
-  // of steps, since all lanes must take part in the shuffles.
+  // number of steps, since all lanes must take part in the shuffles.
   const int steps = ceil_div(taps.total, kThreads >> tiling.lanes_log2);
   const int begin = thread.lane_group * steps, end = min(begin + steps, taps.total);
   for (int step = 0; step < steps; step += kInFlight) {

@@ -117,8 +117,7 @@ __global__ void __launch_bounds__(kSelectThreads)
     for (int w = 0; w < kSelectWarps; ++w) {
       if (w == warp) {
         // A fixed-point iteration. A lane depends only on lower lanes, so after round n the first n
-        // are
-        // right, and usually all are after two or three.
+        // are right, and usually all are after two or three.
         uint32_t bits = __ballot_sync(kFullWarpMask, alive);
 #pragma unroll 1
         for (int round = 0; round < kWarpSize; ++round) {

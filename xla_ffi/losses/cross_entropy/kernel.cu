@@ -179,8 +179,7 @@ __global__ void __launch_bounds__(kSumThreads, 4)
 template <typename T, int kWidth, bool kBackward>
 void launch_entropy(const Device& device, const CrossEntropyParams& p, Call* call) {
   // Take the fewest lanes for a row that leave each at most kMaxLaneBytes. Where rows are a power
-  // of
-  // two of vectors apart, few lanes for a row would mean bank conflicts, so those get more.
+  // of two of vectors apart, few lanes for a row would mean bank conflicts, so those get more.
   const int64_t row_bytes = int64_t{p.classes} * sizeof(T);
   int lanes = 1;
   for (; lanes < kWarpSize; lanes *= 2) {

@@ -134,8 +134,7 @@ void reduce_as(const Device& device, Call& call, const ReduceParams& p) {
     r.chunk_parts = call.scratch<typename SegmentedReduction<T, picks>::Partial>(
         "chunk_partials", product({items, r.chunks, p.channels}));
     // Find where each segment starts, by bisection. Even if the segments are not sorted, its
-    // results
-    // ascend with the output, so the ranges stay valid.
+    // results ascend with the output, so the ranges stay valid.
     for_each(device, items, bounds, [=] JAXOPS_LAMBDA(int64_t item, int64_t output) {
       const int* const segments = r.p.segments.template item<const int>(item);
       int low = 0;

@@ -124,8 +124,7 @@ class TileAccumulator {
   }
 
   // Splats a voxel. Fixed point has no NaN, so a field that is not finite adds some arbitrary
-  // number,
-  // and `add_nan` must follow.
+  // number, and `add_nan` must follow.
   __device__ void add(const unsigned* segments, const float* weights, const Fields& fields) const {
     add(0, segments, weights, fields.at[0]);
     if (p_.fields > 1) add(1, segments, weights, fields.at[1]);
