@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 
-Pass = Literal["fwd", "fwd+bwd", "step"]  # a step brings its own gradients
+# A "step" brings its own gradients, and "penalty" is the gradient of a gradient penalty.
+Pass = Literal["fwd", "fwd+bwd", "penalty", "step"]
 PyTree: TypeAlias = Any  # nested containers of arrays, for which JAX has no type
 Tensor: TypeAlias = Any  # PyTorch's, which is optional and so has no type here
 Arrays = dict[str, Any]
@@ -33,6 +34,7 @@ class JaxContender:
     x64: bool = False
     # A network's own step, (loss, gradients, state), if it trains otherwise than it infers.
     with_backward: Callable[[Arrays], Any] | None = None
+    penalised: tuple[str, ...] = ()  # the arrays whose gradients the pass "penalty" squares
 
     @classmethod
     def of(cls, op: Callable[..., Any], arrays: Arrays, options: dict[str, Any]) -> "JaxContender":
@@ -96,8 +98,19 @@ class Case:
     needs_scans: bool = False
     can_contend: bool = False
     can_grow: bool = False
+    penalised: tuple[str, ...] = ()
+
+    def with_penalty(self, *penalised: str) -> "Case":
+        """Adds the pass "penalty", on the gradients of these arrays."""
+        return dataclasses.replace(self, penalised=penalised, passes=(*self.passes, "penalty"))
 
     def problem(self, dtype: str, size: Size) -> Problem:
         problem = self.build(dtype, size)
+        if self.penalised and problem.reference:
+            ours, reference = (
+                dataclasses.replace(contender, penalised=self.penalised)
+                for contender in (problem.ours, problem.reference)
+            )
+            problem = dataclasses.replace(problem, ours=ours, reference=reference)
         # At ten times the size, the reference may not fit in memory.
         return dataclasses.replace(problem, reference=None) if size.growth > 1 else problem

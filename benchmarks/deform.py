@@ -161,3 +161,4 @@ CASES = [
     )
     for name, (layer, half) in _LAYERS.items()
 ]
+CASES = [case.with_penalty("x") if case.name == "unet_dw" else case for case in CASES]

@@ -179,13 +179,15 @@ CASES = [
         ("float32", "bfloat16"),
         functools.partial(_entropy, (4, 1024, 2048, 20), (4, 256, 512, 20)),
     ),
-    Case("sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_contend=True),
+    Case(
+        "sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_contend=True
+    ).with_penalty("x", "grid"),
     Case(
         "sample_3d",
         _FLOAT32,
         functools.partial(_sampling, (2, 96, 96, 96, 16), (2, 48, 48, 48, 16)),
         can_contend=True,
-    ),
+    ).with_penalty("x", "grid"),
     Case("photometric", _FLOAT32, functools.partial(_image_loss, "photometric_loss")),
     Case("smoothness", _FLOAT32, functools.partial(_image_loss, "smoothness_loss")),
 ]

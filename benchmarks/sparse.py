@@ -190,3 +190,4 @@ CASES = [
         "minkunet", _HALF, _backbone, backbones.MINKUNET, "room", (102_400, 32_768, 10_240, 3_072)
     ),
 ]
+CASES = [case.with_penalty("features") if case.name == "subm_room_64" else case for case in CASES]

@@ -20,6 +20,7 @@ _MAX_CALLS = 200
 # Relative to the largest value. float32 runs at default precision, so products may use TF32.
 _TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2, "int32": 0}
 _KINKED_TOLERANCE = 5e-2  # one jump in a thousand moves a norm by 3%
+_PENALTY_SCALE = 2.0**-8  # so that a float16 kernel's gradient does not overflow
 
 
 def wall_ms(call: Callable[[], Any], wait: Callable[[Any], Any], seconds: float) -> float:
@@ -52,10 +53,27 @@ class Compiled:
             )
             return y, pull_back(2 * y if dy is None else dy), rest
 
+        def penalty(variables: Arrays, arrays: Arrays) -> jax.Array:
+            """The squared norm of some gradients of sum(y²) / 2."""
+            arrays = arrays | variables
+            chosen = {name: arrays[name] for name in contender.penalised}
+            y, pull_back = jax.vjp(lambda chosen: first_and_rest(arrays | chosen)[0], chosen)
+            gradients = jax.tree.leaves(pull_back(y))
+            return (
+                _PENALTY_SCALE
+                * jnp.stack([jnp.square(g.astype(jnp.float32)).sum() for g in gradients]).sum()
+            )
+
+        def with_penalty(arrays: Arrays) -> PyTree:
+            variables = {k: v for k, v in arrays.items() if k not in contender.constants}
+            return jax.value_and_grad(penalty)(variables, arrays)
+
         self.arguments: tuple[Any, ...] = (contender.arrays,)
         function: Callable[..., Any] = contender.function
         if pass_ == "fwd+bwd":
             function = contender.with_backward or with_gradients
+        elif pass_ == "penalty":
+            function = with_penalty
         self.is_training_step = function is contender.with_backward
         with jax.enable_x64(contender.x64):
             if function is with_gradients and not contender.squared:
@@ -175,7 +193,7 @@ def measure(
         return figures
     if reference:
         figures["reference"] = reference.measure(seconds)
-    for name, peer in problem.peers.items():
+    for name, peer in () if pass_ == "penalty" else problem.peers.items():
         if isinstance(peer, JaxContender):
             figures[name] = Compiled(peer, pass_).measure(seconds)
         elif measured := _measure_torch(peer, pass_, seconds):

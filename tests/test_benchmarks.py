@@ -56,6 +56,14 @@ def test_without_check_and_peers_the_reference_is_never_traced():
     assert list(figures) == ["jaxops"]
 
 
+def test_the_penalty_pass_gives_a_second_derivative():
+    """For y = w x, the gradient for x is w² x, and the penalty is w⁴ x²."""
+    arrays = {"x": jnp.full(1, 3.0), "w": jnp.full(1, 2.0)}
+    contender = JaxContender(lambda a: a["w"] * a["x"], arrays, penalised=("x",))
+    value, gradients = timing.Compiled(contender, "penalty")()
+    assert (gradients["x"] / value, gradients["w"] / value) == pytest.approx((2 / 3, 4 / 2))
+
+
 def test_a_reference_may_work_in_float64():
     narrow = JaxContender(
         lambda a: a["x"] + 1e9 - a["y"], {"x": jnp.ones(1), "y": jnp.full(1, 1e9)}

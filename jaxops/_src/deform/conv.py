@@ -38,6 +38,8 @@ def deform_conv2d(
     float32 (float64 for float64). The result is bitwise repeatable; on a GPU, gradients may differ
     in summation order. Every array gets a gradient, in reverse mode and to first order.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         x: `(N, H, W, C)`; float32, bfloat16, float16 or float64.
         offsets: `(N, OH, OW, Go * KH * KW * 2)`, ordered (group, tap, (dy, dx)), in input pixels.
@@ -91,6 +93,8 @@ def deform_kernel2d(
 
     Arguments not listed here, accuracy and gradients are as in `deform_conv2d`.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         x: `(N, H, W, C)`.
         kernel_offsets: `(N, OH, OW, Gk * KH * KW * 2)`, or `(N, 1, 1, ...)` for one set an image;
@@ -138,6 +142,8 @@ def deform_aggregate2d(
     """Deformable aggregation (the core of DCNv3 and DCNv4): the sum of the masked samples.
 
     Arguments not listed here, accuracy and gradients are as in `deform_conv2d`.
+
+    The batch axis N may be absent, or be several axes.
 
     Args:
         x: `(N, H, W, C)`.

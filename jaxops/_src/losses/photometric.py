@@ -33,6 +33,8 @@ def photometric_loss(
 
     SSIM is over a 3x3 window, mirrored at the border. Both images have gradients.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         x: `(N, H, W, C)`, at least 2 pixels high and wide.
         y: The same shape.

@@ -30,6 +30,8 @@ def smoothness_loss(disparity: ArrayLike, image: ArrayLike, *, normalize: bool =
     It is the mean of |Δdisparity| exp(-channel mean of |Δimage|) over horizontal neighbours, plus
     that over vertical ones.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         disparity: `(N, H, W)`.
         image: `(N, H, W, C)`.

@@ -37,6 +37,8 @@ def grid_sample(
 ) -> jax.Array:
     """Reads an image or a volume at arbitrary points, with gradients for both arguments.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         x: `(N, H, W, C)` or `(N, D, H, W, C)`. With "nearest" it may be integer or bool.
         grid: `(N, ..., 2)` as (x, y), or `(N, ..., 3)` as (x, y, z), indexing W, H and D.

@@ -29,6 +29,8 @@ def warp_by_depth(
     A pixel whose depth is at most 1e-7, or which is not in front of the source camera, gives 0 and
     has no gradient. An infinite depth is a point at infinity.
 
+    The batch axis N may be absent, or be several axes.
+
     Args:
         source: `(N, Hs, Ws, C)`. With "nearest" it may be integer or bool.
         depth: `(N, H, W)`: z in the target camera.
