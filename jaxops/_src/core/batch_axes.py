@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 
 from jaxops._src.core import checks
 
@@ -27,18 +26,18 @@ def with_any_batch_axes(
     """
 
     def decorate(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        parameters = list(inspect.signature(op).parameters)
+        signature = inspect.signature(op)
         by_keywords: Callable[..., Result] = op
 
         @functools.wraps(op)
         def batched_op(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            given = dict(zip(parameters, arguments, strict=False)) | keywords
+            given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
             rank = item_axes(given) if callable(item_axes) else item_axes
             shape = getattr(given.get(image), "shape", ())
             if rank is None or len(shape) < rank or len(shape) == rank + 1:
                 return op(*arguments, **keywords)
 
-            inspect.signature(op).bind(*arguments, **keywords)  # raises what the call would
+            signature.bind(*arguments, **keywords)  # raises what the call would
             name, batch = op.__name__, shape[: len(shape) - rank]
             arrays = {
                 key: checks.array(name, key, given[key])
@@ -46,7 +45,7 @@ def with_any_batch_axes(
                 if given.get(key) is not None
             }
             for key, array in arrays.items():
-                if np.shape(array)[: len(batch)] != batch:
+                if array.shape[: len(batch)] != batch:
                     expected = f"an array that starts with the batch axes of {image}, {batch}"
                     checks.refuse_shape(name, key, expected, array.shape)
             try:

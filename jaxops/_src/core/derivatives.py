@@ -21,6 +21,7 @@ exactly the kernels of the op's `custom_vjp`.
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
@@ -60,11 +61,13 @@ def with_all_derivatives(
     """
 
     def decorate(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        parameters = dict(enumerate(inspect.signature(op).parameters))
+
         @functools.wraps(op)
         def differentiable_op(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             if not any(map(_is_floating_tracer, jax.tree.leaves((arguments, keywords)))):
                 return op(*arguments, **keywords)
-            call, x = TracedCall.split(op, arguments, keywords)
+            call, x = TracedCall.split(parameters, arguments, keywords)
             names = linear_in(*arguments, **keywords) if callable(linear_in) else linear_in
             linear = frozenset(i for i, name in enumerate(call.names) if name in names)
             f = _Function(call, op, reference, linear, linear_part or differentiable_op)

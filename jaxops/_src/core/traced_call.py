@@ -1,8 +1,7 @@
 """One call of an op, as a function of just those of its arguments that JAX is tracing."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,11 +25,16 @@ class TracedCall:
 
     @classmethod
     def split(
-        cls, op: Callable[..., object], arguments: tuple[object, ...], keywords: dict[str, object]
+        cls,
+        parameters: Mapping[int, str],
+        arguments: tuple[object, ...],
+        keywords: dict[str, object],
     ) -> tuple["TracedCall", list[jax.Array]]:
-        """Returns the static part of a call, and its tracers."""
+        """Returns the static part of a call, and its tracers.
+
+        `parameters` has the names of the op's parameters, by their position.
+        """
         found, tree = jax.tree.flatten_with_path((arguments, keywords))
-        parameters = dict(enumerate(inspect.signature(op).parameters))
         leaves, names, tracers = list[object](), list[str](), list[jax.Array]()
         for path, leaf in found:
             leaves.append(None if isinstance(leaf, jax.core.Tracer) else leaf)
