@@ -254,9 +254,14 @@ def test_only_nonlinear_higher_derivatives_trace_the_reference():
 
 @pytest.mark.parametrize(
     ("name", "linear"),
-    [("conv_depthwise", "x"), ("grid_sample", "x"), ("sparse_conv3d", "features")],
+    [
+        ("conv_depthwise", "x"),
+        ("grid_sample", "x"),
+        ("grid_sample", "grid"),
+        ("sparse_conv3d", "features"),
+    ],
 )
-def test_a_penalty_on_a_linear_argument_runs_on_the_kernels(name, linear):
+def test_a_penalty_on_a_linear_argument_or_a_grid_runs_on_the_kernels(name, linear):
     case = CASES[name]
     function = functools.partial(penalty_gradients, case.function(), name=linear)
     text = jax.jit(function).lower(case.arrays).as_text()

@@ -54,7 +54,7 @@ def _deformable(op, dice):
     return Draw(arrays, case.options, atomic=atomic, rounding=rounding)
 
 
-def _crowded(dice):
+def _contended(dice):
     """So many taps land on a few pixels that their sums are taken again, in float64."""
     channels, plane = dice.pick(1, 4, 6), dice.several(2, 130, 150)
     to_corner = -np.moveaxis(np.indices(plane), 0, -1)
@@ -74,4 +74,4 @@ def _crowded(dice):
 
 OPS = {
     f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")
-} | {"deform_conv2d_crowded": _crowded}
+} | {"deform_conv2d_contended": _contended}

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 
 from tests.fuzz.draw import (
@@ -10,9 +12,10 @@ from tests.fuzz.draw import (
     image_channels,
     image_sides,
     integers,
+    normal,
     uniform,
 )
-from tests.sampling.cases import MODES, PADDINGS, camera
+from tests.sampling.cases import MODES, PADDINGS, camera, tangent
 
 
 def _image(dice, batch, axes, mode):
@@ -37,7 +40,7 @@ def _sampler(dice, image, arrays, options):
 
 def _grid_sample(dice):
     axes, batch, normalized = dice.pick(2, 2, 3), dice.count(3), dice.chance()
-    mode = dice.pick(*(MODES if axes == 2 else MODES[:2]), "bilinear")
+    mode = dice.pick(*MODES, "bilinear")
     x, padding = _image(dice, batch, axes, mode), dice.pick(*PADDINGS)
     # Where a far point folds to is a matter of rounding.
     places = (*NOT_FINITE, *FAR * (padding != "reflection"), *(0, 1, -1, 0.5) * (not normalized))
@@ -87,7 +90,7 @@ def _contended_sample(dice):
     """So many points on so few pixels that their sums are taken again, in float64."""
 
     axes, batch = dice.pick(2, 2, 3), dice.between(1, 2)
-    options = {"mode": dice.pick(*MODES[: 5 - axes]), "padding_mode": dice.pick(*PADDINGS)}
+    options = {"mode": dice.pick(*MODES), "padding_mode": dice.pick(*PADDINGS)}
     arrays = {
         "x": uniform((batch, 5, *dice.several(axes - 1, 1, 2), dice.pick(1, 3, 4, 21)), "float32"),
         "grid": uniform((batch, dice.between(20_000, 40_000), axes), "float32", 0.2, 1.1),
@@ -95,9 +98,29 @@ def _contended_sample(dice):
     return Draw(arrays, options, calling("grid_sample"), atomic=["d_x"], constant=["grid"])
 
 
+def _moving(draw_still):
+    """The tangent of such a draw, when its grid has a velocity."""
+
+    def draw_tangent(dice):
+        still = draw_still(dice)
+        while still.options["mode"] == "nearest":
+            still = draw_still(dice)
+        x, grid = still.arrays.values()
+        # On a pixel's centre the cubic's curvature jumps, and the reference picks its own side.
+        grid = dataclasses.replace(grid, defined=())
+        # A normalised velocity would make the tangent as large as the image is wide.
+        scale = 1 / max(x.shape[1:-1]) if still.options.get("normalized", True) else 1
+        arrays = {"x": x, "grid": grid, "velocity": normal(grid.shape, grid.dtype, scale)}
+        return dataclasses.replace(still, arrays=arrays, call=tangent)
+
+    return draw_tangent
+
+
 OPS = {
     "grid_sample": _grid_sample,
     "warp_by_depth": _warp,
-    "grid_sample_crowded": _contended_sample,
-    "warp_by_depth_crowded": _contended_warp,
+    "grid_sample_contended": _contended_sample,
+    "warp_by_depth_contended": _contended_warp,
+    "grid_sample_tangent": _moving(_grid_sample),
+    "grid_sample_tangent_contended": _moving(_contended_sample),
 }

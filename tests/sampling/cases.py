@@ -1,5 +1,6 @@
 """Random calls of `grid_sample` and `warp_by_depth`."""
 
+import jax
 import numpy as np
 
 from tests.helpers import Case, uniform
@@ -12,6 +13,11 @@ def sampling(shape, box, seed=0, reach=1.6, **options):
     rng = np.random.default_rng(seed)
     grid = reach * (2 * uniform(rng, shape[0], *box, len(shape) - 2) - 1)
     return Case("grid_sample", {"x": uniform(rng, *shape), "grid": grid}, options)
+
+
+def tangent(module, x, grid, velocity, **options):
+    """Of the samples, when the grid moves."""
+    return jax.jvp(lambda grid: module.grid_sample(x, grid, **options), (grid,), (velocity,))[1]
 
 
 def camera(batch, height, width):

@@ -25,7 +25,6 @@ WRONG = [
     ("grid_sample", {"grid": f(2, 2**16, 2**15, 2)}, ValueError, "at most"),
     ("grid_sample", {"x": i(2, 4, 5, 3)}, TypeError, 'only mode="nearest"'),
     ("grid_sample", {"grid": i(2, 6, 2)}, TypeError, "grid must be float32"),
-    ("grid_sample", {"x": f(2, 3, 4, 5, 3), "grid": f(2, 3), "mode": "bicubic"}, ValueError, "2-D"),
     ("grid_sample", {"padding_mode": "reflect"}, ValueError, "padding_mode"),
     ("grid_sample", {"align_corners": None}, ValueError, "align_corners"),
     ("warp_by_depth", {"source": f(2, 3, 4, 5)}, ValueError, FIRST),

@@ -1,10 +1,16 @@
 """Every variant of every kernel, against the reference in float64."""
 
+import dataclasses
+import functools
 import itertools
+from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
-from tests.helpers import DTYPES, assert_matches_reference
+import jaxops
+from tests.helpers import DTYPES, TOLERANCE, assert_close, assert_matches_reference
 from tests.sampling import cases
 from tests.sampling.cases import MODES, PADDINGS
 
@@ -50,3 +56,44 @@ def test_warp(channels, mode, dtype):
 
 def test_a_warp_of_many_tiles():
     assert_matches_reference(cases.warp((2, 62, 125, 3)), "float64")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_tricubic_sampling_is_bicubic_in_each_slice_and_then_across_them(dtype):
+    case = cases.sampling((1, 5, 6, 7, 4), (9,), mode="bicubic", padding_mode="reflection")
+
+    def in_two_steps(x, grid, **options):
+        sample = functools.partial(jaxops.grid_sample, **options)
+        slices = jax.vmap(sample, (0, None))(x[0].astype(grid.dtype), grid[0, :, :2])
+        return jax.vmap(sample)(
+            slices.swapaxes(0, 1)[:, None], grid[0, :, 1:].at[:, 0].set(0)[:, ::-1]
+        )[None]
+
+    with jax.enable_x64(dtype == "float64"):
+        case = case.astype(dtype, None if dtype == "float64" else ["x"])
+        got, dy = case.run(), case.cotangent().astype(case.arrays["grid"].dtype)
+        expected = case.run(dy, SimpleNamespace(grid_sample=in_two_steps))
+    assert_close(got, expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("shape", "box", "mode", "padding"),
+    [
+        ((2, 9, 7, 3), (31, 61), "bilinear", "border"),
+        ((2, 9, 7, 8), (40,), "bilinear", "zeros"),
+        ((2, 9, 7, 4), (40,), "bicubic", "reflection"),
+        ((2, 5, 6, 7, 8), (4, 5, 6), "bilinear", "reflection"),
+        ((1, 4, 3, 5, 2), (20,), "bicubic", "border"),
+        ((2, 9, 7, 2), (40,), "nearest", "zeros"),
+    ],
+)
+def test_the_tangent_along_the_grid_and_its_gradients(shape, box, mode, padding):
+    case = cases.sampling(shape, box, mode=mode, padding_mode=padding)
+    velocity = cases.sampling(shape, box, seed=1).arrays["grid"]
+    case = dataclasses.replace(case, op="tangent").replace(velocity=velocity)
+    ours, reference = (
+        SimpleNamespace(tangent=functools.partial(cases.tangent, module))
+        for module in (jaxops, jaxops.reference)
+    )
+    dy = np.random.default_rng(1).normal(size=(shape[0], *box, shape[-1])).astype(np.float32)
+    assert_close(case.run(dy, ours), case.run(dy, reference))

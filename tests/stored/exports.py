@@ -10,6 +10,7 @@ from tests.cases import BATCH, CASES, with_gradients
 from tests.deform.cases import on_path
 from tests.filtering import cases as filtering_cases
 from tests.helpers import TOLERANCE, Case, assert_close
+from tests.sampling.cases import tangent
 from tests.sparse.cases import normal
 
 FILE = "exports.npz"
@@ -68,6 +69,8 @@ def programs():
     contended = CASES["grid_sample"].replace(x=normal(1, 5, 2, 1), grid=np.zeros((1, 9000, 2), "f"))
     for name, case in (("masked_loss", masked), ("resum", contended)):
         yield name, with_gradients(case.function()), case.arrays, "float32"
+    moving = CASES["grid_sample"].arrays | {"velocity": CASES["grid_sample"].arrays["grid"]}
+    yield "tangent", with_gradients(lambda arrays: tangent(jaxops, **arrays)), moving, "float32"
     large = filtering_cases.filtering((1, 9, 7), 2), filtering_cases.crf((1, 4, 5, 2))
     for case in large:
         yield f"large_{case.op}", with_gradients(_short_of_memory(case)), case.arrays, "float32"

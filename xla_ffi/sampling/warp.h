@@ -20,6 +20,7 @@ class DepthMap {
   static constexpr bool kHasCamera = true;
   using Stored = Real;
   struct Located {
+    static constexpr bool kMoves = false;
     Position<Real, 2> position;
     bool is_absent;  // at or behind either camera, so that it samples nothing
     Real column, row, inverse_depth, inverse_z;

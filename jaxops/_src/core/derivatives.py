@@ -4,11 +4,12 @@ Write the op as y = f(x), where x is all its traced arrays, and J for its Jacobi
 y, and the *pullback* Jᵀ c of a cotangent c. This file adds the *pushforward* J v of a tangent v:
 
   J v = (the sum of f(x with v_i in place of x_i), over the arguments i in which f is linear)
+        + (the terms for which the op has a tangent kernel)
         + (the JVP of the op's reference, along the other arguments).
 
-That is ordinary JAX code, which can be differentiated again, and whose linear terms run on the op's
-own kernels. Every higher derivative follows from it. With H v = ∇ₓ <J v, c>, which is the product
-of a symmetric Hessian with v,
+That is ordinary JAX code, which can be differentiated again, and whose first two parts run on the
+op's own kernels. Every higher derivative follows from it. With H v = ∇ₓ <J v, c>, which is the
+product of a symmetric Hessian with v,
 
   the transpose of  v -> J v   is  c -> Jᵀ c,
   the JVP of        Jᵀ c       is  Jᵀ dc + H dx,
@@ -46,6 +47,7 @@ def with_all_derivatives(
     *,
     linear_in: Collection[str] | Callable[..., Collection[str]] = (),
     linear_part: Function | None = None,
+    tangents: Mapping[str, Function] | None = None,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorates an op whose first result has a `custom_vjp`. Any further results are constants.
 
@@ -58,6 +60,8 @@ def with_all_derivatives(
             function with the op's signature that returns them.
         linear_part: The op without its bias, if it has one. `reference` then need compute no more
             than that bias.
+        tangents: For some other parameters, the result's tangent along that one. Each takes the
+            parameter's tangent and then the op's arguments, and must have all derivatives itself.
     """
 
     def decorate(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -70,7 +74,9 @@ def with_all_derivatives(
             call, x = TracedCall.split(parameters, arguments, keywords)
             names = linear_in(*arguments, **keywords) if callable(linear_in) else linear_in
             linear = frozenset(i for i, name in enumerate(call.names) if name in names)
-            f = _Function(call, op, reference, linear, linear_part or differentiable_op)
+            f = _Function(
+                call, op, reference, linear, linear_part or differentiable_op, tangents or {}
+            )
             return cast(Result, f(x))
 
         return differentiable_op
@@ -87,6 +93,7 @@ class _Function:
     reference: Function | None
     linear: frozenset[int]  # the positions in x
     linear_part: Function
+    tangents: Mapping[str, Function]  # by the parameter's name
 
     def __call__(self, x: Arrays) -> object:
         function = jax.custom_jvp(lambda *x: self.call.run(self.op, x))
@@ -135,12 +142,15 @@ class _Function:
 
     def push_forward(self, x: Arrays, v: Directions, y_type: jax.core.ShapedArray) -> jax.Array:
         """J v, written out."""
-        terms = [
-            _first(self.call.run(self.linear_part, _replaced(x, {i: v[i]})))
-            for i in v
-            if i in self.linear
-        ]
-        if others := {i: v[i] for i in v if i not in self.linear}:
+        terms, others = list[jax.Array](), dict[int, jax.Array]()
+        for i, v_i in v.items():
+            if i in self.linear:
+                terms.append(_first(self.call.run(self.linear_part, _replaced(x, {i: v_i}))))
+            elif tangent := self.tangents.get(self.call.names[i]):
+                terms.append(_first(self.call.run(functools.partial(tangent, v_i), x)))
+            else:
+                others[i] = v_i
+        if others:
             terms.append(_jvp(functools.partial(self._by_reference, y_type), x, others))
         return functools.reduce(jnp.add, terms)
 

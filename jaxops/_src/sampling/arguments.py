@@ -10,7 +10,7 @@ from jaxops._src.core import checks
 from jaxops._src.core.sharding import whole_items
 from jaxops._src.core.types import Shape
 
-# In the order of the enums in xla_ffi/core/math/stencil.h.
+# In the order of the enums in xla_ffi/sampling/grid_sample/stencil.h.
 SampleMode: TypeAlias = Literal["bilinear", "nearest", "bicubic"]
 PaddingMode: TypeAlias = Literal["zeros", "border", "reflection"]
 MODES, PADDINGS = get_args(SampleMode), get_args(PaddingMode)
@@ -49,8 +49,6 @@ def check_grid_sample(
     if _looks_channels_first(x.shape, grid.shape[:-1]):
         remedy = f"{checks.channels_first('x')} If it is not, flatten the grid's points."
         checks.refuse_shape(op, "x", f"channels-last for a grid of {grid.shape}", x.shape, remedy)
-    if mode == "bicubic" and axes == 3:
-        raise ValueError(f'{op}: mode "bicubic" needs a 2-D image, got x of shape {x.shape}.')
     checks.sides(op, "every axis of x but the first", x.shape[1:])
     checks.point_count(op, "grid", grid.shape[1:-1])
     return x, grid, sampler

@@ -1,30 +1,20 @@
-"""grid_sample, and the native call that warp_by_depth shares with it."""
-
-import dataclasses
-import math
-from typing import NamedTuple
+"""Samples images and volumes at the points of a grid."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
-from jaxops._src.core.autodiff import differentiable, gradients_of
 from jaxops._src.core.batch_axes import with_any_batch_axes
-from jaxops._src.core.checks import accumulator
 from jaxops._src.core.derivatives import with_all_derivatives
-from jaxops._src.core.op import NativeOp, gradient_types, item_type, widened
-from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.core.reductions import Scatter, two_stage_sum_scratch
-from jaxops._src.core.scratch import ScratchParts
-from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
-from jaxops._src.sampling import arguments, reference
-from jaxops._src.sampling.arguments import MODES, PADDINGS, PaddingMode, SampleMode, Sampler
+from jaxops._src.sampling import arguments, calls, reference
+from jaxops._src.sampling.arguments import PaddingMode, SampleMode, Sampler
+
+_OP = "grid_sample"
 
 
 @with_any_batch_axes("x", "grid", item_axes=arguments.sampled_item_axes)
-@with_all_derivatives(reference.grid_sample, linear_in=("x",))
 @standard_promotion
 def grid_sample(
     x: ArrayLike,
@@ -42,7 +32,7 @@ def grid_sample(
     Args:
         x: `(N, H, W, C)` or `(N, D, H, W, C)`. With "nearest" it may be integer or bool.
         grid: `(N, ..., 2)` as (x, y), or `(N, ..., 3)` as (x, y, z), indexing W, H and D.
-        mode: "bilinear", "nearest", or in 2-D "bicubic".
+        mode: "bilinear", "nearest", or "bicubic". In 3-D these are trilinear and tricubic.
         padding_mode: "zeros", "border" or "reflection".
         align_corners: Whether -1 and 1, and the mirrors, are the centres of the outer pixels
             rather than their outer edges.
@@ -61,109 +51,25 @@ def grid_sample(
     x, grid, sampler = arguments.check_grid_sample(
         x, grid, mode, padding_mode, align_corners=align_corners, normalized=normalized
     )
-    return sample("grid_sample", sampler, x, grid.astype(checks.working_dtype(x, grid))).y
+    return _sample(x, grid.astype(checks.working_dtype(x, grid)), sampler)
 
 
-def sample(
-    op: str, sampler: Sampler, x: jax.Array, coordinates: jax.Array, camera: jax.Array | None = None
-) -> "SampleResults":
-    """Samples `x` at a grid, or with a `camera` at the projection of a depth map."""
+def _tangent_by_reference(
+    velocity: jax.Array, x: jax.Array, grid: jax.Array, sampler: Sampler
+) -> jax.Array:
+    return jax.jvp(lambda grid: reference.sample_grid(x, grid, sampler), (grid,), (velocity,))[1]
+
+
+@with_all_derivatives(_tangent_by_reference, linear_in=("velocity", "x"))
+def _tangent(velocity: jax.Array, x: jax.Array, grid: jax.Array, sampler: Sampler) -> jax.Array:
+    """The tangent of the samples, when the grid moves with `velocity`."""
     if sampler.mode == "nearest":
-        coordinates, camera = jax.lax.stop_gradient((coordinates, camera))
-    pixels = x if x.dtype.kind in "iub" else checks.float64_beside(x, coordinates)
-    y, valid = _differentiable_sample(_Sample(op, sampler), _Operands(pixels, coordinates, camera))
-    return SampleResults(y.astype(x.dtype), valid)
-
-
-class _Operands(NamedTuple):
-    x: jax.Array
-    coordinates: jax.Array  # the grid, or with a camera the depth
-    camera: jax.Array | None
-
-
-class SampleResults(NamedTuple):
-    y: jax.Array
-    valid: jax.Array | None  # with a camera: whether each point was seen inside the image
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sample(NativeOp[_Operands, SampleResults]):
-    target = "jaxops_depth_sample_fwd_v1"
-    sampler: Sampler
-
-    def attributes(self) -> dict[str, int]:
-        return {
-            "mode": MODES.index(self.sampler.mode),
-            "padding": PADDINGS.index(self.sampler.padding),
-            "align_corners": self.sampler.align_corners,
-            "normalized": self.sampler.normalized,
-        }
-
-    def result_types(self, operands: _Operands) -> SampleResults:
-        x, coordinates, camera = operands
-        points = coordinates.shape[:-1] if camera is None else coordinates.shape
-        valid = None if camera is None else item_type(points, np.bool_)
-        return SampleResults(item_type((*points, x.shape[-1]), x.dtype), valid)
-
-    def scatter(self, image: Shape, result: Shape, dtype: np.dtype) -> Scatter:
-        """The scatter-add that gives the gradient of `x`, from the shapes of one item."""
-        taps = {"nearest": 1, "bilinear": 2, "bicubic": 4}[self.sampler.mode] ** (len(image) - 1)
-        return Scatter(image, accumulator(dtype), math.prod(result[:-1]), taps)
-
-
-class _BackwardOperands(NamedTuple):
-    forward: _Operands
-    cotangent: jax.Array
-
-
-class _Gradients(NamedTuple):
-    d_x: jax.Array | None
-    d_coordinates: jax.Array | None
-    d_camera: jax.Array | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _SampleBackward(NativeOp[_BackwardOperands, _Gradients]):
-    target = "jaxops_depth_sample_bwd_v2"
-    forward: _Sample
-    needs_grad: NeedsGrad
-    resum: bool  # whether the contended pixels of d_x are summed again in float64
-
-    def attributes(self) -> dict[str, int]:
-        return self.forward.attributes() | {"resum": self.resum}
-
-    def result_types(self, operands: _BackwardOperands) -> _Gradients:
-        x, coordinates, camera = operands.forward
-        return _Gradients(
-            **gradient_types(self.needs_grad, x=widened(x), coordinates=coordinates, camera=camera)
-        )
-
-    def scratch_parts(
-        self, platform: Platform, batch: Shape, operands: _BackwardOperands
-    ) -> ScratchParts:
-        x, coordinates, camera = operands.forward
-        items, parts = math.prod(batch), ScratchParts()
-        if self.resum:
-            parts |= self.forward.scatter(x.shape, operands.cotangent.shape, x.dtype).resum_scratch(
-                items
-            )
-        if camera is not None and "camera" in self.needs_grad:
-            parts |= two_stage_sum_scratch(items, math.prod(coordinates.shape), camera)
-        return parts
-
-
-def _forward(op: _Sample, operands: _Operands) -> SampleResults:
-    return call(op, operands)
-
-
-def _backward(
-    op: _Sample, needs_grad: NeedsGrad, cotangent: jax.Array, operands: _Operands
-) -> Gradients:
-    scatter = op.scatter(operands.x.shape[1:], cotangent.shape[1:], operands.x.dtype)
-    backward = _SampleBackward(
-        op.name, op, needs_grad, resum="x" in needs_grad and scatter.needs_resum
+        return jnp.zeros_like(_sample(x, grid, sampler))
+    return calls.sample(_OP, sampler, x.astype(grid.dtype), grid, velocity=velocity).y.astype(
+        x.dtype
     )
-    return gradients_of(call(backward, _BackwardOperands(operands, cotangent)))
 
 
-_differentiable_sample = differentiable(_forward, _backward)
+@with_all_derivatives(None, linear_in=("x",), tangents={"grid": _tangent})
+def _sample(x: jax.Array, grid: jax.Array, sampler: Sampler) -> jax.Array:
+    return calls.sample(_OP, sampler, x, grid).y

@@ -36,11 +36,16 @@ def grid_sample(
     x, grid, sampler = arguments.check_grid_sample(
         x, grid, mode, padding_mode, align_corners=align_corners, normalized=normalized
     )
-    coordinates = list(jnp.moveaxis(grid.astype(checks.working_dtype(x, grid)), -1, 0))
-    for axis, size in enumerate(x.shape[-2:0:-1] if normalized else ()):
+    return sample_grid(x, grid.astype(checks.working_dtype(x, grid)), sampler)
+
+
+def sample_grid(x: jax.Array, grid: jax.Array, sampler: Sampler) -> jax.Array:
+    """The same for checked arguments."""
+    coordinates = list(jnp.moveaxis(grid, -1, 0))
+    for axis, size in enumerate(x.shape[-2:0:-1] if sampler.normalized else ()):
         g = coordinates[axis]
         coordinates[axis] = (
-            (g + 1) * ((size - 1) / 2) if align_corners else (g + 1) * (size / 2) - 0.5
+            (g + 1) * ((size - 1) / 2) if sampler.align_corners else (g + 1) * (size / 2) - 0.5
         )
     return _sample(x, coordinates, sampler)
 

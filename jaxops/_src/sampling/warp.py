@@ -8,7 +8,7 @@ from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.sampling import arguments, cameras, reference
 from jaxops._src.sampling.arguments import PaddingMode, SampleMode
-from jaxops._src.sampling.grid_sample import sample
+from jaxops._src.sampling.calls import sample
 
 
 @with_any_batch_axes("source", "depth", "pose", "intrinsics", "source_intrinsics")

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/ffi/call.h"
-#include "core/math/bilinear.h"
+#include "core/math/interpolation.h"
 
 namespace jaxops {
 

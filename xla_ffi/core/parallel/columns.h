@@ -1,13 +1,12 @@
 // Elementwise passes and deterministic column reductions over a (rows, channels) matrix, as in
 // batch norm. A thread keeps a few adjacent channels, and strides over the rows.
 //
-// A reduction has two stages: each block leaves a partial result for its channels, and a second
-// kernel merges these. Which thread takes which rows depends on the shape alone, so the results
-// repeat bit for bit.
+// In a reduction, each block leaves a partial result for its channels, which partials.h merges.
+// Which thread takes which rows depends on the shape alone, so the results repeat bit for bit.
 #pragma once
 
 #include "core/ffi/call.h"
-#include "core/parallel/for_each.h"
+#include "core/parallel/partials.h"
 
 namespace jaxops {
 
@@ -24,7 +23,7 @@ struct RowRange {
 struct Columns {
   static constexpr int kMaxParts = 256;
 #ifdef __CUDACC__
-  static constexpr int kWidth = 4, kThreads = 256, kMinRowsPerThread = 8;
+  static constexpr int kWidth = 4, kThreads = kMergeThreads, kMinRowsPerThread = 8;
 #else
   static constexpr int kWidth = 8, kThreads = 1, kMinRowsPerThread = 256;
 #endif
@@ -78,69 +77,20 @@ __global__ void __launch_bounds__(Columns::kThreads, 2)
   if (grid_item() < columns.items) task(columns.own_rows());
 }
 
-// A tree reduction over the threads that are `lanes` apart, and so hold the same channels. The
-// first of them gets the result.
-template <typename Partial, int N>
-__device__ __forceinline__ void merge_in_block(Partial (&own)[N], int lanes) {
-  __shared__ Partial shared[N][Columns::kThreads];
-  const int slot = threadIdx.x / lanes;
-  JAXOPS_NO_UNROLL
-  for (int left = Columns::kThreads / lanes; left > 1; left = (left + 1) / 2) {
-    const int half = (left + 1) / 2;
-#pragma unroll
-    for (int c = 0; c < N; ++c) {
-      if (slot >= half && slot < left) shared[c][threadIdx.x] = own[c];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int c = 0; c < N; ++c) {
-      if (slot + half < left) own[c].merge(shared[c][threadIdx.x + half * lanes]);
-    }
-  }
-}
-
 // The first stage. A block takes `lanes` vectors of channels, for one part of the rows.
 template <typename Task>
 __global__ void __launch_bounds__(Columns::kThreads, 2)
     reduce_columns_kernel(const Columns columns, const __grid_constant__ Task task,
-                          typename Task::Partial* parts) {
+                          const Partials<typename Task::Partial> partials) {
   if (grid_item() >= columns.items) return;
   const RowRange range = columns.own_rows();
   typename Task::Partial own[Task::kWidth];
   task(range, own);
   merge_in_block(own, columns.lanes);
   if (threadIdx.x >= columns.lanes || columns.own_channel() >= columns.channels) return;
-  parts += (range.item * columns.parts + blockIdx.x % columns.parts) * columns.channels;
 #pragma unroll
-  for (int c = 0; c < Task::kWidth; ++c) parts[range.channel + c] = own[c];
-}
-
-// Few channels for each block, so that a thread has only two partials to load, and they are in
-// flight together.
-constexpr int kFinishedPerBlock = 2;
-
-// The second stage. A block merges all partials of kFinishedPerBlock channels.
-template <typename Task>
-__global__ void __launch_bounds__(Columns::kThreads)
-    finish_columns_kernel(const Columns columns, const __grid_constant__ Task task,
-                          const typename Task::Partial* parts) {
-  using Partial = typename Task::Partial;
-  constexpr int kSlots = Columns::kThreads / kFinishedPerBlock;
-  if (grid_item() >= columns.items) return;
-  const int channel = blockIdx.x * kFinishedPerBlock + threadIdx.x % kFinishedPerBlock;
-  parts += grid_item() * columns.parts * columns.channels + channel;
-  Partial loaded[Columns::kMaxParts / kSlots], all[1] = {};
-#pragma unroll
-  for (int k = 0; k < Columns::kMaxParts / kSlots; ++k) {
-    const int64_t part = k * kSlots + threadIdx.x / kFinishedPerBlock;
-    const bool exists = part < columns.parts && channel < columns.channels;
-    loaded[k] = exists ? parts[part * columns.channels] : Partial{};
-  }
-#pragma unroll
-  for (const Partial& part : loaded) all[0].merge(part);
-  merge_in_block(all, kFinishedPerBlock);
-  if (threadIdx.x < kFinishedPerBlock && channel < columns.channels)
-    task.finish(grid_item(), channel, all[0]);
+  for (int c = 0; c < Task::kWidth; ++c)
+    partials.of(range.item, blockIdx.x % columns.parts)[range.channel + c] = own[c];
 }
 #endif
 
@@ -156,27 +106,18 @@ void map_columns(const Device& device, const Columns& columns, const Task& task)
 template <typename Task>
 void reduce_columns(const Device& device, Call& call, const Columns& columns, const Task& task) {
   using Partial = typename Task::Partial;
-  Partial* const parts =
-      call.scratch<Partial>("partials", product({columns.items, columns.parts, columns.channels}));
+  const int64_t size = product({columns.items, columns.parts, columns.channels});
+  const Partials<Partial> partials{call.scratch<Partial>("partials", size), columns.items,
+                                   columns.parts, columns.channels};
 #ifdef __CUDACC__
   launch(device, reduce_columns_kernel<Task>, columns.grid(), Columns::kThreads, 0, columns, task,
-         parts);
-  launch(device, finish_columns_kernel<Task>,
-         item_grid(ceil_div(columns.channels, kFinishedPerBlock), columns.items), Columns::kThreads,
-         0, columns, task, parts);
+         partials);
 #else
-  const auto of = [&](int64_t item, int64_t part) {
-    return parts + (item * columns.parts + part) * columns.channels;
-  };
   columns.for_each_row_range(device, [&](int64_t part, const RowRange& range) {
-    task(range, of(range.item, part) + range.channel);
-  });
-  for_each(device, columns.items, columns.channels, [&](int64_t item, int64_t channel) {
-    Partial all{};
-    for (int part = 0; part < columns.parts; ++part) all.merge(of(item, part)[channel]);
-    task.finish(item, channel, all);
+    task(range, partials.of(range.item, part) + range.channel);
   });
 #endif
+  merge_parts(device, partials, task);
 }
 
 }  // namespace jaxops

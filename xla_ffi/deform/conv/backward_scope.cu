@@ -8,6 +8,7 @@
 // tile has hundreds for each cell, so a lane group keeps both the cell's weights and its
 // accumulators in registers for most of its range. All blocks add to the same few addresses, so
 // they spread their atomics over several copies of d_kernel, which a last kernel sums.
+#include "core/parallel/partials.h"
 #include "deform/conv/backward_scope.cuh"
 #include "deform/conv/sorted_taps.cuh"
 #include "deform/conv/tap_gradient.cuh"
@@ -132,20 +133,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 
     store_kernel_offset_gradients(p, tiling, thread, locator, taps, d_out, d_kernel_offsets, item);
 }
 
-// The second stage: a thread adds up the copies of one element of d_kernel.
-template <typename Real>
-__global__ void sum_copies_kernel(const Copies copies, int64_t elements, Real* d_kernel) {
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < elements;
-       i += int64_t{gridDim.x} * blockDim.x) {
-    const Real* const first = static_cast<const Real*>(copies.data) +
-                              i / copies.size * copies.count * copies.size + i % copies.size;
-    Real sum = 0;
-#pragma unroll 8
-    for (int copy = 0; copy < copies.count; ++copy) sum += first[copy * copies.size];
-    d_kernel[i] = sum;
-  }
-}
-
 }  // namespace
 
 void scope_gradients(const Device& device, const ConvParams& p, const ConvGradients& g,
@@ -167,11 +154,9 @@ void scope_gradients(const Device& device, const ConvParams& p, const ConvGradie
       const Tiling tiling = Tiling::of_channels<V>(p, kMinSummingLanesLog2, BlockChunks::kOne);
       Sorted<V>::launch(device, scope_kernel<V>, p, tiling, g.d_out, copies,
                         PerTapResult(device, p, tiling, g.d_kernel_offsets, p.scope_groups));
-      if (!g.d_kernel) return;
-      const int64_t elements = kernels * copies.size;
-      launch(device, sum_copies_kernel<Real>,
-             std::min<int64_t>(ceil_div(elements, kThreads), INT32_MAX), kThreads, 0, copies,
-             elements, g.d_kernel.item<Real>(0));
+      const Partials<Sum<Real>> partials{static_cast<Sum<Real>*>(copies.data), kernels,
+                                         copies.count, copies.size};
+      if (g.d_kernel) add_parts(device, partials, g.d_kernel.item<Real>(0));
     }
   });
 }

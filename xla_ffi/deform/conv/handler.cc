@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "core/math/bilinear.h"
+#include "core/math/interpolation.h"
 #include "deform/conv/params.h"
 
 namespace jaxops::deform {

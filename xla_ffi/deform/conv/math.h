@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/dtype.h"
-#include "core/math/bilinear.h"
+#include "deform/conv/cell.h"
 #include "deform/conv/params.h"
 
 namespace jaxops::deform {

@@ -10,7 +10,6 @@
 
 namespace jaxops::deform {
 
-//   using Real
 // A Cell in 16 bytes, with the factor `scale` for its bilinear weights.
 template <typename V>
 struct alignas(V::kWidth == 1 ? 8 : 16) CellRecord {

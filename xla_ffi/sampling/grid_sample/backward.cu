@@ -89,28 +89,26 @@ __global__ void __launch_bounds__(kThreads)
   v.scheduler.for_each_point(points, [&](int point, bool is_real, const auto& stored) {
     const auto located = points.locate(stored, point);
     Position<Real, V::Points::kAxes> gradient;
-    with_stencil<V::kTaps>(
-        v.image, located.position, is_real && !located.is_absent, [&](const auto& stencil) {
-          // One pass over the cotangent serves the dot products with the taps, and the scatter.
-          Real dots[V::kStencilSize] = {};
-          bool has_cotangent = false;
-          v.for_each_channel_vector(p, [&](int first) {
-            const auto cotangent =
-                V::load(dy + (typename V::Index(point) * p.channels + first), true);
-            v.prefetch_next(dy, typename V::Index(point) * p.channels + first);
-            if (gathers) {
-              v.prefetch_next(x, stencil.offset(V::kStencilSize - 1) + first);
+    with_stencil<V::kTaps>(v.image, located, is_real, [&](const auto& stencil) {
+      // One pass over the cotangent serves the dot products with the taps, and the scatter.
+      Real dots[V::kStencilSize] = {};
+      bool has_cotangent = false;
+      v.for_each_channel_vector(p, [&](int first) {
+        const auto cotangent = V::load(dy + (typename V::Index(point) * p.channels + first), true);
+        v.prefetch_next(dy, typename V::Index(point) * p.channels + first);
+        if (gathers) {
+          v.prefetch_next(x, stencil.offset(V::kStencilSize - 1) + first);
 #pragma unroll
-              for (int tap = 0; tap < V::kStencilSize; ++tap) {
-                dots[tap] +=
-                    dot(cotangent, V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
-              }
-              has_cotangent |= any_nonzero(cotangent);
-            }
-            if (kScatters && p.d_x) scatter_taps(v, d_x, stencil, first, cotangent);
-          });
-          gradient = stencil.gradient(dots, has_cotangent);
-        });
+          for (int tap = 0; tap < V::kStencilSize; ++tap) {
+            dots[tap] +=
+                dot(cotangent, V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
+          }
+          has_cotangent |= any_nonzero(cotangent);
+        }
+        if (kScatters && p.d_x) scatter_taps(v, d_x, stencil, first, cotangent);
+      });
+      gradient = stencil.gradient(dots, has_cotangent);
+    });
     if (!gathers) return;
 
     // Sum the position's gradient over the point's lanes, and take it back to the point source.

@@ -17,28 +17,26 @@ __global__ void __launch_bounds__(kThreads)
   v.scheduler.for_each_point(points, [&](int point, bool is_real, const auto& stored) {
     const auto located = points.locate(stored, point);
     if (is_real && v.scheduler.lane_in_group() == 0) points.store_validity(located, point);
-    with_stencil<V::kTaps>(
-        v.image, located.position, is_real && !located.is_absent, [&](auto stencil) {
-          stencil.drop_weightless_taps();
-          v.for_each_channel_vector(p, [&](int first) {
-            v.prefetch_next(x, stencil.offset(V::kStencilSize - 1) + first);
-            typename V::Values sum;
+    with_stencil<V::kTaps>(v.image, located, is_real, [&](auto stencil) {
+      stencil.drop_weightless_taps();
+      v.for_each_channel_vector(p, [&](int first) {
+        v.prefetch_next(x, stencil.offset(V::kStencilSize - 1) + first);
+        typename V::Values sum;
 #pragma unroll
-            for (int i = 0; i < V::kWidth; ++i) sum.at[i] = stencil.start();
+        for (int i = 0; i < V::kWidth; ++i) sum.at[i] = stencil.start();
 #pragma unroll
-            for (int tap = 0; tap < V::kStencilSize; ++tap) {
-              multiply_add(sum, stencil.weight(tap),
-                           V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
-            }
-            if constexpr (V::kWidth == 3) {  // a warp's real points are its first, and adjacent
-              const int lanes = __popc(__ballot_sync(kFullWarpMask, is_real));
-              store_coalesced<kThreads>(y + 3u * __shfl_sync(kFullWarpMask, point, 0), sum, 0,
-                                        lanes);
-            } else if (is_real) {
-              store_vector(y + (typename V::Index(point) * p.channels + first), sum);
-            }
-          });
-        });
+        for (int tap = 0; tap < V::kStencilSize; ++tap) {
+          multiply_add(sum, stencil.weight(tap),
+                       V::load(x + (stencil.offset(tap) + first), stencil.has(tap)));
+        }
+        if constexpr (V::kWidth == 3) {  // a warp's real points are its first, and adjacent
+          const int lanes = __popc(__ballot_sync(kFullWarpMask, is_real));
+          store_coalesced<kThreads>(y + 3u * __shfl_sync(kFullWarpMask, point, 0), sum, 0, lanes);
+        } else if (is_real) {
+          store_vector(y + (typename V::Index(point) * p.channels + first), sum);
+        }
+      });
+    });
   });
 }
 

@@ -24,7 +24,7 @@ SampleParams read_params(const Call& call) {
   p.items = call.items();
   p.axes = image.size() - 1;
   require(p.axes == 2 || (p.axes == 3 && !camera), "x has the wrong rank");
-  p.mode = Mode(call.attribute("mode", 0, int(p.axes == 2 ? Mode::kBicubic : Mode::kNearest)));
+  p.mode = Mode(call.attribute("mode", 0, int(Mode::kBicubic)));
   p.padding = Padding(call.attribute("padding", 0, int(Padding::kReflection)));
   p.align_corners = call.attribute("align_corners", 0, 1);
   p.normalized = call.attribute("normalized", 0, 1);
@@ -37,6 +37,11 @@ SampleParams read_params(const Call& call) {
   p.coordinates = call.operand("coordinates")
                       .view(working_dtype(call), camera ? points : with_last(points, p.axes));
   p.camera = camera.optional_view(working_dtype(call), {3, 4});
+  if (const Buffer velocity = call.operand("velocity")) {
+    require(!camera && p.mode != Mode::kNearest && x.dtype() == working_dtype(call),
+            "a velocity needs a grid, a mode that interpolates, and x in the grid's dtype");
+    p.velocity = velocity.view(x.dtype(), with_last(points, p.axes));
+  }
   p.points = checked_count("points", points);
   std::fill_n(p.extent, 3, 1);
   for (size_t a = 0; a < points.size() && p.points > 0; ++a)
@@ -52,7 +57,7 @@ void require_interpolable(const Call& call) {
 }
 
 void sample_fwd(const Device& device, Call& call) {
-  call.declare({"x", "coordinates", "camera"}, {"y", "valid"});
+  call.declare({"x", "coordinates", "camera", "velocity"}, {"y", "valid"});
   SampleParams p = read_params(call);
   if (p.mode != Mode::kNearest) require_interpolable(call);
   const Shape points = points_shape(call);
@@ -66,7 +71,8 @@ void sample_fwd(const Device& device, Call& call) {
 // Version 1 has no scratch memory for summing contended pixels again.
 template <int kVersion>
 void sample_bwd(const Device& device, Call& call) {
-  call.declare({"x", "coordinates", "camera", "cotangent"}, {"d_x", "d_coordinates", "d_camera"});
+  call.declare({"x", "coordinates", "camera", "cotangent", "velocity"},
+               {"d_x", "d_coordinates", "d_camera"});
   SampleParams p = read_params(call);
   require_interpolable(call);
   const Buffer x = call.operand("x"), d_x = call.result("d_x"),
@@ -86,9 +92,12 @@ void sample_bwd(const Device& device, Call& call) {
   sample_backward_with_resum(device, p, call);
 }
 
+JAXOPS_TARGET("jaxops_depth_sample_fwd_v2", sample_fwd);
+JAXOPS_TARGET("jaxops_depth_sample_bwd_v2", sample_bwd<2>);
+
+// Version 1 is the case with no velocity and no tricubic mode.
 JAXOPS_TARGET("jaxops_depth_sample_fwd_v1", sample_fwd);
 JAXOPS_TARGET("jaxops_depth_sample_bwd_v1", sample_bwd<1>);
-JAXOPS_TARGET("jaxops_depth_sample_bwd_v2", sample_bwd<2>);
 
 }  // namespace
 }  // namespace jaxops::sampling

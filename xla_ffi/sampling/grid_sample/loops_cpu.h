@@ -25,7 +25,7 @@ struct Loops {
   // Calls body(stencil).
   template <typename Image, typename Located, typename Body>
   static void at(const Image& image, const Located& located, const Body& body) {
-    with_stencil<kTaps, kUnrolled>(image, located.position, !located.is_absent, body);
+    with_stencil<kTaps, kUnrolled>(image, located, /*is_real=*/true, body);
   }
 
   // Calls body(first, width) over [begin, end), with a width of at most kLanes.

@@ -1,15 +1,18 @@
 // The checked arguments of grid_sample and warp_by_depth, and what each back end provides for them.
 // The two differ only in where their points come from (points.h).
 //
-// With w_t(u) the weight of tap t for a point's position u (core/math/stencil.h),
+// With w_t(u) the weight of tap t for a point's position u (stencil.h),
 //   y[point, c]   = sum over t of w_t(u) x[t, c],
 //   d_x[t, c]    += w_t(u) dy[point, c],
 //   d u           = sum over t of (grad w_t)(u) * sum over c of dy[point, c] x[t, c].
+//
+// Given a `velocity` v for each point of a grid, y is the sample's tangent instead. The same
+// formulas hold, with dot(grad w_t, v) for w_t. So the backward pass then gives second derivatives.
 #pragma once
 
 #include "core/ffi/call.h"
 #include "core/ffi/device.h"
-#include "core/math/stencil.h"
+#include "sampling/grid_sample/stencil.h"
 
 namespace jaxops::sampling {
 
@@ -27,6 +30,7 @@ struct SampleParams {
   Batched x;
   Batched coordinates;  // the grid, or the depth
   Batched camera;       // absent for a grid
+  Batched velocity;     // like the grid, or absent; with it, x has the working dtype too
 
   Batched y, valid;                          // forward
   Batched dy, d_x, d_coordinates, d_camera;  // backward: any gradient may be absent

@@ -18,14 +18,15 @@ struct SampleScatter {
   JAXOPS_HD void operator()(int64_t item, int64_t point, int begin, int end, const Add& add) const {
     const Points own = points.for_item(p, item);
     const auto located = own.locate(own.load(point), point);
-    const PixelStencil stencil(image, located.position, !located.is_absent);
     const AnyFloats dy = p.dy.floats(item);
-    JAXOPS_NO_UNROLL
-    for (int tap = 0; tap < PixelStencil::kSize; ++tap) {
-      if (!stencil.has(tap)) continue;
-      add(stencil.offset(tap), begin, end,
-          [&](int c) { return stencil.weight(tap) * dy.load<float>(point * p.channels + c); });
-    }
+    with_stencil<kTaps, false>(image, located, /*is_real=*/true, [&](const auto& stencil) {
+      JAXOPS_NO_UNROLL
+      for (int tap = 0; tap < PixelStencil::kSize; ++tap) {
+        if (!stencil.has(tap)) continue;
+        add(stencil.offset(tap), begin, end,
+            [&](int c) { return stencil.weight(tap) * dy.load<float>(point * p.channels + c); });
+      }
+    });
   }
 };
 
@@ -43,12 +44,8 @@ void backward_on(const Device& device, const SampleParams& p, const Points& poin
 }
 
 void sample_backward_with_resum(const Device& device, const SampleParams& p, Call& call) {
-  dispatch_points<float>(p, [&](const auto& points) {
-    if (p.mode == Mode::kNearest) return backward_on<1>(device, p, points, call);
-    if constexpr (std::decay_t<decltype(points)>::kAxes == 2) {
-      if (p.mode == Mode::kBicubic) return backward_on<4>(device, p, points, call);
-    }
-    backward_on<2>(device, p, points, call);
+  dispatch_points<float, true>(p, [&](const auto& points, auto taps) {
+    backward_on<decltype(taps)::value>(device, p, points, call);
   });
 }
 

@@ -13,7 +13,7 @@ struct Variant {
   using Real = Accumulator<T>;
   using Points = Source;
   using Index = std::conditional_t<width == 1, uint64_t, uint32_t>;
-  using Image = jaxops::Image<Real, Points::kAxes, Index>;
+  using Image = sampling::Image<Real, Points::kAxes, Index>;
   static constexpr int kStencilSize = Stencil<Real, Points::kAxes, taps, Index>::kSize;
   using Values = Vector<Real, width>;
   static constexpr int kWidth = width, kTaps = taps;
@@ -94,7 +94,9 @@ void dispatch_variant(const SampleParams& p, Body&& body) {
     using T = decltype(element);
     using Points = std::decay_t<decltype(points)>;
     constexpr int kTaps = decltype(taps)::value;
-    if constexpr (!std::is_same_v<T, double> && kTaps > 1) {
+    // A tricubic stencil's 64 taps leave no registers for several channels.
+    constexpr bool kIsTricubic = kTaps == 4 && Points::kAxes == 3;
+    if constexpr (!std::is_same_v<T, double> && kTaps > 1 && !kIsTricubic) {
       if (small && aligned && p.channels % 4 == 0)
         return body(Variant<T, 4, kTaps, Points>(p, points));
       if constexpr (kTaps == 2 && Points::kAxes == 2) {

@@ -1,14 +1,11 @@
-// Interpolation in an image or a volume: from a position to the pixels that it reads, which are its
-// *taps*, and their weights. The modes and paddings are those of grid_sample.
-//
-// Interpolation is separable, so `Taps` works out each axis alone and `Stencil` takes the outer
-// product.
+// From a position in an image or a volume to the pixels that it reads, which are its *taps*, under
+// the modes and paddings of grid_sample. core/math/interpolation.h has their weights.
 #pragma once
 
 #include "core/dtype.h"
-#include "core/math/bilinear.h"
+#include "core/math/interpolation.h"
 
-namespace jaxops {
+namespace jaxops::sampling {
 
 enum class Mode { kBilinear, kNearest, kBicubic };
 enum class Padding { kZeros, kBorder, kReflection };
@@ -58,8 +55,8 @@ template <typename Real, int kTaps>
 struct Taps {
   int index[kTaps];
   bool present[kTaps];  // only these may be read
-  Real weight[kTaps], slope[kTaps];
-  Real padding_slope;  // the derivative of the padded coordinate by the given one: 1, -1 or 0
+  Real fraction;        // of the way from one pixel to the next
+  Real padding_slope;   // the derivative of the padded coordinate by the given one: 1, -1 or 0
   bool is_nan;
 
   JAXOPS_HD void locate(Real u, const ImageAxis<Real>& axis, Padding padding) {
@@ -79,7 +76,7 @@ struct Taps {
       if (kTaps == 4 && padding != Padding::kZeros) index[k] = axis.pad(index[k], padding);
       present[k] = in_range(index[k], axis.size);
     }
-    weigh(place.fraction);
+    fraction = place.fraction;
   }
 
   // For a linear coordinate strictly between the outer pixels, which no padding moves.
@@ -88,27 +85,7 @@ struct Taps {
     padding_slope = 1, is_nan = false;
     index[0] = static_cast<int>(whole), index[1] = index[0] + 1;
     present[0] = present[1] = true;
-    weigh(u - whole);
-  }
-
- private:
-  // Sets each tap's weight and its derivative, for the fraction t of the way between two pixels.
-  JAXOPS_HD void weigh(Real t) {
-    const Real s = 1 - t;
-    if constexpr (kTaps == 1) {
-      weight[0] = 1, slope[0] = 0;
-    } else if constexpr (kTaps == 2) {
-      weight[0] = s, slope[0] = -1;
-      weight[1] = t, slope[1] = 1;
-    } else {
-      constexpr Real a = -0.75;  // Keys' cubic convolution kernel, with PyTorch's parameter
-      weight[0] = a * t * s * s, slope[0] = a * s * (s - 2 * t);
-      weight[1] = 1 + t * t * ((a + 2) * t - (a + 3)),
-      slope[1] = t * (3 * (a + 2) * t - 2 * (a + 3));
-      weight[2] = 1 + s * s * ((a + 2) * s - (a + 3)),
-      slope[2] = s * (2 * (a + 3) - 3 * (a + 2) * s);
-      weight[3] = a * s * t * t, slope[3] = a * t * (2 * s - t);
-    }
+    fraction = u - whole;
   }
 };
 
@@ -131,13 +108,14 @@ struct Image {
   }
 };
 
-// All taps of a point. The index of a tap has the digits (x, y, z) in base kTaps, with x the
-// lowest. kInside is the fast path for positions that the image surrounds: it skips the padding,
-// which is half the work.
+// All taps of a point, numbered as `Interpolator` does. kInside is the fast path for positions that
+// the image surrounds: it skips the padding, which is half the work.
 template <typename Real, int kAxes, int kTaps, typename Index, bool kInside = false>
 class Stencil {
+  using Weights = Interpolator<Real, kAxes, kTaps>;
+
  public:
-  static constexpr int kSize = kTaps * kTaps * (kAxes == 3 ? kTaps : 1);
+  static constexpr int kSize = Weights::kSize;
 
   // A point that is not `enabled` has no taps, and its position must be finite. A point with a NaN
   // position has none either.
@@ -150,6 +128,7 @@ class Stencil {
       else
         along_[a].locate(position.at[a], image.axis[a], image.padding);
       is_nan_ |= along_[a].is_nan;
+      weights_.axes[a].t = along_[a].fraction;
       JAXOPS_UNROLL
       for (int k = 0; k < kTaps; ++k) offsets_[a][k] = Index(along_[a].index[k]) * image.stride[a];
     }
@@ -162,7 +141,7 @@ class Stencil {
   JAXOPS_HD void drop_weightless_taps() {
     if constexpr (kTaps == 2 && !kInside) {
       JAXOPS_UNROLL
-      for (int a = 0; a < kAxes; ++a) along_[a].present[1] &= along_[a].weight[1] != 0;
+      for (int a = 0; a < kAxes; ++a) along_[a].present[1] &= along_[a].fraction != 0;
     }
   }
 
@@ -173,83 +152,105 @@ class Stencil {
   JAXOPS_HD bool has(int tap) const {
     bool all = true;
     JAXOPS_UNROLL
-    for (int a = 0; a < kAxes; ++a) all &= along_[a].present[digit(tap, a)];
+    for (int a = 0; a < kAxes; ++a) all &= along_[a].present[Weights::digit(tap, a)];
     return all;
   }
 
   JAXOPS_HD Index offset(int tap) const {
     Index sum = 0;
     JAXOPS_UNROLL
-    for (int a = kAxes - 1; a >= 0; --a) sum += offsets_[a][digit(tap, a)];
+    for (int a = kAxes - 1; a >= 0; --a) sum += offsets_[a][Weights::digit(tap, a)];
     return sum;
   }
 
-  JAXOPS_HD Real weight(int tap) const {
-    Real product = 1;
+  JAXOPS_HD Real weight(int tap) const { return weights_.weight(tap); }
+
+  // The gradient of the position, from dots[t] = sum over channels of dy * x[tap t]. It is the
+  // slope of their interpolant.
+  JAXOPS_HD Position<Real, kAxes> gradient(const Real (&dots)[kSize], bool has_cotangent) const {
+    Position<Real, kAxes> slopes;
     JAXOPS_UNROLL
-    for (int a = kAxes - 1; a >= 0; --a) product *= along_[a].weight[digit(tap, a)];
-    return product;
+    for (int a = 0; a < kAxes; ++a) slopes.at[a] = weights_.blend(dots, Along{a});
+    return has_cotangent ? through_padding(slopes) : Position<Real, kAxes>{};
   }
 
-  // The gradient of the position u. With dots[t] = sum over channels of dy * x[tap t],
-  //   d u_a = padding_slope_a *
-  //           sum over t of dots[t] * slope_a(t) * product over b != a of weight_b(t).
-  JAXOPS_HD Position<Real, kAxes> gradient(const Real (&dots)[kSize], bool has_cotangent) const {
-    Position<Real, kAxes> result;
+ protected:
+  // The chain rule between the padded position and the given one. Its Jacobian is diagonal, so this
+  // serves tangents and gradients alike.
+  JAXOPS_HD Position<Real, kAxes> through_padding(Position<Real, kAxes> vector) const {
     JAXOPS_UNROLL
     for (int a = 0; a < kAxes; ++a) {
-      const Real slope = along_[a].padding_slope * contract<kAxes - 1>(dots, a);
-      result.at[a] = !has_cotangent                 ? 0
-                     : is_nan_                      ? kNaN<Real>
-                     : along_[a].padding_slope == 0 ? 0
-                                                    : slope;
+      const Real slope = along_[a].padding_slope;
+      vector.at[a] = is_nan_ ? kNaN<Real> : slope == 0 ? 0 : slope * vector.at[a];
     }
-    return result;
+    return vector;
   }
+
+  Weights weights_;
 
  private:
-  static JAXOPS_HD constexpr int place_value(int axis) {
-    return axis == 0 ? 1 : axis == 1 ? kTaps : kTaps * kTaps;
-  }
-  static JAXOPS_HD constexpr int digit(int tap, int axis) {
-    return tap / place_value(axis) % kTaps;
-  }
-
-  // Contracts `dots` with the weights along axes 0 to kAxis, or with the slopes along
-  // `sloped_axis`. Taking one axis at a time makes the slope of a flat image exactly 0.
-  template <int kAxis>
-  JAXOPS_HD Real contract(const Real* dots, int sloped_axis) const {
-    if constexpr (kAxis < 0) {
-      return *dots;
-    } else {
-      const Real* const factors = kAxis == sloped_axis ? along_[kAxis].slope : along_[kAxis].weight;
-      Real sum = factors[0] * contract<kAxis - 1>(dots, sloped_axis);
-      JAXOPS_UNROLL
-      for (int k = 1; k < kTaps; ++k) {
-        sum += factors[k] * contract<kAxis - 1>(dots + k * place_value(kAxis), sloped_axis);
-      }
-      return sum;
-    }
-  }
-
   Taps<Real, kTaps> along_[kAxes];
   Index offsets_[kAxes][kTaps];
   bool is_nan_ = false;
 };
 
-// Calls body(stencil), with the cheapest stencil that serves. On the GPU, a whole warp calls this.
+// The stencil of a sample's tangent, when its position u moves with the velocity v. The weights are
+//   w'_t = sum over axes b of v_b * d w_t / d u_b,
+// so the gradient of the position has the interpolant's second derivatives in place of its slopes.
+template <typename Real, int kAxes, typename Still>
+class TangentStencil : public Still {
+ public:
+  JAXOPS_HD TangentStencil(const Still& still, const Position<Real, kAxes>& velocity)
+      : Still(still), velocity_(this->through_padding(velocity)) {}
+
+  // A tap with no weight still has a slope.
+  JAXOPS_HD void drop_weightless_taps() {}
+
+  JAXOPS_HD Real weight(int tap) const {
+    Real sum = 0;
+    JAXOPS_UNROLL
+    for (int b = 0; b < kAxes; ++b) sum += this->weights_.weight(tap, velocity_.at[b], Along{b});
+    return sum;
+  }
+
+  JAXOPS_HD Position<Real, kAxes> gradient(const Real (&dots)[Still::kSize],
+                                           bool has_cotangent) const {
+    Position<Real, kAxes> sums = {};
+    JAXOPS_UNROLL
+    for (int a = 0; a < kAxes; ++a) {
+      JAXOPS_UNROLL
+      for (int b = 0; b < kAxes; ++b)
+        sums.at[a] += velocity_.at[b] * this->weights_.blend(dots, Along{a, b});
+    }
+    return has_cotangent ? this->through_padding(sums) : Position<Real, kAxes>{};
+  }
+
+ private:
+  Position<Real, kAxes> velocity_;
+};
+
+// Calls body(stencil), with the cheapest stencil that serves a point that its source has `located`
+// (points.h). On the GPU, a whole warp calls this, unless kTriesInside is false.
 template <int kTaps, bool kTriesInside = kTaps == 2, typename Real, int kAxes, typename Index,
-          typename Body>
-JAXOPS_HD void with_stencil(const Image<Real, kAxes, Index>& image,
-                            const Position<Real, kAxes>& position, bool enabled, Body&& body) {
+          typename Located, typename Body>
+JAXOPS_HD void with_stencil(const Image<Real, kAxes, Index>& image, const Located& located,
+                            bool is_real, Body&& body) {
+  const auto run = [&](auto still) {
+    if constexpr (Located::kMoves) {
+      body(TangentStencil<Real, kAxes, decltype(still)>(still, located.velocity));
+    } else {
+      body(still);
+    }
+  };
+  const bool enabled = is_real && !located.is_absent;
   if constexpr (kTriesInside) {
-    bool inside = enabled & image.surrounds(position);
+    bool inside = enabled & image.surrounds(located.position);
 #ifdef __CUDA_ARCH__
     inside = __all_sync(~0u, inside);
 #endif
-    if (inside) return body(Stencil<Real, kAxes, kTaps, Index, true>(image, position, true));
+    if (inside) return run(Stencil<Real, kAxes, kTaps, Index, true>(image, located.position, true));
   }
-  body(Stencil<Real, kAxes, kTaps, Index>(image, position, enabled));
+  run(Stencil<Real, kAxes, kTaps, Index>(image, located.position, enabled));
 }
 
-}  // namespace jaxops
+}  // namespace jaxops::sampling

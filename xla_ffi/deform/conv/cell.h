@@ -1,34 +1,11 @@
-// Bilinear interpolation in a plane that is zero outside its bounds, at an integer position plus a
-// float displacement. Keeping the two apart preserves the displacement's precision in large images.
-// stencil.h builds on `split` for absolute positions, other paddings and other modes.
+// Where a deformable tap reads: the 2x2 pixels around an integer position plus a float
+// displacement, in a plane that is zero outside its bounds. Keeping the two apart preserves the
+// displacement's precision in large images.
 #pragma once
 
-#include <cmath>
+#include "core/math/interpolation.h"
 
-#include "core/vector.h"
-
-namespace jaxops {
-
-// Planes and positions before displacement stay under this size, so that a displacement of this
-// size is outside every plane, and every sum fits an int.
-constexpr int kMaxCoordinate = 1 << 30;
-
-// A displacement as floor and fraction. The fraction is NaN if and only if the displacement is.
-template <typename Real>
-struct Split {
-  int whole;
-  Real fraction;
-};
-
-// An infinite or huge displacement becomes -kMaxCoordinate, which is outside every plane.
-template <typename Real, typename Source>
-JAXOPS_HD Split<Real> split(Source displacement) {
-  constexpr Source kLimit = kMaxCoordinate;
-  const Source bounded = std::abs(displacement) < kLimit ? displacement : -kLimit;
-  const Source whole = std::floor(bounded);
-  const Source fraction = displacement != displacement ? displacement : bounded - whole;
-  return {static_cast<int>(whole), static_cast<Real>(fraction)};
-}
+namespace jaxops::deform {
 
 // The 2x2 pixels around a position. Corner k is the pixel (row + k / 2, col + k % 2).
 template <typename Real>
@@ -61,9 +38,11 @@ using Corners = Vector<Real, 4>;
 // The bilinear weights of the corners, times `scale`.
 template <typename Real>
 JAXOPS_HD Corners<Real> corner_weights(Real down, Real right, Real scale) {
-  const Real bottom = scale * down, top = scale - bottom;
-  const Real top_right = top * right, bottom_right = bottom * right;
-  return {{top - top_right, top_right, bottom - bottom_right, bottom_right}};
+  const Interpolator<Real, 2, 2> bilinear{{{right}, {down}}};
+  Corners<Real> weights;
+  JAXOPS_UNROLL
+  for (int k = 0; k < 4; ++k) weights.at[k] = bilinear.weight(k, scale);
+  return weights;
 }
 
 template <typename Real>
@@ -78,10 +57,8 @@ template <typename Real>
 JAXOPS_HD Interpolated<Real> interpolate(const Cell<Real>& cell, const Corners<Real>& corners) {
   Real v[4];
   for (int k = 0; k < 4; ++k) v[k] = cell.inside >> k & 1 ? corners.at[k] : 0;
-  const Real top_slope = v[1] - v[0], bottom_slope = v[3] - v[2];
-  const Real top = v[0] + cell.right * top_slope, bottom = v[2] + cell.right * bottom_slope;
-  return {top + cell.down * (bottom - top), bottom - top,
-          top_slope + cell.down * (bottom_slope - top_slope)};
+  const Interpolator<Real, 2, 2> bilinear{{{cell.right}, {cell.down}}};
+  return {bilinear.blend(v), bilinear.blend(v, Along{1}), bilinear.blend(v, Along{0})};
 }
 
-}  // namespace jaxops
+}  // namespace jaxops::deform
