@@ -71,6 +71,29 @@ def test_ties_and_the_ends_of_the_threshold():
     assert survivors(np.zeros((0, 5)), []) == []
 
 
+@pytest.mark.parametrize("module", [jaxops, jaxops.reference])
+def test_thresholds_may_be_traced_and_mapped(module):
+    boxes, scores = np.float32([BOX, (1, 0, 2, 2, 0), (9, 9, 1, 1, 0)]), np.float32([3, 2, 1])
+
+    def kept(iou_threshold, score_threshold):
+        thresholds = {"iou_threshold": iou_threshold, "score_threshold": score_threshold}
+        return module.rotated_box_nms(boxes, scores, max_output_size=3, **thresholds).indices
+
+    # The first two boxes have an IoU of 1/3.
+    table = [
+        (0.3, 0, [0, 2, -1]),
+        (0.4, 0, [0, 1, 2]),
+        (0.4, 1, [0, 1, -1]),
+        (-1, 0, [0, 2, -1]),
+        (np.nan, np.nan, [0, 1, 2]),
+    ]
+    overlaps, least, expected = zip(*table, strict=True)
+    assert jax.jit(jax.vmap(kept))(np.float32(overlaps), np.float32(least)).tolist() == [*expected]
+    assert kept(np.array(0.3), jax.numpy.float32(0)).tolist() == expected[0]
+    with pytest.raises(TypeError, match="iou_threshold must be a real scalar"):
+        kept(np.float32([0.3, 0.4]), 0)
+
+
 @pytest.mark.parametrize(
     "labels",
     [np.int8([-1, 127, -1]), np.uint32([2**32 - 1, 0, 2**32 - 1]), np.int64([5, 5 + 2**32, 5])],

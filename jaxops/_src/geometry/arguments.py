@@ -1,10 +1,11 @@
 """Checks the arguments of the geometry ops, for the native ops and the reference alike."""
 
 import numbers
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
@@ -169,6 +170,18 @@ def check_number(op: str, name: str, value: float) -> float:
     return float(value)
 
 
+Threshold: TypeAlias = float | jax.Array
+
+
+def _check_threshold(op: str, name: str, value: ArrayLike) -> Threshold:
+    """A Python float if the value is known, or else a traced scalar."""
+    dtype = getattr(value, "dtype", None) if not isinstance(value, int | float) else type(value)
+    is_real = dtype and any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer))
+    if not is_real or np.shape(value) != ():
+        raise TypeError(f"{op}: {name} must be a real scalar, got {value!r}.")
+    return value if isinstance(value, jax.core.Tracer) else float(np.asarray(value))
+
+
 class Candidates(NamedTuple):
     """The checked arguments of NMS. The leading axes of `shapes` and `scores` broadcast."""
 
@@ -176,13 +189,17 @@ class Candidates(NamedTuple):
     scores: jax.Array
     labels: jax.Array | None
     mask: jax.Array | None
-    score_threshold: float | None
-    threshold: float
+    score_threshold: Threshold | None
+    threshold: Threshold
     size: int
 
 
 def scores_and_presence(
-    kind: Kind, shapes: jax.Array, scores: jax.Array, mask: jax.Array | None, least: float | None
+    kind: Kind,
+    shapes: jax.Array,
+    scores: jax.Array,
+    mask: jax.Array | None,
+    least: Threshold | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The scores with all the leading axes, and which of them belong to candidates."""
     scores = jnp.broadcast_to(
@@ -191,7 +208,9 @@ def scores_and_presence(
     present = jnp.ones_like(scores, bool)
     if mask is not None:
         present &= jax.lax.broadcast_to_rank(mask, scores.ndim)
-    return scores, present if least is None else present & ~(scores <= least)
+    if least is not None:  # rounded as the scores are, whether it is traced or not
+        present &= ~(scores <= jnp.asarray(least).astype(scores.dtype))
+    return scores, present
 
 
 def check_nms(
@@ -201,9 +220,9 @@ def check_nms(
     scores: ArrayLike,
     labels: ArrayLike | None,
     mask: ArrayLike | None,
-    iou_threshold: float,
+    iou_threshold: ArrayLike,
     max_output_size: int,
-    score_threshold: float | None,
+    score_threshold: ArrayLike | None,
 ) -> Candidates:
     name = "boxes" if kind is BOXES else "polygons"
     array = check_shapes(op, name, shapes, kind, several=True)
@@ -227,8 +246,8 @@ def check_nms(
     if labels is not None:
         labels = _check_fits(op, "labels", checks.int_array(op, "labels", labels), scores.shape)
     mask = check_mask(op, "mask", mask, scores.shape)
-    threshold = check_number(op, "iou_threshold", iou_threshold)
-    if not 0 <= threshold <= 1:
+    threshold = _check_threshold(op, "iou_threshold", iou_threshold)
+    if isinstance(threshold, float) and not 0 <= threshold <= 1:
         raise ValueError(f"{op}: iou_threshold must lie in [0, 1], got {iou_threshold!r}.")
     if not checks.is_int(max_output_size) or not 0 <= max_output_size <= MAX_SHAPES:
         raise ValueError(
@@ -237,7 +256,7 @@ def check_nms(
         )
     least = None
     if score_threshold is not None:
-        least = check_number(op, "score_threshold", score_threshold)
-        if least != least:
+        least = _check_threshold(op, "score_threshold", score_threshold)
+        if isinstance(least, float) and least != least:
             raise ValueError(f"{op}: score_threshold must not be NaN; pass None for no threshold.")
     return Candidates(shapes, scores, labels, mask, least, threshold, int(max_output_size))

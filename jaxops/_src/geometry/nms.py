@@ -11,13 +11,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
-from jaxops._src.core.op import NativeOp, item_type, real_attribute
+from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import Part, ScratchParts, ceil_div
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.geometry import arguments
-from jaxops._src.geometry.arguments import BOXES, SETS, Candidates, Kind
+from jaxops._src.geometry.arguments import BOXES, SETS, Candidates, Kind, Threshold
 from jaxops._src.geometry.operands import outline_table_scratch, with_rank
 from jaxops._src.geometry.records import NMSResult
 
@@ -31,9 +31,9 @@ def polygon_nms(
     labels: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    iou_threshold: float,
+    iou_threshold: ArrayLike,
     max_output_size: int,
-    score_threshold: float | None = None,
+    score_threshold: ArrayLike | None = None,
 ) -> NMSResult:
     """Greedy non-maximum suppression of convex hulls, on the device, with a static result size.
 
@@ -45,9 +45,10 @@ def polygon_nms(
         scores: Floats, `(..., N)`.
         labels: Integers that broadcast to `scores`. Only equal labels suppress each other.
         mask: bool, true for real entries.
-        iou_threshold: A kept shape suppresses those that it overlaps by more than this.
+        iou_threshold: A kept shape suppresses those that it overlaps by more than this. It is a
+            scalar from 0 to 1, and may be traced.
         max_output_size: K. If more survive, the result's `overflow` says so.
-        score_threshold: Entries with a score at or below it are no candidates.
+        score_threshold: Entries with a score at or below it are no candidates. It may be traced.
 
     It has no gradient, and repeats bit for bit.
 
@@ -70,9 +71,9 @@ def rotated_box_nms(
     labels: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    iou_threshold: float,
+    iou_threshold: ArrayLike,
     max_output_size: int,
-    score_threshold: float | None = None,
+    score_threshold: ArrayLike | None = None,
 ) -> NMSResult:
     """`polygon_nms` for boxes `(..., N, 5)`.
 
@@ -90,9 +91,9 @@ def rotated_box_nms(
 
 
 def _nms(op: str, kind: Kind, candidates: Candidates) -> NMSResult:
-    suppress = _Suppress(op, kind, candidates.threshold, candidates.size)
-    shapes, scores, labels, mask, score_threshold, *_ = candidates
-    return _sort_and_suppress(suppress, shapes, scores, labels, mask, score_threshold)
+    shapes, scores, labels, mask, score_threshold, threshold, size = candidates
+    suppress = _Suppress(op, kind, size)
+    return _sort_and_suppress(suppress, shapes, scores, labels, mask, score_threshold, threshold)
 
 
 # Jitted, so that an eager call compiles one program.
@@ -103,9 +104,11 @@ def _sort_and_suppress(
     scores: jax.Array,
     labels: jax.Array | None,
     mask: jax.Array | None,
-    score_threshold: float | None,
+    score_threshold: Threshold | None,
+    threshold: Threshold,
 ) -> NMSResult:
-    shapes, scores = jax.lax.stop_gradient((shapes, scores))
+    threshold = jnp.asarray(threshold).astype(checks.accumulator(shapes.dtype))
+    shapes, scores, threshold = jax.lax.stop_gradient((shapes, scores, threshold))
     scores, present = arguments.scores_and_presence(op.kind, shapes, scores, mask, score_threshold)
     rank = max(scores.ndim - 1, 1)
     operands = _Operands(
@@ -113,6 +116,7 @@ def _sort_and_suppress(
         order=with_rank(_visiting_order(scores, present), rank + 1),
         mask=with_rank(~jnp.isnan(scores), rank + 1),
         labels=None if labels is None else with_rank(_label_words(labels, scores), rank + 2),
+        threshold=with_rank(threshold, rank),
     )
     results = call(op, operands, rank=rank)
     return results if scores.ndim > 1 else NMSResult._make(result[0] for result in results)
@@ -146,17 +150,17 @@ class _Operands(NamedTuple):
     order: jax.Array
     mask: jax.Array  # false for a shape that is kept, but neither suppresses nor is suppressed
     labels: jax.Array | None  # one or two int32 words for each shape
+    threshold: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class _Suppress(NativeOp[_Operands, NMSResult]):
-    target = "jaxops_convex_nms_v1"
+    target = "jaxops_convex_nms_v2"
     kind: Kind
-    threshold: float
     max_kept: int
 
     def attributes(self) -> dict[str, int]:
-        return {"boxes": self.kind is BOXES, "threshold": real_attribute(self.threshold)}
+        return {"boxes": self.kind is BOXES}
 
     def result_types(self, operands: _Operands) -> NMSResult:
         return NMSResult(

@@ -151,9 +151,9 @@ def polygon_nms(
     labels: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    iou_threshold: float,
+    iou_threshold: ArrayLike,
     max_output_size: int,
-    score_threshold: float | None = None,
+    score_threshold: ArrayLike | None = None,
 ) -> NMSResult:
     """`jaxops.polygon_nms` in plain JAX."""
     options = iou_threshold, max_output_size, score_threshold
@@ -169,9 +169,9 @@ def rotated_box_nms(
     labels: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    iou_threshold: float,
+    iou_threshold: ArrayLike,
     max_output_size: int,
-    score_threshold: float | None = None,
+    score_threshold: ArrayLike | None = None,
 ) -> NMSResult:
     """`jaxops.rotated_box_nms` in plain JAX."""
     options = iou_threshold, max_output_size, score_threshold
@@ -261,7 +261,7 @@ _NmsState = tuple[jax.Array, jax.Array, jax.Array]
 
 def _nms_one(
     kind: Kind,
-    threshold: float,
+    threshold: jax.Array,
     size: int,
     array: jax.Array,
     scores: jax.Array,
@@ -297,6 +297,7 @@ def _nms(kind: Kind, candidates: Candidates) -> NMSResult:
     array, scores, labels, mask, least, threshold, size = candidates
     scores, present = arguments.scores_and_presence(kind, array, scores, mask, least)
     labels = jnp.broadcast_to(0 if labels is None else labels, scores.shape)
+    threshold = jnp.maximum(jnp.asarray(threshold).astype(checks.accumulator(array.dtype)), 0)
     one = functools.partial(_nms_one, kind, threshold, size)
     signature = f"(n,{'p,c' if kind is SETS else 'c'}),(n),(n),(n)->(k),(),()"
     arrays = jax.lax.stop_gradient((array, scores, labels, present))

@@ -36,10 +36,10 @@ struct RankedCandidates {
   }
 
   // The narrow phase, for two rows whose labels agree and whose bounds meet.
-  JAXOPS_HD bool suppresses(int64_t earlier, int64_t later) const {
+  JAXOPS_HD bool suppresses(int64_t item, int64_t earlier, int64_t later) const {
     using Pair = Overlap<Real, V::kCapacity>;
     return Pair::of(Measure::kIou, table.outline(earlier), table.outline(later)) >
-           Real(p.threshold);
+           p.threshold<Real>(item);
   }
 };
 

@@ -17,7 +17,7 @@ void suppress(const Device& device, const NmsParams& p, Call& call) {
         const auto suppresses = [&](int other) {
           return ranked.labels[base + other] == ranked.labels[row] &&
                  ranked.table.bounds[base + other].meets(ranked.table.bounds[row]) &&
-                 ranked.suppresses(base + other, row);
+                 ranked.suppresses(item, base + other, row);
         };
         if (std::none_of(kept, kept + count, suppresses)) kept[count++] = rank;
       }

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kCompareThreads)
   }
   for (; broad_hits; broad_hits &= broad_hits - 1) {
     const int b = __ffs(broad_hits) - 1;
-    if (ranked.suppresses(base + ranks[b], row)) suppressors |= 1u << b;
+    if (ranked.suppresses(item, base + ranks[b], row)) suppressors |= 1u << b;
   }
   if (in_strip) {
     strip.suppressors_of(item)[word * strip.pitch + own] = suppressors;

@@ -7,8 +7,11 @@
 namespace jaxops::geometry {
 namespace {
 
+// Version 1 has its threshold in an attribute.
+template <int kVersion>
 void nms(const Device& device, Call& call) {
-  call.declare({"shapes", "order", "mask", "labels"}, {"indices", "count", "overflow"});
+  call.declare({"shapes", "order", "mask", "labels", "threshold"},
+               {"indices", "count", "overflow"});
   const Buffer shapes = call.operand("shapes"), indices = call.result("indices");
   const ShapeLayout layout{ShapeKind(call.attribute("boxes", 0, 1)), ShapesPerItem::kSeveral};
   NmsParams p{};
@@ -21,7 +24,11 @@ void nms(const Device& device, Call& call) {
     p.label_words = words;
     p.labels = labels.view(DType::kInt32, {p.shapes.count, words});
   }
-  p.threshold = call.real_attribute("threshold", 0, 1);
+  if (kVersion == 1) {
+    p.common_threshold = call.real_attribute("threshold", 0, 1);
+  } else {
+    p.thresholds = call.operand("threshold").view(accumulator(shapes.dtype()), {});
+  }
   p.max_kept = bounded("the number of indices", indices.item_shape(1)[0], 0, kMaxShapes);
   p.indices = indices.view(DType::kInt32, {p.max_kept});
   p.kept = call.result("count").view(DType::kInt32, {});
@@ -29,7 +36,8 @@ void nms(const Device& device, Call& call) {
   if (p.items > 0) suppress(device, p, call);
 }
 
-JAXOPS_TARGET("jaxops_convex_nms_v1", nms);
+JAXOPS_TARGET("jaxops_convex_nms_v1", nms<1>);
+JAXOPS_TARGET("jaxops_convex_nms_v2", nms<2>);
 
 }  // namespace
 }  // namespace jaxops::geometry

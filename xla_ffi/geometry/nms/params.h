@@ -16,9 +16,18 @@ struct NmsParams {
   Batched order;   // int32 (count): the shape of each rank; any value out of range is skipped
   Batched labels;  // int32 (count, label_words), or absent
   int label_words;
-  double threshold;
+  Batched thresholds;       // a scalar in the shapes' working dtype, or absent
+  double common_threshold;  // for all items, if that is absent
   int max_kept;
   Batched indices, kept, overflow;  // int32 (max_kept), int32, bool
+
+  // The broad phase drops pairs with an overlap of 0, so a negative threshold must act as 0 does. A
+  // NaN stays, and suppresses nothing.
+  template <typename Real>
+  JAXOPS_HD Real threshold(int64_t item) const {
+    const Real given = thresholds ? *thresholds.item<const Real>(item) : Real(common_threshold);
+    return given < 0 ? 0 : given;
+  }
 
   // The shape of this rank, or -1.
   JAXOPS_HD int candidate(int64_t item, int rank) const {
