@@ -2,6 +2,7 @@ import re
 
 import cv2
 import jax
+import nibabel
 import numpy as np
 import pytest
 from flax import nnx
@@ -10,6 +11,7 @@ from examples.denoise import photos
 from examples.denoise.unet import LAYERS, UNet
 from examples.joint_depth import losses
 from examples.point_cloud import clouds
+from examples.registration import images
 from tests.helpers import run_python
 from tests.photographs import save_small_photographs
 
@@ -103,6 +105,25 @@ def test_both_bilateral_filters_remove_noise(tmp_path):
     noisy, exact, lattice = map(float, re.findall(r"error ([\d.]+)", done.stdout))
     assert max(exact, lattice) < 0.6 * noisy
     assert cv2.imread(str(tmp_path / "smooth.png")).std() > 10
+
+
+def test_registration_aligns_two_pictures_of_different_sizes(tmp_path):
+    fixed, moving = images.example_pair(2)
+    cv2.imwrite(str(tmp_path / "fixed.png"), np.uint16(fixed * 257))
+    cv2.imwrite(str(tmp_path / "moving.jpg"), cv2.resize(np.uint8(moving), (300, 200)))
+    pair, picture = [tmp_path / "fixed.png", tmp_path / "moving.jpg"], tmp_path / "result.png"
+    options = ["--size", 64, "--steps", 50, "--output", picture]
+    done = run_python("-m", "examples.registration", "--pair", *pair, *options)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"difference ([\d.]+)", done.stdout))
+    assert after < 0.5 * before
+    assert cv2.imread(str(picture)).std() > 10
+
+
+def test_a_scan_reads_alike_in_any_orientation(tmp_path):
+    volume = np.random.default_rng(0).random((8, 9, 10), np.float32)
+    nibabel.save(nibabel.Nifti1Image(volume[::-1], np.diag([-1, 1, 1, 1])), tmp_path / "a.nii.gz")
+    np.testing.assert_array_equal(images.read(tmp_path / "a.nii.gz"), volume)
 
 
 def test_a_folder_without_photographs_is_refused(tmp_path):
