@@ -74,7 +74,7 @@ ON_THE_CPU = {
     "thread": Tool(
         "thread",
         "cpu",
-        {"race": r"data race(?s:.*)planted\.inl"},
+        {"race": r"data race(?s:.*)planted_portable\.cc"},
         {"TSAN_OPTIONS": _TSAN_OPTIONS},
         ("setarch", "--addr-no-randomize"),  # its shadow memory needs fixed addresses
         ("libtsan.so", "libstdc++.so"),

@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.sharding import vary_alike
@@ -113,6 +114,11 @@ def differentiable_with_residuals(
     jitted = jax.jit(apply, static_argnums=0, inline=True)
     # Under vmap, JAX 0.12 does not look for the NaN inside a jitted custom_vjp.
     return lambda options, operands: (apply if jax.debug_nans.value else jitted)(options, operands)
+
+
+def named_for_checkpoints(op: str, result: jax.Array) -> jax.Array:
+    """Lets a policy of `jax.checkpoint` keep an op's result, by the name "jaxops.OP"."""
+    return checkpoint_name(result, f"jaxops.{op}")
 
 
 def gradients_of(results: NamedRecord) -> dict[str, jax.Array | None]:

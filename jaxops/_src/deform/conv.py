@@ -1,9 +1,9 @@
 """The public deformable ops: their arguments, and the choice of a path for each call."""
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
+from jaxops._src.core.autodiff import named_for_checkpoints
 from jaxops._src.core.batch_axes import with_any_batch_axes
 from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.per_axis import PaddingLike
@@ -36,7 +36,7 @@ def deform_conv2d(
 
     Each tap reads `x` bilinearly at its usual place plus its offset; `x` is zero outside. Sums are
     float32 (float64 for float64). The result is bitwise repeatable; on a GPU, gradients may differ
-    in summation order. Every array gets a gradient, in reverse mode and to first order.
+    in summation order. Every array has derivatives of any order.
 
     The batch axis N may be absent, or be several axes.
 
@@ -168,7 +168,7 @@ def deform_aggregate2d(
 
 def _named(plan: Plan, y: jax.Array) -> jax.Array:
     """Lets a policy of `jax.checkpoint` keep this result."""
-    return checkpoint_name(y, f"jaxops.{plan.op}")
+    return named_for_checkpoints(plan.op, y)
 
 
 def _convolve(

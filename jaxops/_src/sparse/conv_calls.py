@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from jaxops._src.core.autodiff import differentiable
+from jaxops._src.core.autodiff import differentiable, named_for_checkpoints
 from jaxops._src.core.checks import accumulator
 from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, item_type
@@ -20,8 +19,8 @@ from jaxops._src.core.scratch import Part, ScratchParts, ceil_div, round_up
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, PrecisionLike, Shape
 from jaxops._src.sparse import arguments, map_builder, maps
 from jaxops._src.sparse.norm import Normalise, NormOperands
-from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor
-from jaxops._src.sparse.unbatched import call_unbatched, is_live
+from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor, live_mask
+from jaxops._src.sparse.unbatched import call_unbatched
 
 _LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
 
@@ -77,7 +76,7 @@ def convolve(
     op: str, x: SparseTensor, weights: arguments.Weights, kmap: KernelMap, precision: PrecisionLike
 ) -> SparseTensor:
     y = differentiable_conv(*prepare(op, x, weights, kmap, precision))
-    return map_builder.output(x, kmap, checkpoint_name(y, f"jaxops.{op}"))
+    return map_builder.output(x, kmap, named_for_checkpoints(op, y))
 
 
 def forward(
@@ -105,7 +104,7 @@ def backward(
             op, _GradientOperands(given.x, cotangent, rulebook)
         ).d_kernel
     if "bias" in needs_grad:
-        live = is_live(cotangent.shape[0], given.out_count)
+        live = live_mask(cotangent.shape[0], given.out_count)[:, None]
         gradients["bias"] = jnp.where(live, cotangent, 0).sum(0, accumulator(cotangent.dtype))
     return gradients
 
@@ -116,7 +115,7 @@ def _without_bias(options: Options, given: ConvArguments) -> jax.Array:
 
 def _bias_alone(options: Options, given: ConvArguments) -> jax.Array:
     assert given.bias is not None
-    return jnp.where(is_live(options.out_capacity, given.out_count), given.bias, 0)
+    return jnp.where(live_mask(options.out_capacity, given.out_count)[:, None], given.bias, 0)
 
 
 differentiable_conv = with_all_derivatives(

@@ -22,8 +22,8 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
 from jaxops._src.sparse import arguments
-from jaxops._src.sparse.records import SparseTensor
-from jaxops._src.sparse.unbatched import call_unbatched, is_live
+from jaxops._src.sparse.records import SparseTensor, live_mask
+from jaxops._src.sparse.unbatched import call_unbatched
 
 
 @standard_promotion
@@ -177,12 +177,14 @@ def _moments_backward(
     """d x = (d_mean + 2 d_var (x - mean)) / n, in the n live rows."""
     x, count = rows
     d_mean, d_var = cotangent / jnp.clip(count, 1, x.shape[0])
-    return {"x": jnp.where(is_live(x.shape[0], count), d_mean + 2 * d_var * (x - mean), 0)}
+    return {
+        "x": jnp.where(live_mask(x.shape[0], count)[:, None], d_mean + 2 * d_var * (x - mean), 0)
+    }
 
 
 def _plain_moments(op: str, rows: LiveRows) -> jax.Array:
     """The stacked moments in plain JAX, for their higher derivatives."""
-    live, dtype = is_live(rows.x.shape[0], rows.count), accumulator(rows.x.dtype)
+    live, dtype = live_mask(rows.x.shape[0], rows.count)[:, None], accumulator(rows.x.dtype)
     x, size = jnp.where(live, rows.x, 0).astype(dtype), jnp.maximum(live.sum(dtype=dtype), 1)
     mean = x.sum(0) / size
     return jnp.stack([mean, jnp.square(jnp.where(live, x - mean, 0)).sum(0) / size])
@@ -267,7 +269,7 @@ def _plain_normalise(op: Normalise, operands: NormaliseOperands) -> jax.Array:
     rows, (mean, var, scale, bias, residual) = operands
     if op.has_own_moments:
         mean, var = _plain_moments(op.name, rows)
-    live = is_live(rows.x.shape[0], rows.count)
+    live = live_mask(rows.x.shape[0], rows.count)[:, None]
     y = (jnp.where(live, rows.x, 0).astype(mean.dtype) - mean) * jax.lax.rsqrt(var + op.epsilon)
     y = y if scale is None else y * scale
     y += sum(term for term in (bias, residual) if term is not None)

@@ -32,6 +32,11 @@ def _three(value: object) -> tuple[Any, ...]:
     return per_axis.spread(np.asarray(value) if hasattr(value, "tolist") else value, 3)
 
 
+def live_mask(capacity: int, count: jax.Array) -> jax.Array:
+    """bool `(..., capacity)`: which rows of a tensor are not padding."""
+    return jnp.arange(capacity, dtype=jnp.int32) < jnp.asarray(count)[..., None]
+
+
 def whole_if_possible(value: int | Fraction) -> int | Fraction:
     return int(value) if isinstance(value, Fraction) and value.denominator == 1 else value
 
@@ -78,7 +83,7 @@ class SparseTensor:
     @standard_promotion
     def mask(self) -> jax.Array:
         """bool `(..., N)`: the live rows."""
-        return jnp.arange(self.capacity, dtype=jnp.int32) < jnp.asarray(self.count)[..., None]
+        return live_mask(self.capacity, self.count)
 
     def replace(self, **fields: object) -> "SparseTensor":
         return dataclasses.replace(self, **cast(dict[str, Any], fields))

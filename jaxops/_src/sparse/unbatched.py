@@ -3,7 +3,6 @@
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.core.op import Op, Operands, Results, item_type
@@ -30,8 +29,3 @@ def ranked_bits_scratch(platform: Platform, items: int, lines: int, length: int)
     words = lines * (length // 32 + 1)
     parts = {"bits": Part(items, 4 * (words + 1)), "bit_counts": Part(items, 4 * words)}
     return parts | ({"cub": Part(1, items * words + CUB_FIXED_BYTES)} if platform == "cuda" else {})
-
-
-def is_live(capacity: int, count: jax.Array) -> jax.Array:
-    """bool `(capacity, 1)`: which rows of a tensor's features are not padding."""
-    return jnp.arange(capacity, dtype=jnp.int32)[:, None] < count

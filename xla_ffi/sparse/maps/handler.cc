@@ -3,7 +3,6 @@
 
 #include <numeric>
 
-#include "core/ffi/handler.h"
 #include "sparse/arguments.h"
 #include "sparse/maps/params.h"
 

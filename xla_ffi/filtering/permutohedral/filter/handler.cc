@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "core/ffi/handler.h"
 #include "filtering/checks.h"
 #include "filtering/permutohedral/arguments.h"
 #include "filtering/permutohedral/filter/blur_passes.h"
