@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/ffi/batched.h"
-#include "geometry/hull/math.h"
+#include "geometry/variant.h"
 
 namespace jaxops::geometry {
 
@@ -123,8 +123,8 @@ struct Outline : OutlineSummary<Real> {
 };
 
 // Finds a shape's outline. It fills `corners`, and `sources` with the corners' indices in a point
-// set. Both need room for shapes.points, which is at most `capacity`.
-template <int capacity, typename Real>
+// set. Both need room for shapes.points, which is at most the variant's capacity.
+template <typename V, typename Real>
 JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item, int index,
                                              Point<Real>* corners, uint8_t* sources) {
   if (shapes.masked(item, index)) return {{}, 0, OutlineSummary<Real>::kMasked};
@@ -137,14 +137,14 @@ JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item,
     summary.origin = box.centre;
     summary.count = box.size.x != 0 && box.size.y != 0 ? 4 : 1;
   } else {
-    Point<Real> points[capacity];
+    Point<Real> points[V::kCapacity];
     bool finite = true;
     for (int i = 0; i < shapes.points; ++i) {
       points[i] = load_point<Real>(numbers, i);
       finite &= points[i].finite();
     }
     if (!finite) return summary;
-    summary.count = find_hull<capacity>(points, shapes.points, sources);
+    summary.count = find_hull<V::kCapacity, V::kLanes>(points, shapes.points, sources);
     for (int i = 0; i < summary.count; ++i) corners[i] = points[sources[i]];
   }
   for (int i = 1; i < summary.count; ++i) {
@@ -168,14 +168,15 @@ JAXOPS_HD Bounds<Real> bounds_of(const Outline<Real>& outline) {
 }
 
 // An outline in a thread's local memory.
-template <typename Real, int capacity>
+template <typename V>
 struct LocalOutline {
-  Point<Real> corners[capacity];
-  uint8_t sources[capacity];
+  using Real = typename V::Real;
+  Point<Real> corners[V::kCapacity];
+  uint8_t sources[V::kCapacity];
   OutlineSummary<Real> summary;
 
   JAXOPS_HD LocalOutline(const Shapes& shapes, int64_t item, int index = 0) {
-    summary = trace_outline<capacity>(shapes, item, index, corners, sources);
+    summary = trace_outline<V>(shapes, item, index, corners, sources);
   }
   JAXOPS_HD Outline<Real> view() const { return {summary, corners}; }
 };
@@ -208,22 +209,5 @@ struct CornerGradient {
     }
   }
 };
-
-// The compile-time variants of the geometry kernels: a dtype, and the size of a thread's arrays.
-template <typename Real_, int capacity>
-struct Variant {
-  using Real = Real_;
-  static constexpr int kCapacity = capacity;
-};
-
-// Calls `body` with the variant for shapes of up to `points` points. Boxes, quadrilaterals and the
-// nine-point sets of RepPoints get small arrays, which need far less local memory.
-template <typename Body>
-void dispatch_variant(DType dtype, int points, Body&& body) {
-  constexpr int kFew = 12;
-  if (dtype == DType::kFloat64) return body(Variant<double, kMaxPoints>{});
-  if (points <= kFew) return body(Variant<float, kFew>{});
-  body(Variant<float, kMaxPoints>{});
-}
 
 }  // namespace jaxops::geometry

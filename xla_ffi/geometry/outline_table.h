@@ -40,8 +40,10 @@ struct OutlineTable {
     return {summaries[row], corners + row * points};
   }
 
+  template <typename Tracer = V>
   JAXOPS_HD void trace(int64_t row, const Shapes& shapes, int64_t item, int index) const {
-    const LocalOutline<Real, V::kCapacity> own(shapes, item, index);
+    const LocalOutline<Tracer> own(shapes, item, index);
+    if (!Tracer::is_leader()) return;
     bounds[row] = bounds_of(own.view());
     summaries[row] = own.summary;
     for (int i = 0; i < own.summary.count; ++i) {

@@ -87,18 +87,31 @@ JAXOPS_OUT_OF_LINE int exact_orientation(Point<Real> a, Point<Real> b, Point<Rea
   return sign_of_sum(terms);
 }
 
+// The cross product of two differences of points, and whether its sign is certain.
+template <typename Real>
+struct FilteredCross {
+  Real value;
+  bool is_certain;
+
+  JAXOPS_HD FilteredCross(Point<Real> u, Point<Real> v) {
+    using Limits = std::numeric_limits<Real>;
+    constexpr Real kUnderflow = Limits::min() / Limits::epsilon();
+    const Real first = u.x * v.y, second = u.y * v.x;
+    // The error bound covers every rounding, whichever products the compiler fuses. After an
+    // overflow it is infinite or NaN, and the comparison fails.
+    const Real bound = 4 * Limits::epsilon() * (std::abs(first) + std::abs(second)) + kUnderflow;
+    value = first - second;
+    is_certain = std::abs(value) > bound;
+  }
+};
+
 // Returns 1 if a, b, c turn from +x towards +y, -1 if they turn the other way, and 0 if they are
-// collinear. The answer is exact: a floating-point filter decides nearly all cases, and the rest go
-// to `exact_orientation`.
+// collinear. The answer is exact: the filter decides nearly all cases, and the rest go to
+// `exact_orientation`.
 template <typename Real>
 JAXOPS_HD int orientation(Point<Real> a, Point<Real> b, Point<Real> c) {
-  using Limits = std::numeric_limits<Real>;
-  constexpr Real kUnderflow = Limits::min() / Limits::epsilon();
-  const Real first = (b.x - a.x) * (c.y - a.y), second = (b.y - a.y) * (c.x - a.x);
-  // The error bound covers every rounding here, whichever products the compiler fuses. After an
-  // overflow it is infinite or NaN, and the comparison fails.
-  const Real bound = 4 * Limits::epsilon() * (std::abs(first) + std::abs(second)) + kUnderflow;
-  if (std::abs(first - second) > bound) return first > second ? 1 : -1;
+  const FilteredCross<Real> turn(b - a, c - a);
+  if (turn.is_certain) return turn.value > 0 ? 1 : -1;
   return exact_orientation(a, b, c);
 }
 

@@ -14,25 +14,25 @@ enum class Form { kLe90, kLe135, kOpenCv, kCorners };
 
 // The rectangle is the set of points u * axis + v * axis.perpendicular(), with u and v in two
 // intervals.
-template <typename Real>
+template <typename V>
 class Rectangle {
+  using Real = typename V::Real;
+
  public:
-  // The outline must be finite.
+  // The outline must be finite. The variant's lanes share out its edges.
   JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form)
       : hull_{outline.corners, outline.count, {}, unit_scale(outline.extent)} {
     if (hull_.count == 1) return;
     Real least = std::numeric_limits<Real>::infinity();
-    for (int i = 0; i < (hull_.count == 2 ? 1 : hull_.count); ++i) {
+    for (int i = V::lane(); i < (hull_.count == 2 ? 1 : hull_.count); i += V::kLanes) {
       const Point<Real> axis = direction(i);
-      const Interval u = project(axis), v = project(axis.perpendicular());
-      if (!(u.length() * v.length() < least)) continue;
-      least = u.length() * v.length();
-      edge_ = i;
-      axis_ = axis;
-      u_ = u;
-      v_ = v;
+      const Real area = project(axis).length() * project(axis.perpendicular()).length();
+      if (area < least) least = area, edge_ = i;
     }
-    if (hull_.count == 2) v_ = {};
+    edge_ = V::least_of_lanes(least, edge_);
+    axis_ = direction(edge_);
+    u_ = project(axis_);
+    if (hull_.count > 2) v_ = project(axis_.perpendicular());
 
     // Rounding must not decide which side of a square is the long one.
     square_ = std::abs(u_.length() - v_.length()) <=

@@ -1,6 +1,6 @@
 // Minimum-area rectangles of point sets, and the corners of rotated boxes. A task takes one shape.
-#include "core/parallel/for_each.h"
 #include "geometry/boxes/params.h"
+#include "geometry/shape_tasks.h"
 
 namespace jaxops::geometry {
 namespace {
@@ -29,11 +29,14 @@ struct FitRectangle {
   Batched result;
 
   JAXOPS_HD void operator()(int64_t item) const {
-    const LocalOutline<Real, V::kCapacity> hull(shapes, item);
+    const LocalOutline<V> hull(shapes, item);
     const AnyFloatsOut out = result.output_floats(item);
-    if (hull.summary.count < 0)
-      return store_nans<Real>(out, form == Form::kCorners ? 8 : kBoxNumbers);
-    const Rectangle<Real> rectangle(hull.view(), form);
+    if (hull.summary.count < 0) {
+      if (V::is_leader()) store_nans<Real>(out, form == Form::kCorners ? 8 : kBoxNumbers);
+      return;
+    }
+    const Rectangle<V> rectangle(hull.view(), form);
+    if (!V::is_leader()) return;
     if (form == Form::kCorners) {
       for (int k = 0; k < 4; ++k) store_point(out, k, rectangle.corner(k));
       return;
@@ -55,13 +58,13 @@ struct FitRectangleBackward {
     Real cotangent[8];
     const bool has_cotangent =
         load_cotangent(d_out.floats(item), form == Form::kCorners ? 8 : kBoxNumbers, cotangent);
-    const LocalOutline<Real, V::kCapacity> hull(shapes, item);
+    const LocalOutline<V> hull(shapes, item);
     const int corners = hull.summary.count;
     CornerGradient<Real, V::kCapacity> gradient(corners);
     gradient.is_nan = has_cotangent && corners < 0;
     if (has_cotangent && corners > 0)
-      Rectangle<Real>(hull.view(), form).add_gradient(form, cotangent, gradient.at);
-    gradient.write(shapes, item, 0, corners, hull.sources, d_points);
+      Rectangle<V>(hull.view(), form).add_gradient(form, cotangent, gradient.at);
+    if (V::is_leader()) gradient.write(shapes, item, 0, corners, hull.sources, d_points);
   }
 };
 
@@ -94,14 +97,6 @@ struct BoxCornersBackward {
 };
 
 template <template <typename> class Task, typename... Fields>
-void for_each_point_set(const Device& device, int64_t items, const Shapes& point_sets,
-                        const Fields&... fields) {
-  dispatch_variant(point_sets.data.dtype, point_sets.points, [&](auto variant) {
-    for_each(device, items, Task<decltype(variant)>{point_sets, fields...});
-  });
-}
-
-template <template <typename> class Task, typename... Fields>
 void for_each_box(const Device& device, int64_t items, const Shapes& boxes,
                   const Fields&... fields) {
   if (boxes.data.dtype == DType::kFloat64)
@@ -113,12 +108,14 @@ void for_each_box(const Device& device, int64_t items, const Shapes& boxes,
 
 void fit_rectangles(const Device& device, int64_t items, const Shapes& point_sets, Form form,
                     const Batched& out) {
-  for_each_point_set<FitRectangle>(device, items, point_sets, form, out);
+  for_each_shape<FitRectangle>(device, items, point_sets.data.dtype, point_sets.points, point_sets,
+                               form, out);
 }
 
 void fit_rectangles_backward(const Device& device, int64_t items, const Shapes& point_sets,
                              Form form, const Batched& d_out, const Batched& d_points) {
-  for_each_point_set<FitRectangleBackward>(device, items, point_sets, form, d_out, d_points);
+  for_each_shape<FitRectangleBackward>(device, items, point_sets.data.dtype, point_sets.points,
+                                       point_sets, form, d_out, d_points);
 }
 
 void box_corners(const Device& device, int64_t items, const Shapes& boxes, const Batched& out) {

@@ -7,10 +7,9 @@ namespace jaxops::geometry {
 
 constexpr int kMaxPoints = 32;
 
-// Andrew's monotone chain over `count` <= capacity finite points. Writes the indices of the strict
-// corners, turning from +x towards +y from the least point on, and returns how many there are.
+// Andrew's monotone chain, for `find_hull` on one thread.
 template <int capacity, typename Real>
-JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) {
+JAXOPS_HD int monotone_chain(const Point<Real>* points, int count, uint8_t* corners) {
   // Sort the points by rank counting, whose loads do not wait for each other as an insertion sort's
   // do. Then drop repeated points.
   uint8_t order[capacity];
@@ -50,6 +49,93 @@ JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) 
   size = std::min(std::max(size - 1, 1), distinct);
   for (int i = 0; i < size; ++i) corners[i] = order[chain[i]];
   return size;
+}
+
+#ifdef __CUDACC__
+// The mask of the group of adjacent lanes that this one belongs to.
+template <int lanes>
+__device__ __forceinline__ unsigned own_lanes() {
+  return ((1u << lanes) - 1) << threadIdx.x % 32 / lanes * lanes;
+}
+
+// The search for the corner of the hull that follows `origin`, if that is a corner: the point with
+// all others to its left, or of several such the farthest. Of repeated points it is the first.
+template <typename Real>
+struct NextCorner {
+  Point<Real> origin, best;
+  int index;
+
+  // Returns false if the filter cannot tell whether the point is better. This has no branch, so
+  // that a lane's searches overlap.
+  __device__ __forceinline__ bool try_quickly(Point<Real> point, int i) {
+    const FilteredCross<Real> turn(best - origin, point - origin);
+    const bool is_new = !(point == origin) & !(point == best), is_first = best == origin;
+    if (is_new & (is_first | (turn.is_certain & (turn.value < 0)))) best = point, index = i;
+    return turn.is_certain | is_first | !is_new;
+  }
+
+  __device__ __forceinline__ void try_exactly(Point<Real> point, int i) {
+    const int side = exact_orientation(origin, best, point);
+    if (side < 0 || (side == 0 && (origin < best) == (best < point))) best = point, index = i;
+  }
+};
+
+// Gift wrapping, for `find_hull` on several lanes. They share out the points, and find the next
+// corner of each at once. Then all follow those links from the least point on.
+template <int capacity, int lanes, typename Real>
+__device__ __forceinline__ int wrap_together(const Point<Real>* points, int count,
+                                             uint8_t* corners) {
+  static_assert(capacity <= lanes * 6, "two rounds of links must fit a word");
+  const unsigned lane = threadIdx.x % lanes;
+  uint64_t links = 0;  // a byte for each of this lane's points
+  constexpr int kAtOnce = 3;
+#pragma unroll 1
+  for (int round = 0; round * lanes < count; round += kAtOnce) {
+    NextCorner<Real> searches[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      const int from = min((round + k) * lanes + int(lane), count - 1);
+      searches[k] = {points[from], points[from], from};
+    }
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const Point<Real> point = points[i];
+      bool is_decided[kAtOnce];
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) is_decided[k] = searches[k].try_quickly(point, i);
+      if (is_decided[0] & is_decided[1] & is_decided[2]) continue;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (!is_decided[k]) searches[k].try_exactly(point, i);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) links |= uint64_t(searches[k].index) << (round + k) * 8;
+  }
+  int first = 0;
+  Point<Real> least = points[0];
+  for (int i = 1; i < count; ++i) {
+    if (points[i] < least) least = points[i], first = i;
+  }
+  int size = 0, corner = first;
+  do {
+    corners[size++] = corner;
+    corner = __shfl_sync(own_lanes<lanes>(), int(links >> corner / lanes * 8 & 0xff),
+                         corner % lanes, lanes);
+  } while (corner != first && size < count);
+  return size;
+}
+#endif
+
+// The hull of 1 to `capacity` finite points. Writes the indices of its strict corners, turning from
+// +x towards +y from the least point on, and returns how many there are. Several adjacent `lanes`
+// of a GPU may call it with the same points.
+template <int capacity, int lanes, typename Real>
+JAXOPS_HD int find_hull(const Point<Real>* points, int count, uint8_t* corners) {
+#ifdef __CUDA_ARCH__
+  if constexpr (lanes > 1) return wrap_together<capacity, lanes>(points, count, corners);
+#endif
+  return monotone_chain<capacity>(points, count, corners);
 }
 
 // Whether a polygon contains a point, by the even-odd rule. The boundary counts as inside.

@@ -1,7 +1,7 @@
 // Convex hulls and point-in-polygon tests. A task takes one point set, or one pair of a point and a
 // polygon.
-#include "core/parallel/for_each.h"
 #include "geometry/hull/params.h"
+#include "geometry/shape_tasks.h"
 
 namespace jaxops::geometry {
 namespace {
@@ -12,7 +12,8 @@ struct FindHull {
   Batched indices, count;
 
   JAXOPS_HD void operator()(int64_t item) const {
-    const LocalOutline<typename V::Real, V::kCapacity> hull(shapes, item);
+    const LocalOutline<V> hull(shapes, item);
+    if (!V::is_leader()) return;
     int32_t* const out = indices.contiguous_item<int32_t>(item);
     for (int i = 0; i < shapes.points; ++i) out[i] = i < hull.summary.count ? hull.sources[i] : -1;
     *count.contiguous_item<int32_t>(item) = hull.summary.count;
@@ -39,9 +40,8 @@ struct Contains {
 
 void find_hulls(const Device& device, int64_t items, const Shapes& point_sets,
                 const Batched& indices, const Batched& count) {
-  dispatch_variant(point_sets.data.dtype, point_sets.points, [&](auto variant) {
-    for_each(device, items, FindHull<decltype(variant)>{point_sets, indices, count});
-  });
+  for_each_shape<FindHull>(device, items, point_sets.data.dtype, point_sets.points, point_sets,
+                           indices, count);
 }
 
 void find_containment(const Device& device, const PairParams& p, const Batched& inside) {

@@ -37,7 +37,7 @@ struct RankedCandidates {
 
   // The narrow phase, for two rows whose labels agree and whose bounds meet.
   JAXOPS_HD bool suppresses(int64_t item, int64_t earlier, int64_t later) const {
-    using Pair = Overlap<Real, V::kCapacity>;
+    using Pair = Overlap<V>;
     return Pair::of(Measure::kIou, table.outline(earlier), table.outline(later)) >
            p.threshold<Real>(item);
   }

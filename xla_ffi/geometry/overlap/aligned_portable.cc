@@ -1,7 +1,7 @@
 // Aligned overlaps, in which each item is one pair of shapes. A task computes one pair from start
 // to end.
-#include "core/parallel/for_each.h"
 #include "geometry/overlap/params.h"
+#include "geometry/shape_tasks.h"
 
 namespace jaxops::geometry {
 namespace {
@@ -15,10 +15,10 @@ struct AlignedOverlap {
   JAXOPS_HD void operator()(int64_t item) const {
     Real value = p.masked_value;
     if (!p.a.masked(item, 0) && !p.b.masked(item, 0)) {
-      const LocalOutline<Real, V::kCapacity> a(p.a, item), b(p.b, item);
-      value = Overlap<Real, V::kCapacity>::of(p.measure, a.view(), b.view());
+      const LocalOutline<V> a(p.a, item), b(p.b, item);
+      value = Overlap<V>::of(p.measure, a.view(), b.view());
     }
-    result.output_floats(item).store(0, value);
+    if (V::is_leader()) result.output_floats(item).store(0, value);
   }
 };
 
@@ -33,13 +33,13 @@ struct AlignedOverlapBackward {
     const bool second = !d_a || task >= p.items;
     const int64_t item = task < p.items ? task : task - p.items;
     const Real cotangent = d_out.floats(item).load<Real>(0);
-    const LocalOutline<Real, V::kCapacity> a(p.a, item), b(p.b, item);
+    const LocalOutline<V> a(p.a, item), b(p.b, item);
     const int corners = second ? b.summary.count : a.summary.count;
     CornerGradient<Real, V::kCapacity> gradient(corners);
     if (cotangent != 0 && !p.a.masked(item, 0) && !p.b.masked(item, 0)) {
-      Overlap<Real, V::kCapacity>::add_gradient(p.measure, a.view(), b.view(), second, cotangent,
-                                                gradient);
+      Overlap<V>::add_gradient(p.measure, a.view(), b.view(), second, cotangent, gradient);
     }
+    if (!V::is_leader()) return;
     gradient.write(second ? p.b : p.a, item, 0, corners, second ? b.sources : a.sources,
                    second ? d_b : d_a);
   }
@@ -48,18 +48,14 @@ struct AlignedOverlapBackward {
 }  // namespace
 
 void aligned_overlaps(const Device& device, const PairParams& p, const Batched& out) {
-  dispatch_variant(p.a.data.dtype, p.points(), [&](auto variant) {
-    for_each(device, p.items, AlignedOverlap<decltype(variant)>{p, out});
-  });
+  for_each_shape<AlignedOverlap>(device, p.items, p.a.data.dtype, p.points(), p, out);
 }
 
 void aligned_overlaps_backward(const Device& device, const PairParams& p, const Batched& d_out,
                                const Batched& d_a, const Batched& d_b) {
   const int gradients = d_a && d_b ? 2 : 1;
-  dispatch_variant(p.a.data.dtype, p.points(), [&](auto variant) {
-    for_each(device, p.items * gradients,
-             AlignedOverlapBackward<decltype(variant)>{p, d_out, d_a, d_b});
-  });
+  for_each_shape<AlignedOverlapBackward>(device, p.items * gradients, p.a.data.dtype, p.points(), p,
+                                         d_out, d_a, d_b);
 }
 
 }  // namespace jaxops::geometry

@@ -5,6 +5,7 @@
 // power of two. The results therefore do not depend on where the pair lies, or on how large it is.
 #pragma once
 
+#include "core/math/bits.h"
 #include "core/math/fast_math.h"
 #include "geometry/outline.h"
 
@@ -57,6 +58,7 @@ struct FramedOutline {
 template <int capacity, typename Real>
 JAXOPS_HD Real intersection_area(const FramedOutline<Real>& subject,
                                  const FramedOutline<Real>& window) {
+  using Bits = std::conditional_t<2 * capacity <= 32, uint32_t, uint64_t>;  // one for each corner
   Point<Real> buffers[2][2 * capacity];
   Point<Real>*in = buffers[0], *out = buffers[1];
   int count = subject.count;
@@ -69,29 +71,32 @@ JAXOPS_HD Real intersection_area(const FramedOutline<Real>& subject,
       return std::fma(edge.x, in[i].y - start.y, -(edge.y * (in[i].x - start.x)));
     };
     int farthest = 0;
-    Real least = 0, most = 0;
-    for (int i = 0; i < count; ++i) {
+    Real least = 0;
+    Bits inside = 0;
+    JAXOPS_NO_UNROLL
+    for (int i = count - 1; i >= 0; --i) {
       const Real d = depth(i);
-      farthest = d < least ? i : farthest;
+      farthest = d <= least ? i : farthest;
       least = std::min(least, d);
-      most = std::max(most, d);
+      inside = 2 * inside + (d > 0);
     }
     if (least == 0) continue;  // all inside
-    if (most == 0) return -1;  // all outside
+    if (!inside) return -1;
 
     // Counting from the farthest corner, those from `first` to `last` stay.
     const auto corner_at = [&](int step) {
       return farthest + step - (farthest + step < count ? 0 : count);
     };
-    int first = 1, last = count - 1;
-    while (first < last && depth(corner_at(first)) <= 0) ++first;
-    while (last > first && depth(corner_at(last)) <= 0) --last;
+    const Bits wrapped = inside & ((Bits{1} << farthest) - 1);
+    const Bits rotated = inside >> farthest | wrapped << 1 << (count - 1 - farthest);
+    const int first = lowest_bit(rotated), last = highest_bit(rotated);
     const auto crossing = [&](int inside, int outside) {
       const Real kept = depth(inside);
       return in[inside] + (in[outside] - in[inside]) * (kept / (kept - depth(outside)));
     };
     int size = 0;
     out[size++] = crossing(corner_at(first), corner_at(first - 1));
+    JAXOPS_NO_UNROLL
     for (int step = first; step <= last; ++step) out[size++] = in[corner_at(step)];
     out[size++] = crossing(corner_at(last), corner_at(last + 1));
     Point<Real>* const spare = in;
@@ -151,8 +156,11 @@ JAXOPS_HD void add_intersection_gradient(const FramedOutline<Real>& own,
 
 // One of the Measures of a pair of outlines. Neither may be masked, and the generalised measures
 // are for point sets alone.
-template <typename Real, int capacity>
+template <typename V>
 class Overlap {
+  using Real = typename V::Real;
+  static constexpr int kCapacity = V::kCapacity;
+
  public:
   JAXOPS_HD static Real of(Measure measure, const Outline<Real>& a, const Outline<Real>& b) {
     HullStorage storage;
@@ -163,7 +171,8 @@ class Overlap {
   // or IoF, if that is known.
   JAXOPS_HD static void add_gradient(Measure measure, const Outline<Real>& a,
                                      const Outline<Real>& b, bool second, Real cotangent,
-                                     CornerGradient<Real, capacity>& sum, Real ratio = kNaN<Real>) {
+                                     CornerGradient<Real, kCapacity>& sum,
+                                     Real ratio = kNaN<Real>) {
     HullStorage storage;
     Overlap(measure, a, b, storage, ratio).add_gradient(second, cotangent, sum);
   }
@@ -171,7 +180,7 @@ class Overlap {
  private:
   // Storage for the joint hull. The caller owns it, since a member array would move the whole
   // object from registers to local memory.
-  using HullStorage = uint8_t[2 * capacity];
+  using HullStorage = uint8_t[2 * kCapacity];
 
   JAXOPS_HD Overlap(Measure measure, const Outline<Real>& a, const Outline<Real>& b,
                     HullStorage& storage, Real ratio = kNaN<Real>)
@@ -194,7 +203,7 @@ class Overlap {
       intersection = ratio * (measure == Measure::kIof ? area_a : (area_a + area_b) / (1 + ratio));
     } else if (a.count > 2 && b.count > 2) {
       const FramedOutline<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
-      intersection = intersection_area<capacity>(smaller, larger);
+      intersection = intersection_area<kCapacity>(smaller, larger);
     }
     intersect_ = intersection >= 0;
     intersection = std::min(std::max(intersection, Real{0}), std::min(area_a, area_b));
@@ -217,12 +226,12 @@ class Overlap {
   //   d(I/U) = ((1 + I/U) dI - I/U (dA + dB)) / U      d(I/A) = (dI - I/A dA) / A
   //   d(U/C) = (dA + dB - dI - U/C dC) / C
   JAXOPS_HD void add_gradient(bool second, Real cotangent,
-                              CornerGradient<Real, capacity>& sum) const {
+                              CornerGradient<Real, kCapacity>& sum) const {
     sum.is_nan |= !finite_;
     if (!finite_ || equal_) return;
     const FramedOutline<Real> own = second ? b_ : a_, other = second ? a_ : b_;
     const bool iof = measure_ == Measure::kIof;
-    CornerGradient<Real, capacity> local(own.count);
+    CornerGradient<Real, kCapacity> local(own.count);
     own.add_area_gradient(inverse_hull_ - (iof && second ? 0 : ratio_ * inverse_base_), local.at);
     if (intersect_) {
       add_intersection_gradient(own, other, (iof ? 1 : 1 + ratio_) * inverse_base_ - inverse_hull_,
@@ -253,9 +262,9 @@ class Overlap {
 
   // Finds the joint hull of both outlines, for GIoU. `union_area` is U.
   JAXOPS_HD void find_joint_hull(Real union_area) {
-    Point<Real> points[2 * capacity];
+    Point<Real> points[2 * kCapacity];
     for (int i = 0; i < a_.count + b_.count; ++i) points[i] = joint_corner(i);
-    hull_count_ = find_hull<2 * capacity>(points, a_.count + b_.count, hull_);
+    hull_count_ = find_hull<2 * kCapacity, V::kLanes>(points, a_.count + b_.count, hull_);
     Real twice = 0;
     for (int i = 2; i < hull_count_; ++i) {
       twice += cross(joint(hull_[i - 1], hull_[0]), joint(hull_[i], hull_[0]));

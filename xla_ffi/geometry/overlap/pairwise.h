@@ -4,9 +4,9 @@
 // phase*, which clips the outlines.
 #pragma once
 
-#include "core/parallel/for_each.h"
 #include "geometry/outline_table.h"
 #include "geometry/overlap/params.h"
+#include "geometry/shape_tasks.h"
 
 namespace jaxops::geometry {
 
@@ -19,16 +19,23 @@ struct PairTables {
 
   PairTables(const Device& device, const PairParams& pairs, Call& call)
       : p(pairs), a(call, p.a), b(call, p.b) {
-    for_each(device, p.items * (p.a.count + p.b.count), *this);
+    for_each_shape<V>(device, p.items * (p.a.count + p.b.count),
+                      [&](auto variant) { return Trace<decltype(variant)>{p, a, b}; });
   }
 
   // Traces one shape of either operand.
-  JAXOPS_HD void operator()(int64_t row) const {
-    const bool second = row >= p.items * a.count;
-    const OutlineTable<V>& table = second ? b : a;
-    if (second) row -= p.items * a.count;
-    table.trace(row, second ? p.b : p.a, row / table.count, row % table.count);
-  }
+  template <typename Tracer>
+  struct Trace {
+    PairParams p;
+    OutlineTable<V> a, b;
+
+    JAXOPS_HD void operator()(int64_t row) const {
+      const bool second = row >= p.items * a.count;
+      const OutlineTable<V>& table = second ? b : a;
+      if (second) row -= p.items * a.count;
+      table.template trace<Tracer>(row, second ? p.b : p.a, row / table.count, row % table.count);
+    }
+  };
 
   // The bounds that the broad phase uses for one shape of a pair. GIoU is not trivial even for
   // shapes that are far apart, so there every pair passes.
@@ -41,7 +48,7 @@ struct PairTables {
   }
 
   JAXOPS_HD Real overlap(int64_t row_a, int64_t row_b) const {
-    return Overlap<Real, V::kCapacity>::of(p.measure, a.outline(row_a), b.outline(row_b));
+    return Overlap<V>::of(p.measure, a.outline(row_a), b.outline(row_b));
   }
 };
 
@@ -72,9 +79,9 @@ struct OperandGradient {
     const Real cotangent = d_out.floats(item).template load<Real>(pair);
     const Real ratio = out ? out.item<const Real>(item)[pair] : kNaN<Real>;
     if (cotangent == 0 || ratio == 0) return;
-    Overlap<Real, V::kCapacity>::add_gradient(
-        tables.p.measure, tables.a.outline(item * tables.a.count + i),
-        tables.b.outline(item * tables.b.count + j), second, cotangent, sum, ratio);
+    Overlap<V>::add_gradient(tables.p.measure, tables.a.outline(item * tables.a.count + i),
+                             tables.b.outline(item * tables.b.count + j), second, cotangent, sum,
+                             ratio);
   }
 
   JAXOPS_HD void write(int64_t row, const Gradient& sum) const {
