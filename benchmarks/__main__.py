@@ -81,7 +81,9 @@ def run_case(case: Case, dtype: str, options: argparse.Namespace) -> list[dict[s
             figures = timing.measure(
                 problem, dtype, pass_, options.seconds, peers=peers, check=options.check
             )
-            row = {"case": case.name, "dtype": dtype, "pass": pass_, "variant": variant}
+            # The recorded peers and floors are those of the real scans.
+            name = case.name + ("_generated" if case.uses_scans and not options.scans else "")
+            row = {"case": name, "dtype": dtype, "pass": pass_, "variant": variant}
             cost = figures["jaxops"]["wall_ms"] / problem.elements
             row |= {"time_per_element_ratio": cost / per_element.setdefault(pass_, cost)}
             rows.append(row | {"figures": figures})
@@ -103,7 +105,9 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=positive_int, default=1, help="processes that compile jaxops's side"
     )
-    parser.add_argument("--scans", type=Path, metavar="FILE", help="the .npz of the sparse cases")
+    parser.add_argument(
+        "--scans", type=Path, metavar="FILE", help="real scans for the sparse cases"
+    )
     options = parser.parse_args()
 
     cases = {case.name: (family, case) for family, own in all_families().items() for case in own}
@@ -119,10 +123,7 @@ def main() -> None:
     chosen: list[tuple[str, Case, str]] = []
     for name in dict.fromkeys(itertools.chain(*matches.values())):
         family, case = cases[name]
-        if case.needs_scans and not options.scans:
-            print(f"{name:<24} not run: it needs --scans (see docs/performance.md)")
-        else:
-            chosen += [(family, case, dtype) for dtype in case.dtypes]
+        chosen += [(family, case, dtype) for dtype in case.dtypes]
     tasks = [
         Task(case, dtype, variant)
         for _, case, dtype in chosen

@@ -55,6 +55,7 @@ class TorchContender:
 
     build: Callable[[], tuple[Callable[..., Any], list[Any]]]
     constants: int = 0  # how many of the tensors, the last ones, get no gradient
+    compiled: bool = False  # by torch.compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Case:
     dtypes: tuple[str, ...]
     build: Callable[[str, Size], Problem]
     passes: tuple[Pass, ...] = ("fwd", "fwd+bwd")
-    needs_scans: bool = False
+    uses_scans: bool = False  # without which it generates a scene, and has a name of its own
     can_contend: bool = False
     can_grow: bool = False
     penalised: tuple[str, ...] = ()

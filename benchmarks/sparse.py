@@ -1,5 +1,6 @@
-"""The sparse ops and backbones, on a LiDAR sweep and a room."""
+"""The sparse ops and backbones, on a LiDAR sweep, a room and the surface of a ball."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -22,13 +23,19 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: str, fan_in: int = 1) -> j
     return (jax.random.normal(jax.random.key(seed), shape) / fan_in**0.5).astype(dtype)
 
 
-def _sites(scene: str, size: Size) -> jaxops.SparseTensor:
-    assert size.scans is not None
-    scan, millimetres = _SCENES[scene]
-    points = scenes.read_scan(size.scans, scan)
+def _scene(name: str, size: Size) -> scenes.Scene:
+    if name.startswith("shell"):
+        side = int(name.removeprefix("shell")) // (4 if size.small else 1)
+        return scenes.shell(side * 7 // 8 | 1 if size.unaligned else side)
+    scan, millimetres = _SCENES[name]
+    points = scenes.scan(scan, size.scans)
     points = points[: len(points) * 3 // 4 if size.unaligned else None] if size.small else points
     copies = (1 if size.small else 3 if size.unaligned else 8) * size.growth
-    coords, shape = scenes.scene(points, millimetres, copies)
+    return scenes.mirrored(points, millimetres, copies)
+
+
+def _sites(scene: str, size: Size) -> jaxops.SparseTensor:
+    coords, shape = _scene(scene, size)
     count = jnp.int32(len(coords))
     return jaxops.SparseTensor(
         NO_FEATURES, jnp.asarray(coords), count, jnp.bool_(False), (1, 1, 1), tuple(shape)
@@ -45,11 +52,12 @@ def _problem(function: Callable[[Any, Arrays], Any], arrays: Arrays, elements: i
 
 def _map(scene: str, dtype: str, size: Size) -> Problem:
     sites = _sites(scene, size)
-    return _problem(
+    problem = _problem(
         lambda ops, a: ops.sparse_kernel_map(a["sites"], kernel_size=3),
         {"sites": sites},
         sites.capacity,
     )
+    return dataclasses.replace(problem, invariant=jaxops.KernelMap.compact)
 
 
 def _convolution(
@@ -66,7 +74,7 @@ def _convolution(
     }
     if not options:
         arrays["kmap"] = jaxops.sparse_kernel_map(sites, kernel_size=side)
-    if "capacity" in options and (size.small or size.unaligned):
+    if "capacity" in options and (size.small or size.unaligned or not size.scans):
         options["capacity"] = 2 * sites.capacity
 
     def convolve(ops: ModuleType, a: Arrays) -> jaxops.SparseTensor:
@@ -81,7 +89,7 @@ def _backbone(
 ) -> Problem:
     """Inference, and for training the gradient of the last output's mean square."""
     sites = _sites(scene, size)
-    if size.small or size.unaligned:
+    if size.small or size.unaligned or not size.scans:
         capacities = backbone.required_capacities(sites)
     multiplier = (0.25 if size.small else 1) * (0.75 if size.unaligned else 1)
     model = getattr(jaxops.linen, backbone.name)(
@@ -160,7 +168,7 @@ def _case(
     passes: Any = ("fwd",) if build is _map else ("fwd", "fwd+bwd")
     build = functools.partial(build, *arguments, **options)
     can_grow = name in ("down_k2s2_fine", "subm_room_64")
-    return Case(name, dtypes, build, passes, needs_scans=True, can_grow=can_grow)
+    return Case(name, dtypes, build, passes, uses_scans="shell" not in name, can_grow=can_grow)
 
 
 _LOSS_SCALE = 2.0**14
@@ -177,6 +185,10 @@ CASES = [
         for c in (16, 32, 64, 128, 256)
     ),
     *(_case(f"subm_lidar_{c}", _HALF, _convolution, "lidar", 3, c, c) for c in (32, 128)),
+    *(
+        _case(f"subm_shell{side}_{c}", _HALF, _convolution, f"shell{side}", 3, c, c)
+        for side, c in ((226, 512), (64, 512), (32, 1024), (16, 1024))
+    ),
     _case("down_k3s2", _HALF, _convolution, "lidar", 3, 32, 64, **_WINDOW),
     _case(
         "resnet21d",

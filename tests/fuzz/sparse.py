@@ -105,6 +105,15 @@ def _convolution(op, dice):
     return Draw(arrays | weights, {"shape": shape, **options}, _on_tensor(op), rounding=rounding)
 
 
+def _wide_convolution(dice):
+    """Wide enough for Hopper to read the weights in place, with or without split-K."""
+    rows, dtype = dice.size(400), dice.pick("float16", "bfloat16")
+    size, options = dice.pick((1, 1, 1), (2, 1, 1), (2, 3, 2)), {"strides": dice.pick(1, 2)}
+    arrays, shape = _source(dice, rows, 512, dtype, options)
+    arrays["kernel"] = normal((*size, 512, dice.pick(192, 512, 512)), dtype, 1 / 16)
+    return Draw(arrays, {"shape": shape, **options}, _on_tensor("sparse_conv3d"))
+
+
 def _altered(kmap, shift):
     """Any number may stand in a map's table."""
     (overflow, table, *sides), static = kmap.tree_flatten()
@@ -277,6 +286,7 @@ OPS = {
     "sparse_kernel_map": _kernel_map,
     "sparse_conv3d": functools.partial(_convolution, "sparse_conv3d"),
     "sparse_conv3d_transpose": functools.partial(_convolution, "sparse_conv3d_transpose"),
+    "sparse_conv3d_wide": _wide_convolution,
     "sparse_pool3d": _pool,
     "sparse_global_pool": _global_pool,
     "sparse_batch_norm": _batch_norm,

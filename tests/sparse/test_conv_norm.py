@@ -52,6 +52,7 @@ CASES = {
     "groups": unit(32, 256, groups=2, kernel_size=2, strides=2),
     "the widest in one pass": unit(8, 1024, kernel_size=1),
     "wider": unit(8, 1032, kernel_size=1),
+    "weights in place": unit(256, 1024, kernel_size=1),
     "no whole vectors": unit(5, 7),
     "sorted rows": unit(64, 64, rows=40_000, kernel_size=2),
 }

@@ -181,9 +181,46 @@ def test_kernel_sizes(size, ins):
     ],
     ids=["submanifold", "down", "generative"],
 )
-def test_enough_rows_to_be_sorted_and_to_fill_every_team(size, options, dtype):
+def test_enough_rows_to_be_sorted_and_to_fill_every_multiprocessor(size, options, dtype):
     sites = random_sites(36_000, (60, 60, 60))[:: 2 if "op" in options else 1]
     check_at_default_precision(convolution(sites, size, 64, 104, spare=700, **options), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "size", "ins", "outs", "options", "dtype"),
+    [
+        (300, 3, 512, 512, {}, "float16"),
+        (300, (3, 3, 1), 1024, 1024, {"feature_group_count": 2}, "bfloat16"),
+        (300, 2, 1024, 1024, {"strides": 2}, "float16"),
+        (300, (2, 17, 1), 512, 512, {}, "float16"),
+        (12_000, (1, 1, 3), 256, 1024, {}, "bfloat16"),
+    ],
+    ids=["split", "groups", "strided", "two rounds", "several waves"],
+)
+def test_wide_layers_that_read_their_weights_in_place(rows, size, ins, outs, options, dtype):
+    sites = random_sites(rows, (7, 20, rows // 60))
+    check_at_default_precision(convolution(sites, size, ins, outs, spare=70, **options), dtype)
+
+
+@pytest.mark.parametrize("strides", [1, 2])
+def test_a_map_keeps_its_row_order_and_a_compact_one_gives_the_same_bits(strides):
+    x = tensor(random_sites(9000, (30, 30, 30)), normal(9000, 64))
+    kmap = jaxops.sparse_kernel_map(x, kernel_size=(3, 1, 2), strides=strides)
+
+    @jax.jit
+    def both_passes(features, kernel, kmap):
+        def convolve(features):
+            y = x.replace(features=features)
+            return jaxops.sparse_conv3d(y, kernel, kmap=kmap, precision="default").features
+
+        y, pull_back = jax.vjp(convolve, features)
+        return y, pull_back(y)
+
+    arrays = x.features, normal(3, 1, 2, 64, 64)
+    for own, sorts in ((kmap, False), (kmap.compact(), True)):
+        assert ("jaxops_sparse_schedule" in both_passes.lower(*arrays, own).as_text()) == sorts
+    assert_close(both_passes(*arrays, kmap), both_passes(*arrays, kmap.compact()), 0)
 
 
 def test_highest_precision_is_true_float32():

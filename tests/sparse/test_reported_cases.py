@@ -35,7 +35,7 @@ def scans(shared):
     ],
 )
 def test_every_pair_of_a_real_scan_survives(scans, scan, millimetres, options, rows, count):
-    coords, shape = scenes.scene(scenes.read_scan(scans, scan), millimetres)
+    coords, shape = scenes.mirrored(scenes.scan(scan, scans), millimetres)
     kmap = jaxops.sparse_kernel_map(tensor(coords, spatial_shape=shape), **options)
     assert pairs(kmap) == count and not kmap.overflow
     assert kmap.required == (rows or len(np.unique(coords // [1, 2, 2, 2], axis=0)))
@@ -43,7 +43,7 @@ def test_every_pair_of_a_real_scan_survives(scans, scan, millimetres, options, r
 
 @pytest.mark.parametrize(("scan", "millimetres"), [("lidar", 100), ("room", 20)])
 def test_a_convolution_of_a_real_scan(scans, scan, millimetres):
-    coords, _ = scenes.scene(scenes.read_scan(scans, scan), millimetres, copies=2)
+    coords, _ = scenes.mirrored(scenes.scan(scan, scans), millimetres, copies=2)
     case = convolution(coords, 3, 8, 16).astype("float16")
     with jax.default_matmul_precision("default"):
         assert_close(case.run(), case.expected(), 4e-3)

@@ -34,6 +34,17 @@ def test_a_stored_checkpoint_gives_its_result(tmp_path, version, key):
     checkpoints.check(tmp_path, key)
 
 
+def test_a_compact_map_is_the_pytree_that_the_first_release_stored():
+    stored = exports.load(*EXPORTS["v1-records"])
+    points = np.zeros(stored.in_avals[0].shape, np.float32)
+    x, old_map, *_ = stored.call({"points": points})
+    kmap = jaxops.sparse_kernel_map(x, kernel_size=2, strides=2, transpose=True, capacity=40)
+    jax.tree.map(np.testing.assert_array_equal, kmap.compact(), old_map)
+    kernel = np.ones((2, 2, 2, 3, 1), np.float32)
+    old, new = (jaxops.sparse_conv3d_transpose(x, kernel, kmap=m) for m in (old_map, kmap))
+    jax.tree.map(np.testing.assert_array_equal, old, new)
+
+
 def test_every_target_and_layer_is_stored():
     """If not, `python -m tests.stored` adds a version."""
     text = "".join(exports.load(*stored).mlir_module() for stored in EXPORTS.values())

@@ -4,20 +4,11 @@
 
 #include "core/ffi/call.h"
 #include "core/ffi/device.h"
+#include "core/math/bits.h"
 
 namespace jaxops::sparse {
 
 constexpr int kWordBits = 32;
-
-JAXOPS_HD int count_bits(uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return __popc(word);
-#else
-  return __builtin_popcount(word);
-#endif
-}
-
-JAXOPS_HD int lowest_bit(uint32_t word) { return count_bits((word & -word) - 1); }
 
 // The bits of an item are `lines` lines, each with a bit for `length` places and for their end.
 struct RankedBits {
@@ -65,7 +56,7 @@ struct RankedBits {
     uint32_t rest = words[low];
     for (int skipped = before_word(low); skipped < n; ++skipped) rest &= rest - 1;
     line = low / line_words;
-    place = (low - line * line_words) * kWordBits + lowest_bit(rest);
+    place = (low - line * line_words) * kWordBits + (rest ? lowest_bit(rest) : kWordBits);
   }
 
  private:

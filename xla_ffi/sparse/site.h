@@ -55,6 +55,10 @@ struct Site {
   }
 };
 
+struct RowRange {
+  unsigned begin, end;
+};
+
 // The live rows of one tensor.
 struct SiteList {
   const Site* sites;
@@ -63,14 +67,26 @@ struct SiteList {
 
   JAXOPS_HD Site operator[](unsigned row) const { return Site::load(sites + row); }
 
-  // The first row that is not below `key`.
-  JAXOPS_HD int lower_bound(Key key) const {
-    if (count == 0) return 0;
-    unsigned low = 0;
-    for (unsigned length = count; length > 1; length -= length / 2) {
-      if ((*this)[low + length / 2].key() < key) low += length / 2;
+  // For each key, the first row of a range that is not below it, or else the range's end.
+  template <int N>
+  JAXOPS_HD void lower_bounds(const Key (&keys)[N], RowRange range, unsigned (&rows)[N]) const {
+    JAXOPS_UNROLL
+    for (unsigned& row : rows) row = range.begin;
+    JAXOPS_NO_UNROLL
+    for (int length = range.end - range.begin; length > 0;) {
+      // The answer is at most `length` rows further. Halving that takes the same steps for any key.
+      const int step = (length + 1) / 2;
+      JAXOPS_UNROLL
+      for (int i = 0; i < N; ++i) rows[i] += (*this)[rows[i] + step - 1].key() < keys[i] ? step : 0;
+      length -= step;
     }
-    return low + ((*this)[low].key() < key);
+  }
+
+  // The same for one key, among all rows.
+  JAXOPS_HD int lower_bound(Key key) const {
+    unsigned rows[1];
+    lower_bounds({key}, {0, unsigned(count)}, rows);
+    return rows[0];
   }
 
   // The same for a row that is likely to be soon after `low`, or to be that one. One loop gallops

@@ -19,18 +19,19 @@ from jaxops._src.core.scratch import Part, ScratchParts, ceil_div, round_up
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, PrecisionLike, Shape
 from jaxops._src.sparse import arguments, map_builder, maps
 from jaxops._src.sparse.norm import Normalise, NormOperands
-from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor, live_mask
+from jaxops._src.sparse.records import Geometry, KernelMap, RowOrders, SparseTensor, live_mask
 from jaxops._src.sparse.unbatched import call_unbatched
 
 _LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
 
-# Sorting the rows pays when a tap's weights have this many bytes, and there are this many rows.
-_LEAST_SORTED_BYTES, _LEAST_SORTED_ROWS = 2**13, 2**14
+# Sorting the rows for one layer pays when a tap's weights have this many bytes, and the rows times
+# those bytes are this many.
+_LEAST_SORTED_BYTES, _LEAST_SORTED_WORK = 2**13, 2**27
 
 
-# The partial sums of the kernel's gradient get at most this many floats, and this many splits
-# beyond one for each tap. That is enough to fill a GPU.
-_MAX_PARTIAL_FLOATS, _MAX_SPARE_SPLITS = 5 * 2**20, 2**13
+# The partial sums of the kernel's gradient get this many floats, or a quarter as many as there are
+# features if that is more, and at most this many splits beyond one for each tap.
+_PARTIAL_FLOATS, _MAX_SPARE_SPLITS = 5 * 2**20, 2**13
 _MIN_PAIRS_PER_SPLIT = 128  # as in handler.cc there
 
 
@@ -51,6 +52,7 @@ class ConvArguments(NamedTuple):
     table: jax.Array
     in_count: jax.Array
     out_count: jax.Array
+    orders: RowOrders | None
 
 
 def prepare(
@@ -69,7 +71,9 @@ def prepare(
         groups,
         tensor_cores=is_wide and is_allowed,
     )
-    return options, ConvArguments(x.features, kernel, bias, kmap._table, source.count, output.count)
+    return options, ConvArguments(
+        x.features, kernel, bias, kmap._table, source.count, output.count, kmap._orders
+    )
 
 
 def convolve(
@@ -87,7 +91,7 @@ def forward(
     operands = _Operands(
         given.x, given.kernel, given.bias, given.table, given.out_count, None, norm_operands
     )
-    return _gather_gemm(options, operands, norm, transposed=False)
+    return _gather_gemm(options, operands, given.orders, norm, transposed=False)
 
 
 def backward(
@@ -96,7 +100,7 @@ def backward(
     gradients = {}
     if "x" in needs_grad:
         operands = _Operands(cotangent, given.kernel, None, given.table, given.in_count, None, None)
-        gradients["x"] = _gather_gemm(options, operands, None, transposed=True)
+        gradients["x"] = _gather_gemm(options, operands, given.orders, None, transposed=True)
     if "kernel" in needs_grad:
         op = _KernelGradient(options.op, options, given.kernel.shape)
         rulebook = maps.rulebook(options.op, given.table)
@@ -134,7 +138,12 @@ class _Operands(NamedTuple):
 
 
 def _gather_gemm(
-    options: Options, operands: _Operands, norm: Normalise | None, *, transposed: bool
+    options: Options,
+    operands: _Operands,
+    orders: RowOrders | None,
+    norm: Normalise | None,
+    *,
+    transposed: bool,
 ) -> jax.Array:
     """The convolution, or if `transposed`, the gradient of its input."""
     geometry, kernel = options.geometry, operands.kernel
@@ -142,14 +151,22 @@ def _gather_gemm(
 
     # A map's table has a row for each coarse site. A symmetric one is its own reverse, flipped.
     to_fine_sites = options.upwards != transposed
-    if to_fine_sites and not geometry.is_symmetric:
+    reverses = to_fine_sites and not geometry.is_symmetric
+    if reverses:
         operands = operands._replace(table=maps.reverse(options.op, operands.table, rows))
 
+    # Under `jit`, an order that no layer uses is never made. Several layers share a submanifold
+    # map, so even narrow ones can afford its order.
     tap_bytes = kernel.shape[1] * kernel.shape[2] // options.groups * kernel.dtype.itemsize
-    has_few_rows = isinstance(rows, int) and rows < _LEAST_SORTED_ROWS
+    has_few_rows = isinstance(rows, int) and rows * tap_bytes < _LEAST_SORTED_WORK
     is_large = tap_bytes >= _LEAST_SORTED_BYTES and not has_few_rows
-    if options.tensor_cores and is_large and 1 < geometry.taps <= maps.MAX_SCHEDULED_TAPS:
-        operands = operands._replace(order=maps.schedule(options.op, operands.table, geometry.size))
+    is_shared = orders is not None and geometry.sites == "submanifold"
+    if options.tensor_cores and geometry.has_row_orders and (is_large or is_shared):
+        if orders is None:
+            order: jax.Array | None = maps.schedule(options.op, operands.table, geometry.size)
+        else:
+            order = orders.of_reversed if reverses else orders.of_table
+        operands = operands._replace(order=order)
 
     flipped = to_fine_sites and geometry.is_symmetric
     op = _Convolve(options.op, options, flipped=flipped, transposed=transposed, norm=norm)
@@ -232,7 +249,9 @@ class _KernelGradient(NativeOp[_GradientOperands, _GradientResults]):
 
     @property
     def spare_splits(self) -> int:
-        return min(_MAX_PARTIAL_FLOATS // max(self.split_floats, 1), _MAX_SPARE_SPLITS)
+        features = self.options.out_capacity * self.kernel_shape[2]
+        floats = max(_PARTIAL_FLOATS, features // 4 if isinstance(features, int) else 0)
+        return min(floats // max(self.split_floats, 1), _MAX_SPARE_SPLITS)
 
     def attributes(self) -> dict[str, int]:
         return {

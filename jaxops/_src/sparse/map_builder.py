@@ -1,5 +1,6 @@
 """Assembles maps, and the tensors that come out of them, for the ops and the reference alike."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,14 @@ from jaxops._src.core import checks
 from jaxops._src.core.buffers import unshared
 from jaxops._src.core.per_axis import Ints
 from jaxops._src.sparse import arguments, map_plan
-from jaxops._src.sparse.records import NO_FEATURES, Geometry, KernelMap, SparseTensor, Triple
+from jaxops._src.sparse.records import (
+    NO_FEATURES,
+    Geometry,
+    KernelMap,
+    RowOrders,
+    SparseTensor,
+    Triple,
+)
 
 
 class NewSites(NamedTuple):
@@ -25,10 +33,11 @@ class NeighbourMap(NamedTuple):
 
 
 class Builder(NamedTuple):
-    """The two computations in a map. Both depend on coords and counts alone."""
+    """The computations in a map. All depend on coords and counts alone."""
 
     sites: Callable[[map_plan.Plan, SparseTensor], NewSites]
     table: Callable[[str, Geometry, SparseTensor, SparseTensor], NeighbourMap]  # fine, then coarse
+    row_order: Callable[[str, KernelMap], jax.Array]  # of the map's output
 
     def build(
         self,
@@ -70,7 +79,13 @@ class Builder(NamedTuple):
         op = "sparse_kernel_map"
         size = map_plan.kernel_size(op, "kernel_size", kernel_size)
         upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
-        return unshared(self.build(op, x, target, size, options, upwards=upwards))
+        kmap = self.build(op, x, target, size, options, upwards=upwards)
+        if kmap._geometry.has_row_orders:
+            down = kmap.T if upwards else kmap
+            of_reversed = None if kmap._geometry.is_symmetric else self.row_order(op, down.T)
+            orders = RowOrders(self.row_order(op, down), of_reversed)
+            kmap = dataclasses.replace(kmap, _orders=orders)
+        return unshared(kmap)
 
     def resolve(
         self,

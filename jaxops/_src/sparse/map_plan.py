@@ -4,6 +4,8 @@ import math
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
+import jax
+
 from jaxops._src.core import checks, per_axis
 from jaxops._src.core.per_axis import Ints, PaddingLike, Pads
 from jaxops._src.core.types import Shape
@@ -11,6 +13,7 @@ from jaxops._src.sparse import arguments
 from jaxops._src.sparse.records import (
     Geometry,
     KernelMap,
+    RowOrders,
     SparseTensor,
     Stride,
     Triple,
@@ -181,6 +184,15 @@ def _is_map(op: str, kmap: object) -> None:
         raise TypeError(f"{op}: kmap must be a KernelMap, got {type(kmap).__name__}.")
 
 
+def _row_order(op: str, given: jax.Array | None, rows: int) -> jax.Array:
+    order = checks.array(op, "kmap", given)
+    if order.shape != (rows,) or order.dtype != "int32":
+        raise ValueError(
+            f"{op}: kmap's row order must be int32 {(rows,)}, got {order.dtype} {order.shape}."
+        )
+    return order
+
+
 def given_map(
     op: str,
     x: SparseTensor,
@@ -201,7 +213,13 @@ def given_map(
             f"{op}: kmap's table must be int32 {wanted}, got {table.dtype} {table.shape}."
         )
     overflow = arguments.flags(op, "kmap.overflow", kmap.overflow, ())
-    kmap = KernelMap(overflow, table, fine, coarse, kmap._geometry, kmap._upwards)
+    orders = kmap._orders and RowOrders(
+        _row_order(op, kmap._orders.of_table, coarse.capacity),
+        None
+        if kmap._geometry.is_symmetric
+        else _row_order(op, kmap._orders.of_reversed, fine.capacity),
+    )
+    kmap = KernelMap(overflow, table, fine, coarse, kmap._geometry, kmap._upwards, orders)
     for what, its, ours in (
         ("kernel size", kmap.kernel_size, size or kmap.kernel_size),
         ("input capacity", kmap._input.capacity, x.capacity),

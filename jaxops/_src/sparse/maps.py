@@ -1,8 +1,9 @@
 """Neighbour maps, and what can be derived from one.
 
 A *neighbour map* is an int32 table `(rows, taps)`. For each output row and tap, it holds the row of
-the source, or -1. A `KernelMap` stores only that table. Its reverse, its rulebook and the order of
-its rows are derived where they are used: XLA merges the equal calls, and drops the unused ones.
+the source, or -1. A `KernelMap` stores that table, and the order in which to take its rows. Its
+reverse and its rulebook, which are larger and quicker to make, are derived where they are used: XLA
+merges the equal calls, and drops the unused ones.
 """
 
 import dataclasses
@@ -25,8 +26,6 @@ from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor, Triple
 from jaxops._src.sparse.unbatched import CUB_FIXED_BYTES, call_unbatched, int32, ranked_bits_scratch
 
 _MAX_SEARCHED_CELLS = 64  # of a stride: beyond this, sorting is less work than a search for each
-
-MAX_SCHEDULED_TAPS = 32  # so that a row's taps fit a word
 
 
 @standard_promotion
@@ -151,7 +150,11 @@ def _output_sites(plan: map_plan.Plan, x: SparseTensor) -> NewSites:
     return call_unbatched(_GenerateSites(plan.op, plan), _Sites(x.coords, x.count))
 
 
-builder = map_builder.Builder(_output_sites, _neighbour_map)
+def _row_order(op: str, kmap: KernelMap) -> jax.Array:
+    return schedule(op, table_of(op, kmap), kmap.kernel_size)
+
+
+builder = map_builder.Builder(_output_sites, _neighbour_map, _row_order)
 
 
 class _Table(NamedTuple):
@@ -220,7 +223,7 @@ class _Schedule(NativeOp[_Table, _Order]):
             return {}
         items, rows = math.prod(batch), operands.table.shape[0]
         return {
-            "keys": Part(items, 2 * 8 * rows, pieces=2),
+            "keys": Part(items, 2 * 4 * rows, pieces=2),
             "rows": Part(items, 4 * rows),
             "cub": Part(1, items * rows + CUB_FIXED_BYTES),
         }

@@ -122,10 +122,22 @@ class Geometry(NamedTuple):
         return tuple(lo for lo, _ in self.padding)
 
     @property
+    def has_row_orders(self) -> bool:
+        """Whether rows can be sorted by their taps, which must fit a word."""
+        return 1 < self.taps <= 32
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether reversing the pairs only reverses the taps."""
         axes = zip(self.size, self.dilation, self.lows, strict=True)
         return self.sites == "submanifold" and all(d * (k - 1) == 2 * lo for k, d, lo in axes)
+
+
+class RowOrders(NamedTuple):
+    """The orders in which a GPU takes a map's rows, to skip absent taps. Any order is right."""
+
+    of_table: jax.Array
+    of_reversed: jax.Array | None  # absent for a symmetric map, which is its own reverse
 
 
 @jax.tree_util.register_pytree_node_class
@@ -145,6 +157,7 @@ class KernelMap:
     _coarse: SparseTensor = dataclasses.field(repr=False)
     _geometry: Geometry = dataclasses.field(repr=False)
     _upwards: bool = dataclasses.field(repr=False)
+    _orders: RowOrders | None = dataclasses.field(default=None, repr=False)
 
     @property
     def kernel_size(self) -> Triple:
@@ -169,6 +182,13 @@ class KernelMap:
         """The same pairs reversed, onto the sites of this map's input."""
         return dataclasses.replace(self, _upwards=not self._upwards)
 
+    def compact(self) -> "KernelMap":
+        """The same map without the order of its rows, which convolutions then work out again.
+
+        This is the pytree that jaxops 0.1.0 stored in checkpoints and exported programs.
+        """
+        return dataclasses.replace(self, _orders=None)
+
     @property
     def _input(self) -> SparseTensor:
         return self._coarse if self._upwards else self._fine
@@ -185,16 +205,16 @@ class KernelMap:
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Geometry, bool]]:
         # A submanifold map has one set of sites, and stores it once.
         coarse = None if self._geometry.sites == "submanifold" else self._coarse
-        return (self.overflow, self._table, self._fine, coarse), (self._geometry, self._upwards)
+        children = (self.overflow, self._table, self._fine, coarse, *(self._orders or ()))
+        return children, (self._geometry, self._upwards)
 
     @classmethod
     def tree_unflatten(
         cls, static: tuple[Geometry, bool], children: tuple[Any, ...]
     ) -> "KernelMap":
-        overflow, table, fine, coarse = children
-        return cls(
-            overflow, table, fine, fine if static[0].sites == "submanifold" else coarse, *static
-        )
+        overflow, table, fine, coarse, *orders = children
+        coarse = fine if static[0].sites == "submanifold" else coarse
+        return cls(overflow, table, fine, coarse, *static, RowOrders(*orders) if orders else None)
 
 
 def _tuples(value: object) -> Any:  # noqa: ANN401 (it returns decoded JSON)

@@ -105,7 +105,11 @@ def _table(
     return map_builder.NeighbourMap(jnp.where(coarse.mask[:, None], table, -1), disorder)
 
 
-_builder = map_builder.Builder(_sites, _table)
+def _row_order(op: str, kmap: KernelMap) -> jax.Array:
+    return jnp.arange(kmap._output.capacity, dtype=jnp.int32)
+
+
+_builder = map_builder.Builder(_sites, _table, _row_order)
 
 
 def _reduce(reduce: str, x: jax.Array, rows: jax.Array, index: jax.Array, size: int) -> jax.Array:

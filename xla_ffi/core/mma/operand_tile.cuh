@@ -10,6 +10,7 @@
 #include <cute/numeric/numeric_types.hpp>
 
 #include "core/cuda/async_copy.cuh"
+#include "core/cuda/launch.cuh"
 #include "core/cuda/vector_access.cuh"
 
 namespace jaxops {
@@ -20,6 +21,22 @@ constexpr int kTileAlignment = 1024;  // bytes: the period of the swizzle
 // A warpgroup is the four warps that issue a wgmma together. Each holds 16 of its 64 rows.
 constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = 128, kWarpRows = 16,
               kWarpgroupRows = kWarpgroupWarps * kWarpRows;
+constexpr int kWarpgroupTileBytes = kWarpgroupRows * kTileRowBytes;
+
+// The launch bound of a kernel that exists only with wgmma. Elsewhere, as in a build for plain
+// sm_90, that kernel is empty, and `has_wgmma` sees so from its bound.
+__host__ __device__ constexpr int threads_with_wgmma(int threads) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  return threads;
+#else
+  return kWarpSize;
+#endif
+}
+
+template <typename Kernel>
+bool has_wgmma(Kernel kernel) {
+  return attributes_of(kernel).maxThreadsPerBlock > kWarpSize;
+}
 
 template <typename T, typename ForFloat, typename ForFloat16, typename ForBFloat16>
 using ByElement =

@@ -9,8 +9,7 @@
 // warps have released it. A barrier's phase parity flips each time the pipeline wraps round.
 #pragma once
 
-#include "core/cuda/launch.cuh"
-#include "core/mma/operand_tile.cuh"
+#include "core/mma/tensor_map.cuh"
 
 namespace jaxops {
 
@@ -47,9 +46,7 @@ class TilePipeline {
 #else
     if (warp_ >= kWarpgroupWarps) return;
 #endif
-    TilePipeline later = *this;
-    if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
-    wait(later.full() + kToEmpty, later.parity_ ^ 1);  // passes at once for a stage's first use
+    const TilePipeline later = free_stage(ahead);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     asm volatile(
         "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
@@ -70,6 +67,22 @@ class TilePipeline {
 #endif
   }
 
+  // The same for a box of a matrix, on Hopper alone.
+  __device__ void fill(const CUtensorMap* map, const BoxCorner& corner, int ahead) const {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (warp_ > 0) return;
+    const TilePipeline later = free_stage(ahead);
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "@p cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%1], "
+        "[%2, {%4, %5, %6, %7}], [%0];}"
+        :
+        : "r"(later.full()), "r"(later.stage()), "l"(map), "n"(bytes), "r"(0), "r"(corner.row),
+          "r"(corner.strip), "r"(corner.matrix)
+        : "memory");
+#endif
+  }
+
   // The consumer's side. Waits for the next tile, and returns its address.
   __device__ SharedAddress acquire() {
     wait(full(), parity_);
@@ -86,6 +99,14 @@ class TilePipeline {
   }
 
  private:
+  // Waits until the stage `ahead` of this one is free, and returns the pipeline at that stage.
+  __device__ TilePipeline free_stage(int ahead) const {
+    TilePipeline later = *this;
+    if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
+    wait(later.full() + kToEmpty, later.parity_ ^ 1);  // passes at once for a stage's first use
+    return later;
+  }
+
   __device__ static void initialise(SharedAddress barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
   }

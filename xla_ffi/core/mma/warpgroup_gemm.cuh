@@ -13,8 +13,6 @@
 
 namespace jaxops {
 
-constexpr int kWarpgroupTileBytes = kWarpgroupRows * kTileRowBytes;
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 template <typename T, int columns, bool transposed = false>
 class WarpgroupGemm {
@@ -39,8 +37,10 @@ class WarpgroupGemm {
     cute::warpgroup_commit_batch();
   }
 
+  // Waits until only the last `pending` steps may still be running.
+  template <int pending = 0>
   __device__ __forceinline__ void finish() {
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<pending>();
     fence_accumulators(accumulators_);
   }
 

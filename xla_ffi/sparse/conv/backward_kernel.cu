@@ -1,5 +1,6 @@
 // The gradient of a sparse convolution's kernel on tensor cores. A task sums one tile of the
-// gradient over the pairs of one split (params.h), and a second kernel adds up the splits.
+// gradient over the pairs of one split (params.h), and a second kernel adds up the splits. Where a
+// large kernel has only one split for each tap, the tasks write the gradient themselves.
 //
 // The gathers are the bottleneck, so there are two kernels, which differ in how often they gather a
 // row:
@@ -19,7 +20,7 @@ struct GradientLayout {
   int ins, outs;
   FastDivmod in_tiles, out_tiles, groups;
   int64_t tasks;        // each is one tile of one split
-  float* partial_sums;  // by item, split, input channel, group and output channel
+  float* partial_sums;  // by item, split, input channel, group and output channel; or null
 };
 
 // Past the end of a split's pairs, returns a pair of rows that do not exist.
@@ -145,31 +146,36 @@ __global__ void __launch_bounds__(kGradientThreads)
 #endif
 }
 
-// The wide kernel's tile is 128x128. Two warpgroups each take 64 input channels, and share dy.
+// The wide kernel's tile has 128 input channels. Two warpgroups each take 64, and share dy.
 constexpr int kWideWarpgroups = 2, kWideThreads = kWideWarpgroups * kWarpgroupThreads,
-              kWideSide = kWideWarpgroups * kWarpgroupRows;
-// Without wgmma, as in a build for plain sm_90, the kernel is empty. Its bound tells the host so.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kWideBound = kWideThreads;
-#else
-constexpr int kWideBound = kWarpSize;
-#endif
-constexpr int kWideStages = 3, kWideStageBytes = 2 * kWideWarpgroups * kWarpgroupTileBytes;
+              kWideIns = kWideWarpgroups * kWarpgroupRows;
+
+// With 128 outputs, two blocks share a multiprocessor and fill each other's pauses. With 256 there
+// is room for only one, so it issues each step before the last has finished, which takes a stage
+// more.
+template <int outs>
+struct WidePipeline {
+  static constexpr int kBlocks = 256 / outs, kPendingSteps = outs / 256,
+                       kStages = 3 + kPendingSteps;
+  static constexpr int kTiles = (kWideIns + outs) / kWarpgroupRows;
+  static constexpr int kStageBytes = kTiles * kWarpgroupTileBytes;
+};
 
 // A step is 64 pairs. Their rows are copied as they are, so the tiles are MN-major, which wgmma
 // supports only for 16-bit elements. Eight threads copy one row of a tile.
-template <typename T>
-__global__ void __launch_bounds__(kWideBound, 2)
+template <typename T, int outs>
+__global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline<outs>::kBlocks)
     wide_gradient_kernel(const __grid_constant__ KernelGradientParams p,
                          const __grid_constant__ GradientLayout layout) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Pipeline = WidePipeline<outs>;
   constexpr int kRowsAtOnce = kWideThreads / kTileRowVectors, kPairs = kWarpgroupRows / kRowsAtOnce;
   const int64_t item = grid_item();
   if (item >= p.items) return;
   // Find the task's tile and split.
   int split = blockIdx.x;
-  const int first_out = layout.out_tiles.divmod(split) * kWideSide;
-  const int first_in = layout.in_tiles.divmod(split) * kWideSide,
+  const int first_out = layout.out_tiles.divmod(split) * outs;
+  const int first_in = layout.in_tiles.divmod(split) * kWideIns,
             group = layout.groups.divmod(split);
   const int row = threadIdx.x / kTileRowVectors, vector = threadIdx.x % kTileRowVectors;
   const int in = first_in + vector * kChannelMultiple, out = first_out + vector * kChannelMultiple;
@@ -195,14 +201,14 @@ __global__ void __launch_bounds__(kWideBound, 2)
   };
   const auto fill = [&](int stage) {
     const SharedAddress first =
-        stages + stage * kWideStageBytes + swizzled_index(row, vector) * sizeof(uint4);
+        stages + stage * Pipeline::kStageBytes + swizzled_index(row, vector) * sizeof(uint4);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const bool exists = p.orient(pairs[i]);
       const T* const input = x + uint64_t{unsigned(pairs[i].source)} * x_pitch;
       const T* const cotangent = dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch;
 #pragma unroll
-      for (int tile = 0; tile < 2 * kWideWarpgroups; ++tile) {
+      for (int tile = 0; tile < Pipeline::kTiles; ++tile) {
         const bool is_input = tile < kWideWarpgroups;
         const int channel = (is_input ? tile : tile - kWideWarpgroups) * kWarpgroupRows;
         async_copy_vector(first + tile * kWarpgroupTileBytes + i * kRowsAtOnce * kTileRowBytes,
@@ -214,35 +220,40 @@ __global__ void __launch_bounds__(kWideBound, 2)
     load_pairs();
   };
 
-  // The main loop keeps kWideStages - 1 steps in flight.
-  WarpgroupGemm<T, kWideSide, true> gemm;
+  // The main loop keeps the gathers of two steps in flight.
+  WarpgroupGemm<T, outs, true> gemm;
   const int warpgroup = warp_index() / kWarpgroupWarps;
   load_pairs();
 #pragma unroll 1
-  for (int stage = 0; stage < kWideStages - 1; ++stage) fill(stage);
+  for (int stage = 0; stage < 2; ++stage) fill(stage);
 #pragma unroll 1
-  for (int step = 0, stage = 0, spare = kWideStages - 1; step < steps; ++step) {
-    wait_async_copies<kWideStages - 2>();
+  for (int step = 0, stage = 0, spare = 2; step < steps; ++step) {
+    wait_async_copies<1>();
     fence_tile_writes();
     __syncthreads();
-    const SharedAddress tiles = stages + stage * kWideStageBytes;
+    const SharedAddress tiles = stages + stage * Pipeline::kStageBytes;
     gemm.start(tiles + warpgroup * kWarpgroupTileBytes,
                tiles + kWideWarpgroups * kWarpgroupTileBytes);
     fill(spare);
-    gemm.finish();
-    spare = stage, stage = stage + 1 < kWideStages ? stage + 1 : 0;
+    gemm.template finish<Pipeline::kPendingSteps>();
+    stage = stage + 1 < Pipeline::kStages ? stage + 1 : 0;
+    spare = spare + 1 < Pipeline::kStages ? spare + 1 : 0;
   }
+  gemm.finish();
   wait_async_copies<0>();
 
-  // The epilogue.
+  // The epilogue. Without partial sums, a split is a tap.
   const int warpgroup_in = first_in + warpgroup * kWarpgroupRows;
-  float* const partial = layout.partial_sums + group * layout.outs + first_out +
-                         ((item * p.splits + split) * layout.ins + warpgroup_in) * dy_pitch;
-  gemm.for_each_pair([&](int r, int column, const Vector<float, 2>& sums) {
-    if (r < layout.ins - warpgroup_in && column < layout.outs - first_out) {
-      store_vector(partial + int64_t{r} * dy_pitch + column, sums);
-    }
-  });
+  const auto store = [&](auto* all_splits) {
+    auto* const own = all_splits + group * layout.outs + first_out +
+                      ((item * p.splits + split) * layout.ins + warpgroup_in) * dy_pitch;
+    gemm.for_each_pair([&](int r, int column, const Vector<float, 2>& sums) {
+      if (r < layout.ins - warpgroup_in && column < layout.outs - first_out) {
+        store_vector(own + int64_t{r} * dy_pitch + column, sums);
+      }
+    });
+  };
+  layout.partial_sums ? store(layout.partial_sums) : store(p.d_kernel.contiguous_item<T>(0));
 #endif
 }
 
@@ -294,19 +305,22 @@ void dispatch_slice(int channels, const Body& body) {
 struct Tiling {
   void (*kernel)(KernelGradientParams, GradientLayout);
   int ins, outs, threads, tasks_per_block, shared_bytes;
+
+  bool is_wide() const { return shared_bytes > 0; }
 };
+
+template <typename T, int outs>
+Tiling wide_tiling() {
+  constexpr int kBytes = WidePipeline<outs>::kStages * WidePipeline<outs>::kStageBytes;
+  return {wide_gradient_kernel<T, outs>, kWideIns, outs, kWideThreads, 1, kBytes + kTileAlignment};
+}
 
 template <typename T>
 Tiling choose_tiling(const GradientLayout& layout) {
   if constexpr (sizeof(T) == 2) {
     if (std::min(layout.ins, layout.outs) > kWarpgroupRows &&
-        attributes_of(wide_gradient_kernel<T>).maxThreadsPerBlock == kWideThreads) {
-      return {wide_gradient_kernel<T>,
-              kWideSide,
-              kWideSide,
-              kWideThreads,
-              1,
-              kWideStages * kWideStageBytes + kTileAlignment};
+        has_wgmma(wide_gradient_kernel<T, 128>)) {
+      return layout.outs % 256 == 0 ? wide_tiling<T, 256>() : wide_tiling<T, 128>();
     }
   }
   Tiling tiling;
@@ -328,17 +342,24 @@ static void launch_gradient(const Device& device, Call& call, KernelGradientPara
   layout.in_tiles = FastDivmod(ceil_div(layout.ins, tiling.ins));
   layout.out_tiles = FastDivmod(ceil_div(layout.outs, tiling.outs));
   const int64_t tiles = product({p.groups, layout.in_tiles.value(), layout.out_tiles.value()});
-  // Whole waves of tasks: as few as leave enough splits to share out among the taps.
+  // Whole waves of tasks: as few as leave enough splits to share out evenly among the taps.
+  constexpr int kSplitsPerTap = 4;
   const int64_t wave =
       resident_blocks(tiling.kernel, tiling.threads, tiling.shared_bytes) * tiling.tasks_per_block;
-  const int64_t least = product({2 * p.taps, tiles, p.items});
+  const int64_t least = product({kSplitsPerTap * p.taps, tiles, p.items});
   p.splits = std::min<int64_t>(p.splits, ceil_div(least, wave) * wave / tiles / p.items);
+  // A few spare splits even out the taps too little to pay for a pass over all partial sums.
+  const bool is_direct = tiling.is_wide() && p.splits < 2 * p.taps && layout.ins == p.ins &&
+                         layout.outs == p.outs && p.d_kernel.aligned(sizeof(uint32_t));
+  if (is_direct) p.splits = p.taps;
   layout.tasks = p.splits * tiles;
   require(layout.tasks <= INT32_MAX, "the kernel has too many elements");
   const int64_t size = product({layout.ins, p.groups, layout.outs});
-  layout.partial_sums = call.scratch<float>("partial_sums", product({p.items, p.splits, size}));
+  if (!is_direct)
+    layout.partial_sums = call.scratch<float>("partial_sums", product({p.items, p.splits, size}));
   launch(device, tiling.kernel, item_grid(ceil_div(layout.tasks, tiling.tasks_per_block), p.items),
          tiling.threads, tiling.shared_bytes, p, layout);
+  if (is_direct) return;
 
   const int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - 2, 0, 5);
   launch(device, add_splits_kernel,
@@ -347,7 +368,8 @@ static void launch_gradient(const Device& device, Call& call, KernelGradientPara
 }
 
 void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {
-  const auto run = [&](auto element) {
+  if (!suits_tensor_cores(p, {p.x, p.dy})) return kernel_gradient_directly(device, call, p);
+  dispatch_tensor_core_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     GradientLayout layout{};
     layout.ins = round_up(p.ins, kChannelMultiple);
@@ -358,10 +380,7 @@ void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {
     layout.dy =
         padded_groups<T>(device, call, p.dy, int64_t{p.rows} * p.groups, p.outs, layout.outs);
     launch_gradient(device, call, p, layout, choose_tiling<T>(layout));
-  };
-  if (!on_tensor_cores(p, {p.x, p.dy}, add_splits_kernel, run)) {
-    kernel_gradient_directly(device, call, p);
-  }
+  });
 }
 
 }  // namespace jaxops::sparse

@@ -216,10 +216,15 @@ bool suits_blocks(const GemmShape& p) {
 
 }  // namespace
 
-void convolve(const Device& device, Call& call, const ConvParams& p) {
-  if (!suits_blocks(p)) return convolve_directly(device, call, p);
-  p.dtype == DType::kFloat64 ? convolve_in<double>(device, call, p)
-                             : convolve_in<float>(device, call, p);
+bool convolve(const Device& device, Call& call, const ConvParams& p, const NormOperands&) {
+  if (!suits_blocks(p)) {
+    convolve_directly(device, call, p);
+  } else if (p.dtype == DType::kFloat64) {
+    convolve_in<double>(device, call, p);
+  } else {
+    convolve_in<float>(device, call, p);
+  }
+  return false;
 }
 
 void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {

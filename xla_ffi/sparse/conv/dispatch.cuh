@@ -23,23 +23,24 @@ Batched padded_groups(const Device& device, Call& call, const Batched& array, in
   return copy;
 }
 
-// If the tensor cores can take this call, calls `body` with a value of the element type, and
-// returns true. `any_kernel` tells which architecture this module's code was compiled for.
-template <typename Kernel, typename Body>
-bool on_tensor_cores(const GemmShape& p, std::initializer_list<Batched> arrays, Kernel any_kernel,
-                     const Body& body) {
+// Whether this module's code for the current GPU is that of Ampere or a later chip.
+bool has_mma_sync();
+
+// `arrays` are those that are read or written in vectors.
+inline bool suits_tensor_cores(const GemmShape& p, std::initializer_list<Batched> arrays) {
   const auto is_aligned = [](const Batched& array) {
     return array && array.aligned(sizeof(uint4));
   };
-  if (!p.tensor_cores || p.dtype == DType::kFloat64 ||
-      !std::all_of(arrays.begin(), arrays.end(), is_aligned) ||
-      attributes_of(any_kernel).ptxVersion < 80) {
-    return false;
-  }
-  dispatch_float(p.dtype, [&](auto element) {
+  return p.tensor_cores && p.dtype != DType::kFloat64 &&
+         std::all_of(arrays.begin(), arrays.end(), is_aligned) && has_mma_sync();
+}
+
+// Calls `body` with a value of the element type, which is not float64.
+template <typename Body>
+void dispatch_tensor_core_type(DType dtype, const Body& body) {
+  dispatch_float(dtype, [&](auto element) {
     if constexpr (!std::is_same_v<decltype(element), double>) body(element);
   });
-  return true;
 }
 
 }  // namespace jaxops::sparse

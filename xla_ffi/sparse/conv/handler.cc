@@ -49,12 +49,9 @@ void convolution(const Device& device, Call& call) {
   NormParams norm = has_norm ? read_norm(call, read_rows(call, y)) : NormParams{};
   if (!p.y) return;
   p.items_per_kernel = p.kernel.sharing(p.items);
-  if constexpr (kIsCuda) {
-    if (has_norm && convolve_and_normalise(device, call, p, norm)) return;
-  }
-  convolve(device, call, p);
+  const bool is_normalised = convolve(device, call, p, norm);
   norm.y = p.y;
-  if (has_norm) normalise(device, call, norm);
+  if (has_norm && !is_normalised) normalise(device, call, norm);
 }
 
 void convolution_kernel_gradient(const Device& device, Call& call) {

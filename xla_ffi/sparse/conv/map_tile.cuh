@@ -51,19 +51,24 @@ class MapTile {
     wait_async_copies<0>();
     __syncwarp();
     const int tap = min(int(threadIdx.x % kWarpSize), taps);
-    const auto own = *reinterpret_cast<const Vector<unsigned, kWarpRows>*>(at_ + tap * kPitch);
+    const auto own = sources_of<kWarpRows>(tap, 0);
     unsigned least = own.at[0];
 #pragma unroll
     for (int r = 1; r < kWarpRows; ++r) least = min(least, own.at[r]);
     return __ballot_sync(kFullWarpMask, least < sources_);
   }
 
+  // A tap's sources in N adjacent rows. One that is not below `sources` is absent.
+  template <int N>
+  __device__ Vector<unsigned, N> sources_of(int tap, int first_row) const {
+    return *reinterpret_cast<const Vector<unsigned, N>*>(at_ + tap * kPitch + first_row);
+  }
+
   // Starts filling the warp's tile of A. Each lane copies vector `lane % 8` of four rows, from the
   // sources of its own `tap`, or zeros where there is none. `x` points at that vector of source 0.
   __device__ void gather(SharedAddress tile, int tap, const uint4* x, unsigned row_bytes) const {
     const int lane = threadIdx.x % kWarpSize;
-    const auto sources =
-        *reinterpret_cast<const Vector<unsigned, 4>*>(at_ + tap * kPitch + lane / 8 * 4);
+    const auto sources = sources_of<4>(tap, lane / 8 * 4);
     const char* const origin = opaque(reinterpret_cast<const char*>(x));
     const SharedAddress first = tile + swizzled_index(lane / 8 * 4, lane % 8) * sizeof(uint4);
 #pragma unroll

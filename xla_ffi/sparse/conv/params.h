@@ -98,11 +98,9 @@ struct KernelGradientParams : GemmShape {
   }
 };
 
-void convolve(const Device& device, Call& call, const ConvParams& p);
+// A back end may fuse the `norm` that follows, if it has a mean. It returns whether it has.
+bool convolve(const Device& device, Call& call, const ConvParams& p, const NormOperands& norm);
 void kernel_gradient(const Device& device, Call& call, KernelGradientParams p);
-// Only CUDA has this, and not for every call: it returns false if it has done nothing.
-bool convolve_and_normalise(const Device& device, Call& call, const ConvParams& p,
-                            const NormOperands& norm);
 
 // In plain arithmetic, with no use of a row's neighbours in memory: for narrow groups, and on a GPU
 // for whatever the tensor cores cannot do.

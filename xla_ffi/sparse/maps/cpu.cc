@@ -8,9 +8,29 @@
 namespace jaxops::sparse {
 
 void look_up(const Device& device, const Lookup& p) {
-  for_each(device, p.items, p.tasks(), [&](int64_t item, int64_t task) {
-    const int64_t first = task < p.filling_tasks() ? task * p.window.plane_taps() : 0;
-    p.run(item, task, p.table.contiguous_item<int>(item) + first);
+  constexpr int kRunsPerTask = 16;
+  const int taps = p.window.taps();
+  const auto fill_run = [&](int64_t item, int first) {
+    const SiteList sources = p.source.of(item), targets = p.target.of(item);
+    int* const table = p.table.contiguous_item<int>(item);
+    const int end = first + Lookup::kRunRows, live_end = std::min(end, targets.count);
+    for (int row = first; row < end; ++row) {
+      p.check_order(sources, targets, item, row);
+      if (live_end <= row && row < p.target.capacity) std::fill_n(table + row * taps, taps, -1);
+    }
+    for (int plane = 0; first < live_end && plane < p.window.axes[0].taps; ++plane) {
+      RowRange range{0, unsigned(sources.count)};
+      if (p.target_is_tensor) {
+        range.begin = sources.lower_bound(p.first_read(targets[first], plane).key());
+        range.end = sources.lower_bound(p.end_read(targets[live_end - 1], plane).key());
+      }
+      for (int row = first; row < live_end; ++row)
+        p.fill_plane(sources, range, targets[row], plane,
+                     table + row * taps + plane * p.window.plane_taps());
+    }
+  };
+  for_each_range(device, p.items, p.runs(), kRunsPerTask, [&](int64_t item, int begin, int end) {
+    for (int run = begin; run < end; ++run) fill_run(item, run * Lookup::kRunRows);
   });
 }
 

@@ -52,7 +52,6 @@ void neighbour_map(const Device& device, Call& call) {
   p.source = read_sites(call, ""), p.target = read_sites(call, "target_");
   p.target_is_tensor = call.attribute("target_is_tensor", 0, 1);
   p.window = read_window(call, Direction::kDown);
-  p.planes = FastDivmod(p.window.axes[0].taps);
   check_entries(p.target.capacity, p.window.taps());
   p.table = call.result("table").view(DType::kInt32, {p.target.capacity, p.window.taps()});
   p.disorder = call.result("disorder").view(DType::kBool, {});

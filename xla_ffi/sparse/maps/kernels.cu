@@ -7,24 +7,60 @@
 namespace jaxops::sparse {
 namespace {
 
-constexpr int kLookupThreads = 128, kMaxStagedTaps = 32;
+constexpr int kLookupWarps = 4, kMaxStagedTaps = 32;
+static_assert(Lookup::kRunRows == kWarpSize);
 
-// A thread runs one task of `Lookup`, which fills a plane of taps. A block's entries are adjacent
-// in the table, so they are staged in shared memory, unless a plane is too large for that.
-__global__ void __launch_bounds__(kLookupThreads)
-    look_up_kernel(const __grid_constant__ Lookup p, int64_t tasks, bool staged) {
-  if (grid_item() >= p.items) return;
-  const int64_t first = int64_t{blockIdx.x} * kLookupThreads;
-  const int taps = p.window.plane_taps();
-  int* const entries = p.table.contiguous_item<int>(grid_item()) + first * taps;
-  int* const stage = dynamic_shared<int>();
-  if (first + threadIdx.x < tasks) {
-    p.run(grid_item(), first + threadIdx.x, (staged ? stage : entries) + threadIdx.x * taps);
+// Each half of a warp finds the first row that is not below its own `key`. Its lanes probe sixteen
+// rows at once, so the search takes a quarter as many loads as a bisection.
+__device__ __forceinline__ RowRange search_together(const SiteList& list, Key key) {
+  constexpr int kHalf = kWarpSize / 2;
+  const unsigned lane = threadIdx.x % kWarpSize;
+  unsigned low = 0;
+  JAXOPS_NO_UNROLL
+  for (int shift = highest_bit(unsigned(list.count) | 1) / 4 * 4; shift >= 0; shift -= 4) {
+    // Each lane tests the last row of its sixteenth.
+    const unsigned probe = low + ((lane % kHalf + 1) << shift) - 1;
+    const bool is_below = probe < list.count && list[probe].key() < key;
+    const unsigned votes = __ballot_sync(kFullWarpMask, is_below) >> (lane & kHalf) & 0xffff;
+    low += __popc(votes) << shift;
   }
-  if (!staged || first >= p.filling_tasks()) return;
-  __syncthreads();
-  const int count = min(kLookupThreads, int(p.filling_tasks() - first)) * taps;
-  for (int i = threadIdx.x; i < count; i += kLookupThreads) entries[i] = stage[i];
+  low = min(low, list.count);
+  return {__shfl_sync(kFullWarpMask, low, 0), __shfl_sync(kFullWarpMask, low, kHalf)};
+}
+
+// A warp takes one run, and a lane one row. A run's entries are adjacent in the table, so they are
+// staged in shared memory, unless the window is too large for that.
+__global__ void __launch_bounds__(kLookupWarps* kWarpSize)
+    look_up_kernel(const __grid_constant__ Lookup p, bool staged) {
+  const int64_t item = grid_item();
+  if (item >= p.items) return;
+  const int lane = threadIdx.x % kWarpSize, warp = warp_index();
+  const int first = (blockIdx.x * kLookupWarps + warp) * kWarpSize, row = first + lane;
+  const SiteList sources = p.source.of(item), targets = p.target.of(item);
+  p.check_order(sources, targets, item, row);
+  if (first >= p.target.capacity) return;
+
+  const int taps = p.window.taps(), rows = min(p.target.capacity - first, kWarpSize);
+  const int live = min(max(targets.count - first, 0), kWarpSize);
+  int* const table = p.table.contiguous_item<int>(item) + first * taps;
+  int* const stage = staged ? dynamic_shared<int>() + warp * kWarpSize * taps : table;
+  if (live > 0) {
+    const bool finds_end = lane >= kWarpSize / 2;
+    const Site own = targets[first + min(lane, live - 1)];
+    const Site extreme = targets[first + (finds_end ? live - 1 : 0)];
+    JAXOPS_NO_UNROLL
+    for (int plane = 0; plane < p.window.axes[0].taps; ++plane) {
+      const Site bound = finds_end ? p.end_read(extreme, plane) : p.first_read(extreme, plane);
+      const RowRange range = p.target_is_tensor ? search_together(sources, bound.key())
+                                                : RowRange{0, unsigned(sources.count)};
+      if (lane < live)
+        p.fill_plane(sources, range, own, plane,
+                     stage + lane * taps + plane * p.window.plane_taps());
+    }
+  }
+  __syncwarp();
+  for (int i = lane; staged && i < live * taps; i += kWarpSize) table[i] = stage[i];
+  for (int i = live * taps + lane; i < rows * taps; i += kWarpSize) table[i] = -1;
 }
 
 constexpr int kPairWarps = 4;
@@ -71,10 +107,10 @@ void write_pairs(const Device& device, int64_t items, const NeighbourMap& table,
 }
 
 void look_up(const Device& device, const Lookup& p) {
-  const bool staged = p.window.plane_taps() <= kMaxStagedTaps;
-  launch(device, look_up_kernel, item_grid(ceil_div(p.tasks(), kLookupThreads), p.items),
-         kLookupThreads, staged ? kLookupThreads * p.window.plane_taps() * sizeof(int) : 0, p,
-         p.tasks(), staged);
+  constexpr int kThreads = kLookupWarps * kWarpSize;
+  const bool staged = p.window.taps() <= kMaxStagedTaps;
+  launch(device, look_up_kernel, item_grid(ceil_div(p.runs(), kLookupWarps), p.items), kThreads,
+         staged ? kThreads * p.window.taps() * sizeof(int) : 0, p, staged);
 }
 
 }  // namespace jaxops::sparse

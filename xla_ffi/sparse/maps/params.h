@@ -17,36 +17,72 @@
 
 namespace jaxops::sparse {
 
-// Builds the neighbour map from `source` to `target`.
+// Builds the neighbour map from `source` to `target`, a *run* of rows and a plane of taps at a
+// time. A tensor's rows are sorted, so a run's sources for one plane lie in a short range of rows.
+// Two searches find that range, and each row then searches only within it.
 struct Lookup {
+  static constexpr int kRunRows = 32;
+
   int64_t items;
   Sites source, target;
   bool target_is_tensor;  // or else its rows are any cells, in any order
   Window window;
-  FastDivmod planes;        // of taps: the window's size along its first axis
   Batched table, disorder;  // the second is a flag: a tensor's rows are not in canonical order
 
-  // Each task fills one plane of taps of one output. It also checks the order of one row of each
-  // tensor, so there are at least as many tasks as rows.
-  int64_t tasks() const { return std::max({filling_tasks(), source.capacity, 1}); }
-  JAXOPS_HD int filling_tasks() const { return target.capacity * planes.value(); }
+  // The runs also check the order of both tensors' rows, so they cover the longer one.
+  int64_t runs() const {
+    return ceil_div(std::max({target.capacity, source.capacity, 1}), kRunRows);
+  }
 
-  JAXOPS_HD void run(int64_t item, int task, int* entries) const {
-    const SiteList sources = source.of(item), targets = target.of(item);
-    if (!sources.is_canonical(task) || (target_is_tensor && !targets.is_canonical(task))) {
-      atomic_store(disorder.contiguous_item<uint8_t>(item), uint8_t{1});
+  JAXOPS_HD void check_order(const SiteList& sources, const SiteList& targets, int64_t item,
+                             int row) const {
+    if (sources.is_canonical(row) && (!target_is_tensor || targets.is_canonical(row))) return;
+    atomic_store(disorder.contiguous_item<uint8_t>(item), uint8_t{1});
+  }
+
+  // The site that the first tap of a plane reads.
+  JAXOPS_HD Site first_read(const Site& out, int plane) const {
+    const Axis* const axes = window.axes;
+    return {out.batch,
+            {axes[0].origin(out.at[0]) + plane * axes[0].dilation, axes[1].origin(out.at[1]),
+             axes[2].origin(out.at[2])}};
+  }
+
+  // The site after the one that its last tap reads.
+  JAXOPS_HD Site end_read(const Site& out, int plane) const {
+    Site site = first_read(out, plane);
+    site.at[1] += (window.axes[1].taps - 1) * window.axes[1].dilation;
+    site.at[2] += (window.axes[2].taps - 1) * window.axes[2].dilation + 1;
+    return site;
+  }
+
+  // Fills a plane's entries for one output, whose sources lie in `range`.
+  JAXOPS_HD void fill_plane(const SiteList& sources, RowRange range, const Site& out, int plane,
+                            int* entries) const {
+    constexpr int kLines = 3;  // that are searched together, so that their loads overlap
+    const Axis &y = window.axes[1], &z = window.axes[2];
+    const Site first = first_read(out, plane);
+    JAXOPS_NO_UNROLL
+    for (int j = 0; j < y.taps; j += kLines) {
+      unsigned rows[kLines] = {};
+      JAXOPS_NO_UNROLL
+      for (int k = 0; k < z.taps; ++k) {
+        Key keys[kLines];
+        JAXOPS_UNROLL
+        for (int i = 0; i < kLines; ++i) {
+          const int line = first.at[1] + (j + i) * y.dilation;
+          keys[i] = Site{first.batch, {first.at[0], line, first.at[2] + k * z.dilation}}.key();
+        }
+        // Adjacent sites are in adjacent rows, so one search serves a line of undilated taps.
+        if (k == 0 || z.dilation > 1) sources.lower_bounds(keys, range, rows);
+        JAXOPS_UNROLL
+        for (int i = 0; i < kLines; ++i) {
+          const bool found = rows[i] < range.end && sources[rows[i]].key() == keys[i];
+          if (j + i < y.taps) entries[(j + i) * z.taps + k] = found ? int(rows[i]) : -1;
+          rows[i] += found;
+        }
+      }
     }
-    if (task >= filling_tasks()) return;
-    int row = task;
-    const int plane = planes.divmod(row);
-    if (row >= targets.count) {
-      for (int i = 0; i < window.plane_taps(); ++i) entries[i] = -1;
-      return;
-    }
-    window.walk(sources, targets[row], plane, plane + 1, [&](int, int source_row, bool found) {
-      *entries++ = found ? source_row : -1;
-      return true;
-    });
   }
 };
 

@@ -33,29 +33,36 @@ void schedule_rows(const Device& device, Call& call, const NeighbourMap& table,
                    const int (&size)[3], const Batched& order) {
   const int64_t count = call.items() * table.rows;
   if (count == 0) return;
-  uint64_t* const key_buffers[] = {call.scratch<uint64_t>("keys", count),
-                                   call.scratch<uint64_t>("keys", count)};
-  int* const first_rows = order.contiguous_item<int>(0);
-  cub::DoubleBuffer<uint64_t> keys(key_buffers[0], key_buffers[1]);
-  cub::DoubleBuffer<int> rows(first_rows, call.scratch<int>("rows", count));
-  uint64_t* const first_keys = keys.Current();
+  // A key is the item and then the rarest taps. Nearly every tile has the others, so sorting by
+  // them is not worth a fourth pass of eight bits.
+  const int item_bits = ceil_log2(call.items());
+  const int key_taps = std::min({table.taps, 24, 32 - item_bits});
+  uint32_t* const first_keys = call.scratch<uint32_t>("keys", count);
+  cub::DoubleBuffer<uint32_t> keys(first_keys, call.scratch<uint32_t>("keys", count));
+  int* const spare = call.scratch<int>("rows", count);
+  // With an odd number of passes, the sort ends in its second buffer, and so needs no copy.
+  int* const result = order.contiguous_item<int>(0);
+  const bool ends_in_second = ceil_div(key_taps + item_bits, 8) % 2 == 1;
+  cub::DoubleBuffer<int> rows(ends_in_second ? spare : result, ends_in_second ? result : spare);
+  int* const unsorted = rows.Current();
   const TapOrder taps = by_rarity(size);
   for_each(device, call.items(), table.rows, [=] JAXOPS_LAMBDA(int64_t item, int64_t row) {
     const int* const entries = table.entries.item<const int>(item) + row * table.taps;
-    uint64_t key = item;
+    uint32_t key = item;
     bool even = true;
-    for (int i = 0; i < table.taps; ++i) {
+#pragma unroll 8
+    for (int i = 0; i < key_taps; ++i) {
       even ^= in_range(read_only(entries + taps.at[i]), table.sources);
       key = key << 1 | even;
     }
     first_keys[item * table.rows + row] = key;
-    first_rows[item * table.rows + row] = row;
+    unsorted[item * table.rows + row] = row;
   });
   run_in_scratch(call, [&](void* memory, size_t& bytes) {
     return cub::DeviceRadixSort::SortPairs(memory, bytes, keys, rows, count, 0,
-                                           table.taps + ceil_log2(call.items()), device.stream);
+                                           key_taps + item_bits, device.stream);
   });
-  if (rows.Current() != first_rows) device.copy(first_rows, rows.Current(), count * sizeof(int));
+  if (rows.Current() != result) device.copy(result, rows.Current(), count * sizeof(int));
 }
 
 }  // namespace jaxops::sparse
