@@ -21,7 +21,6 @@ constexpr int kWider = V::kFixed && V::kWidth > 1;
 template <typename V>
 constexpr int kThreads = 128 << kWider<V>;
 constexpr int kSummingTileHeight = 64;  // tall, so that few blocks add to d_kernel
-constexpr int kMaxFillVectors = 1024;   // vectors for each thread; beyond that, a memset is faster
 
 // A tap in shared memory: its record from phase 1, and its dot products from phase 2.
 template <typename V>
@@ -53,20 +52,6 @@ __device__ void add_kernel_sums(const ConvParams& p, const Tiling& tiling,
     atomic_add_vector(d_kernel + int64_t{k} * p.channels + thread.channel, total);
   }
 }
-
-// Zeroes d_x for the scatter that follows, a little in each step. This kernel is not bound by
-// memory, so that is cheaper than a memset of its own.
-struct BackgroundFill {
-  uint4* data;
-  unsigned per_block;  // in runs of a vector for each thread
-  int64_t vectors;
-
-  __device__ void run(unsigned index, int threads) const {
-    const int64_t place =
-        ((grid_item() * gridDim.x + blockIdx.x) * per_block + index) * threads + threadIdx.x;
-    if (index < per_block && place < vectors) __stcs(data + place, uint4{});
-  }
-};
 
 // Phase 1. The lanes of a group locate `count` taps, from `first` on, and leave their records in
 // `slots`. A lane takes every `lanes`-th slot, which all belong to the pixel (row, col).
@@ -142,8 +127,7 @@ template <typename V>
 __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kWider<V> : 6)
     offset_gradient_kernel(const __grid_constant__ ConvParams p,
                            const __grid_constant__ ConvGradients g, const Tiling tiling,
-                           const PerTapResult d_offsets, const PerTapResult d_mask,
-                           const BackgroundFill fill) {
+                           const PerTapResult d_offsets, const PerTapResult d_mask) {
   using T = typename V::T;
   using Real = typename V::Real;
   const int64_t item = grid_item();
@@ -159,7 +143,6 @@ __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kW
   const int first_tap = V::kFixed ? thread.pass * kTapsPerRound : 0;
   const int end_tap = V::kFixed ? min(first_tap + kTapsPerRound, p.taps) : p.taps;
   ChannelVector<V> kernel_sums[kTapsPerRound] = {};
-  unsigned cleared = 0;
 
   walk_tile(p, tiling, thread, [&](int row, int col) {
     // Load the pixels' cotangents. `own` is the pixel whose taps this lane locates and finishes.
@@ -175,7 +158,7 @@ __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kW
       }
     }
 
-    // Prefetch for later steps, and zero some of d_x.
+    // Prefetch for later steps.
     prefetch_pixels(p, x, row + own, col);
     if constexpr (kWider<V>) {  // the next step's cotangent, and every third of its offsets
       const auto next = thread.pixel(p, thread.clamped_row(p, row + own + tiling.step(kThreads<V>)),
@@ -183,8 +166,6 @@ __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kW
       if (V::kDisplaced) prefetch(taps.offset_address(next, min(thread.lane / 2 * 3, p.taps - 1)));
       prefetch(d_out.at(next));
     }
-#pragma unroll
-    for (int b = 0; b < kGroupPixels; ++b) fill.run(cleared++, kThreads<V>);
 
     for (int first = first_tap; first < end_tap; first += kTapsPerRound) {
       const int count = min(kTapsPerRound, end_tap - first);
@@ -244,8 +225,6 @@ __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kW
     }
   });
 
-  JAXOPS_NO_UNROLL
-  while (cleared < fill.per_block) fill.run(cleared++, kThreads<V>);
   if (V::kFixed && g.d_kernel) {
     add_kernel_sums(p, tiling, thread, kernel_sums, end_tap - first_tap,
                     g.d_kernel.item<Real>(item) + int64_t{first_tap} * p.channels);
@@ -258,7 +237,7 @@ void other_gradients(const Device& device, const ConvParams& p, const ConvGradie
                      Call& call) {
   if (p.weighting == Weighting::kScope) {
     if (g.d_kernel || g.d_kernel_offsets) scope_gradients(device, p, g, call);
-    if (!g.d_offsets && !g.d_mask) return device.zero(g.d_x.data, g.stale_bytes);
+    if (!g.d_offsets && !g.d_mask) return;
   }
   const auto vectorised = {p.x, p.kernel, g.d_out, g.d_offsets, g.d_kernel, g.clean_columns};
   dispatch_variant<4>(p, vectorised, [&](auto variant) {
@@ -271,18 +250,9 @@ void other_gradients(const Device& device, const ConvParams& p, const ConvGradie
     if (V::kFixed)
       tiling.fit_waves(p, kThreads<V>,
                        resident_blocks(offset_gradient_kernel<V>, kThreads<V>, shared));
-    const int64_t vectors = g.stale_bytes / sizeof(uint4);
-    const int64_t per_block = ceil_div(vectors, tiling.blocks() * p.items * kThreads<V>);
-    BackgroundFill fill{};
-    if (g.d_x.aligned(sizeof(uint4)) && g.stale_bytes % sizeof(uint4) == 0 &&
-        per_block <= kMaxFillVectors) {
-      fill = {g.d_x.contiguous_item<uint4>(0), unsigned(per_block), vectors};
-    } else {
-      device.zero(g.d_x.data, g.stale_bytes);
-    }
     launch(device, offset_gradient_kernel<V>, item_grid(tiling.blocks(), p.items), kThreads<V>,
            shared, p, g, tiling, PerTapResult(device, p, tiling, g.d_offsets, p.offset_groups),
-           PerTapResult(device, p, tiling, g.d_mask, p.offset_groups), fill);
+           PerTapResult(device, p, tiling, g.d_mask, p.offset_groups));
   });
 }
 

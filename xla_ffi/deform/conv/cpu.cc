@@ -314,7 +314,6 @@ void forward(const Device& device, const ConvParams& p, const Batched& out) {
 
 void other_gradients(const Device& device, const ConvParams& p, const ConvGradients& g,
                      Call& call) {
-  device.zero(g.d_x.data, g.stale_bytes);
   dispatch_float(p.x.dtype, [&](auto element) { gather<decltype(element)>(device, p, g, call); });
 }
 

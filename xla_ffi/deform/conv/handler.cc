@@ -165,11 +165,7 @@ void run_forward(const Device& device, const Call& call, const ConvParams& p, co
 template <int kVersion>
 void run_backward(const Device& device, Call& call, const ConvParams& p, const ConvGradients& g) {
   const bool has_work = p.items > 0 && p.pixels > 0;
-  if (has_work && g.has_others()) {
-    other_gradients(device, p, g, call);
-  } else {
-    device.zero(g.d_x.data, g.stale_bytes);
-  }
+  if (has_work && g.has_others()) other_gradients(device, p, g, call);
   if (!has_work || !g.d_x) return;
   if (kVersion == 1 || !call.attribute("resum", 0, 1)) return input_gradient(device, p, g);
   require(g.d_x.dtype == DType::kFloat32, "only a float32 d_x can be summed again in float64");
@@ -193,7 +189,8 @@ void depthwise_bwd(const Device& device, Call& call) {
   const Buffer d_kernel = gradient_of(call, "kernel");
   g.d_kernel = d_kernel.optional_sum(wide, {p.rows.scope, p.cols.scope, p.channels});
   g.kernel_items = g.d_kernel ? d_kernel.bytes() / byte_width(wide) / p.kernel_size() : 0;
-  g.stale_bytes = call.result("d_x").bytes();
+  g.d_x_is_zero = true;
+  device.zero(g.d_x.data, call.result("d_x").bytes());
   device.zero(g.d_kernel.data, d_kernel.bytes());
   run_backward<kVersion>(device, call, p, g);
 }

@@ -81,9 +81,9 @@ struct ConvParams {
 // What a backward call reads and writes. A result that nobody asked for is absent. Gradients have
 // the accumulator's dtype; those of the offsets and the mask cover the call's P pixels.
 struct ConvGradients {
-  Batched d_out;        // the cotangent, shaped like the output
-  Batched d_x;          // added to
-  int64_t stale_bytes;  // of d_x: none, or all. `other_gradients` zeroes them
+  Batched d_out;     // the cotangent, shaped like the output
+  Batched d_x;       // added to
+  bool d_x_is_zero;  // or else it holds the sum of earlier calls
   Batched d_offsets, d_mask, d_kernel_offsets;
   Batched d_kernel;       // added to, by all the items that share it
   int64_t kernel_items;   // how many kernels d_kernel holds

@@ -62,7 +62,7 @@ void input_gradient_with_resum(const Device& device, const ConvParams& p, const 
   const TapScatter scatter{p, g.d_out};
   const Float64Resum resum(call, {g.d_x, int64_t{p.rows.size} * p.cols.size, p.channels,
                                   product({p.pixels, p.taps}), int64_t{4} * (p.channels / p.run)});
-  resum.find_contended_pixels(device, scatter, /*adds_to_out=*/g.stale_bytes == 0);
+  resum.find_contended_pixels(device, scatter, /*adds_to_out=*/!g.d_x_is_zero);
   input_gradient(device, p, g);
   resum.resum_contended_pixels(device, scatter);
 }

@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int feature = slice * kSide<T> + lane * V::kWidth;
 
   // The main loop, over rounds of steps. A round stays within one item.
-  stages[1].clear();
+  clear_tile(stages[1].a), clear_tile(stages[1].b);
   BlockGemm<T, columns> gemm;
   int stage = 0;
   const int64_t first_step = grid_item() * layout.steps + part * layout.block_steps;
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     left -= count, step += count;
     if (step == layout.item_steps) step = 0, ++item;
   }
-  add_last_stage(gemm, stages[stage ^ 1]);
+  add_last_step(gemm, stages[stage ^ 1].a, stages[stage ^ 1].b);
 
   StagedAccumulators<columns>& sums = *reinterpret_cast<StagedAccumulators<columns>*>(memory);
   stage_accumulators(gemm, sums);

@@ -2,9 +2,9 @@
 //   y[pixel, f] = sum over (tap, c) of sample[pixel, tap, c] * kernel[f, tap, c].
 //
 // It is parallel over kernels, feature groups, pixels and features. A block owns kGemmRows pixels
-// and up to 256 features. One step of K is a tap and 128 bytes of channels. The pipeline has two
-// stages: while the tensor cores multiply one, the threads sample the next tile of A into the
-// other, and cp.async brings its weights.
+// and up to 256 features. One step of K is a tap and 128 bytes of channels. While the tensor cores
+// multiply one step, the threads sample the tile of A for the next. Meanwhile the corners and the
+// weights of the step after that are on their way, so the weights have three stages and A has two.
 #include "deform/conv/dense/gemm.cuh"
 
 namespace jaxops::deform {
@@ -22,7 +22,7 @@ struct Layout {
 
 template <typename T, int columns>
 struct Shared {
-  Stage<columns> stages[2];
+  uint4 a[2][kGemmRows * kTileRowVectors], b[3][columns * kTileRowVectors];
   const T* x[kGemmRows];
   T* y[kGemmRows];  // null for a row past the last pixel
   // The records follow, by tap and row.
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     shared.y[threadIdx.x] =
         index <= last ? y.contiguous_item<T>(item) + place + group_feature : nullptr;
   }
-  shared.stages[1].clear();
+  clear_tile(shared.a[1]), clear_tile(shared.b[2]);
   BlockGemm<T, columns> gemm;
 
   // The main loop, over runs, rounds of taps, chunks of channels, and taps.
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int64_t feature_stride = int64_t{p.taps} * width;
   const T* const kernel =
       p.kernel.item<const T>(first_item) + (group_feature + lane_group) * feature_stride;
-  int stage = 0;
+  int a_stage = 0, b_stage = 0, last_b_stage = 2;
   for (int run = 0; run < width; run += p.run) {
     for (int first = 0; first < p.taps; first += layout.taps_per_round) {
       const int count = min(layout.taps_per_round, p.taps - first);
@@ -111,9 +111,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
             reinterpret_cast<const char*>(kernel + int64_t{first} * width + channel);
         const int rows_left = has_channels ? features - lane_group : 0;
 #pragma unroll 1
-        for (int k = 0; k < count; ++k, stage ^= 1, source += width * sizeof(T)) {
-          Stage<columns>&next = shared.stages[stage], &ready = shared.stages[stage ^ 1];
-          // Issue this step's loads of corners.
+        for (int k = 0; k < count; ++k, source += width * sizeof(T)) {
+          // Issue this step's loads. The stage of its weights was last read three steps ago.
+          copy_weights<columns>(shared.b[b_stage] + own_vector, source, layout.feature_bytes,
+                                rows_left);
           CellRecord<V> record[kRowsPerGroup] = {};
           CornerValues<V> patch[kRowsPerGroup];
 #pragma unroll
@@ -121,22 +122,23 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
             if (has_channels) record[r] = records[k * kGemmRows + lane_group + r * kLaneGroups];
             patch[r].template load<true>(x[r], record[r]);
           }
-          // Once `next` is free, start the MMA on the step before, and fill `next` meanwhile.
+          // Once this step's tile of A is free, start the MMA on the step before, and fill it.
           gemm.finish();
           __syncthreads();
-          gemm.start(ready.a, ready.b);
-          copy_weights<columns>(next.b + own_vector, source, layout.feature_bytes, rows_left);
+          gemm.start(shared.a[a_stage ^ 1], shared.b[last_b_stage]);
 #pragma unroll
           for (int r = 0; r < kRowsPerGroup; ++r) {
-            next.a[own_vector + r * kGemmThreads] = operand_bits<T>(patch[r].blend(record[r]));
+            shared.a[a_stage][own_vector + r * kGemmThreads] =
+                operand_bits<T>(patch[r].blend(record[r]));
           }
           wait_async_copies<0>();
           fence_tile_writes();
+          a_stage ^= 1, last_b_stage = b_stage, b_stage = b_stage < 2 ? b_stage + 1 : 0;
         }
       }
     }
   }
-  add_last_stage(gemm, shared.stages[stage ^ 1]);
+  add_last_step(gemm, shared.a[a_stage ^ 1], shared.b[last_b_stage]);
 
   // The epilogue: store the accumulators straight to y.
   gemm.for_each_pair([&](int row, int column, const Vector<float, 2>& pair) {

@@ -22,23 +22,22 @@ using DenseVariant = Variant<T, 16 / sizeof(T), true, Weighting::kIm2col>;
 template <int columns>
 struct Stage {
   uint4 a[kGemmRows * kTileRowVectors], b[columns * kTileRowVectors];
-
-  // With a stage of zeros before the first, a main loop needs no special case for its first step.
-  __device__ void clear() {
-    for (int i = threadIdx.x; i < sizeof(Stage) / sizeof(uint4); i += kGemmThreads) {
-      reinterpret_cast<uint4*>(this)[i] = {};
-    }
-    fence_tile_writes();
-  }
 };
 
-// Drains the pipeline: multiplies the stage that the main loop filled last.
+// With tiles of zeros before the first, a main loop needs no special case for its first step.
+template <int vectors>
+__device__ __forceinline__ void clear_tile(uint4 (&tile)[vectors]) {
+  for (int i = threadIdx.x; i < vectors; i += kGemmThreads) tile[i] = {};
+  fence_tile_writes();
+}
+
+// Drains the pipeline: multiplies the tiles that the main loop filled last.
 template <typename T, int columns>
-__device__ __forceinline__ void add_last_stage(BlockGemm<T, columns>& gemm,
-                                               const Stage<columns>& stage) {
+__device__ __forceinline__ void add_last_step(BlockGemm<T, columns>& gemm, const uint4* a,
+                                              const uint4* b) {
   gemm.finish();
   __syncthreads();
-  gemm.start(stage.a, stage.b);
+  gemm.start(a, b);
   gemm.finish();
 }
 
