@@ -1,5 +1,6 @@
 """The depth ops, on the shapes of SGDepth's training and of full Cityscapes frames."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -53,7 +54,11 @@ def _problem(
         )
         for module in (jaxops, jaxops.reference)
     )
-    return Problem(elements, ours, reference, {"PyTorch": peer}, has_kinks=has_kinks)
+    peers: dict[str, JaxContender | TorchContender] = {
+        "PyTorch": peer,
+        "torch.compile": dataclasses.replace(peer, compiled=True),
+    }
+    return Problem(elements, ours, reference, peers, has_kinks=has_kinks)
 
 
 def _scene(shape: Shape, sources: int, maps: int, size: Size) -> Arrays:
@@ -85,8 +90,23 @@ def _views(a: Arrays) -> list[losses.View]:
 
 
 def _four_scales(ops: ModuleType, a: Arrays) -> jax.Array:
+    """SGDepth's loss as a user would write it, with one call for each scale and source."""
+    target, views, terms = a["target"], _views(a), []
+    unwarped = jnp.stack([ops.photometric_loss(view.image, target) for view in views])
+    for k, disparity in enumerate(a["disparities"]):
+        depth = losses.to_depth(jax.image.resize(disparity, target.shape[:3], "bilinear"))
+        warped = [view.seen_from(depth, a["intrinsics"], ops) for view in views]
+        errors = jnp.stack([ops.photometric_loss(image, target) for image in warped])
+        shrunk = jax.image.resize(target, (*disparity.shape, 3), "bilinear", antialias=False)
+        roughness = ops.smoothness_loss(disparity, shrunk).mean()
+        terms.append(jaxops.min_reprojection(errors, unwarped).mean() + 0.001 / 2**k * roughness)
+    return jnp.stack(terms).mean()
+
+
+def _four_scales_sampled(ops: ModuleType, a: Arrays) -> jax.Array:
+    """The same loss from the example, which shrinks the target with `grid_sample`."""
     scene = a["disparities"], a["target"], a["intrinsics"], _views(a)
-    return losses.depth_loss(*scene, ops=ops, masked=False)  # as the peers' is
+    return losses.depth_loss(*scene, ops=ops, masked=False)
 
 
 def _one_warp(ops: ModuleType, a: Arrays) -> jax.Array:
@@ -94,17 +114,17 @@ def _one_warp(ops: ModuleType, a: Arrays) -> jax.Array:
     return ops.photometric_loss(warped, a["target"]).mean()
 
 
-def _warping(usual: Shape, small: Shape, dtype: str, size: Size, *, whole: bool) -> Problem:
+def _warping(
+    loss: Callable[[ModuleType, Arrays], jax.Array],
+    usual: Shape,
+    small: Shape,
+    dtype: str,
+    size: Size,
+) -> Problem:
     shape = _sized(usual, small, size)
-    arrays = _scene(shape, 2, 4, size) if whole else _scene(shape, 1, 1, size)
+    arrays = _scene(shape, 1, 1, size) if loss is _one_warp else _scene(shape, 2, 4, size)
     constants = ("sources", "target", "intrinsics")
-    return _problem(
-        _four_scales if whole else _one_warp,
-        arrays,
-        constants,
-        math.prod(shape),
-        depth_torch.warping(arrays),
-    )
+    return _problem(loss, arrays, constants, math.prod(shape), depth_torch.warping(arrays))
 
 
 def _entropy(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
@@ -125,7 +145,9 @@ def _entropy(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
     )
 
 
-def _sampling(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
+def _sampling(
+    usual: Shape, small: Shape, dtype: str, size: Size, padding_mode: str = "border"
+) -> Problem:
     shape = _sized(usual, small, size)
     sides, reach = shape[1:-1], 6 if size.unaligned else 2
     centres = (
@@ -135,7 +157,7 @@ def _sampling(usual: Shape, small: Shape, dtype: str, size: Size) -> Problem:
         2 * _uniform(1, (*shape[:-1], len(sides))) - 1
     )
     arrays = {"x": _uniform(0, shape), "grid": 2 * pixels / (jnp.array(sides[::-1]) - 1) - 1}
-    options = {"padding_mode": "border", "align_corners": True}
+    options = {"padding_mode": padding_mode, "align_corners": True}
     return _problem(
         lambda ops, a: ops.grid_sample(**a, **options),
         arrays,
@@ -161,11 +183,17 @@ def _image_loss(op: str, dtype: str, size: Size) -> Problem:
 _CROPS, _SMALL, _FLOAT32 = (12, 192, 640, 3), (2, 192, 640, 3), ("float32",)
 
 CASES = [
-    Case("depth_loss", _FLOAT32, functools.partial(_warping, _CROPS, (1, 192, 640, 3), whole=True)),
+    *(
+        Case(name, _FLOAT32, functools.partial(_warping, loss, _CROPS, (1, 192, 640, 3)))
+        for name, loss in (
+            ("depth_loss", _four_scales),
+            ("depth_loss_sampled", _four_scales_sampled),
+        )
+    ),
     Case(
         "warp_photo_full",
         _FLOAT32,
-        functools.partial(_warping, (2, 1024, 2048, 3), (2, 256, 512, 3), whole=False),
+        functools.partial(_warping, _one_warp, (2, 1024, 2048, 3), (2, 256, 512, 3)),
         can_grow=True,
     ),
     Case(
@@ -182,6 +210,11 @@ CASES = [
     Case(
         "sample_2d", _FLOAT32, functools.partial(_sampling, _CROPS, _SMALL), can_contend=True
     ).with_penalty("x", "grid"),
+    Case(
+        "sample_2d_64",
+        _FLOAT32,
+        functools.partial(_sampling, (4, 192, 640, 64), (1, 96, 320, 64), padding_mode="zeros"),
+    ),
     Case(
         "sample_3d",
         _FLOAT32,

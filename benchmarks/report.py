@@ -46,6 +46,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Floor": lambda r: _ms(r.floor),
     "Reference": lambda r: _ms(r.peers.get("reference")),
     "PyTorch": lambda r: _ms(r.peers.get("torchvision") or r.peers.get("PyTorch")),
+    "torch.compile": lambda r: _ms(r.peers.get("torch.compile")),
     "Recorded": lambda r: ", ".join(f"{name} {_ms(ms)}" for name, ms in r.recorded.items()),
     "Speed-up": lambda r: _ratio(r.speed_up),
     "Plain": lambda r: _ms(r.yardstick),

@@ -158,6 +158,9 @@ def _measure_torch(contender: TorchContender, pass_: Pass, seconds: float) -> di
         return None
     torch.set_float32_matmul_precision("high")  # TF32, as JAX's default allows
     function, tensors = contender.build()
+    if contender.compiled:
+        torch.compiler.reset()  # or it would take a second shape as a sign that shapes vary
+        function = torch.compile(function)
     tensors = [t.to("cuda" if on_gpu else "cpu") for t in tensors]
     variables = [
         t.requires_grad_(pass_ != "fwd") for t in tensors[: len(tensors) - contender.constants]

@@ -3,9 +3,10 @@
 import json
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from benchmarks import timing
+from benchmarks import scenes, timing
 from benchmarks.case import JaxContender, Problem
 from tests.helpers import run_python
 
@@ -26,6 +27,13 @@ def test_a_case_gives_a_table_and_json(tmp_path):
     done = run_python("-m", "benchmarks.report", file, "--docs", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "| `wide_dw` | float32 | fwd+bwd |" in (tmp_path / "figures.md").read_text()
+
+
+@pytest.mark.parametrize(("name", "millimetres"), [("lidar", 100), ("room", 20)])
+def test_a_generated_scan_is_a_canonical_scene_of_some_size(name, millimetres):
+    coords, shape = scenes.mirrored(scenes.scan(name, None), millimetres, copies=2)
+    assert len(coords) > 20_000 and (coords >= 0).all() and (coords[:, 1:] < shape).all()
+    np.testing.assert_array_equal(coords, np.unique(coords, axis=0))
 
 
 def test_jobs_compile_the_programs_that_are_then_timed():

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxops
 
@@ -50,16 +49,14 @@ def to_depth(disparity: jax.Array) -> jax.Array:
     return 1 / (0.01 + 9.99 * disparity)
 
 
-def shrunk(image: jax.Array, height: int, width: int) -> jax.Array:
+def shrunk(image: jax.Array, height: int, width: int, ops: ModuleType = jaxops) -> jax.Array:
     """Bilinear, without antialiasing. `jax.image.resize` would multiply by dense matrices."""
-    for axis, size in ((1, height), (2, width)):
-        if size == image.shape[axis]:
-            continue
-        places = (np.arange(size) + 0.5) * image.shape[axis] / size - 0.5
-        before, after = (jnp.take(image, places.astype(int) + i, axis, mode="clip") for i in (0, 1))
-        share = (places % 1).astype(image.dtype).reshape(*[1] * axis, -1, *[1] * (3 - axis))
-        image = before + share * (after - before)
-    return image
+    if image.shape[1:3] == (height, width):
+        return image
+    identity = jnp.tile(jnp.eye(2, 3, dtype=image.dtype), (len(image), 1, 1))
+    return ops.grid_sample(
+        image, jaxops.affine_grid(identity, size=(height, width)), padding_mode="border"
+    )
 
 
 def static_pixels(
@@ -104,7 +101,8 @@ def depth_loss(
         depth = to_depth(jax.image.resize(disparity, target.shape[:3], "bilinear"))
         errors = [view.error(target, depth, intrinsics, ops, masked=masked) for view in views]
         least = jaxops.min_reprojection(jnp.stack(errors), unwarped)
-        roughness = ops.smoothness_loss(disparity, shrunk(target, *disparity.shape[1:])).mean()
+        _, height, width = disparity.shape
+        roughness = ops.smoothness_loss(disparity, shrunk(target, height, width, ops)).mean()
         losses.append(
             (least if keep is None else jnp.where(keep, least, 0)).mean() + 0.001 / 2**k * roughness
         )
