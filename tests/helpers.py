@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,9 @@ DTYPES = ["float32", "bfloat16", "float16", "float64"]
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # TF32 has the ten bits of float16.
 TENSOR_CORE_TOLERANCE = TOLERANCE | {"float32": TOLERANCE["float16"]}
+
+
+_REFERENCES = {}  # jitted, by op and options
 
 
 @dataclasses.dataclass
@@ -56,13 +60,21 @@ class Case:
         The gradient of an argument called y is under "d_y".
         """
         dy = self.cotangent() if dy is None else dy
+        return jax.device_get(self._both_passes(module)(self.arrays, dy))
 
+    def _both_passes(self, module):
+        """Tracing a reference is slow, so cases that differ only in values share one trace."""
+        function = self.function(module)
+
+        @jax.jit
         def both(arrays, dy):
-            y, pull_back, flags = vjp(self.function(module), arrays)
+            y, pull_back, flags = vjp(function, arrays)
             gradients = {gradient_key(name): g for name, g in pull_back(dy)[0].items()}
             return {"y": y, **({"flags": flags} if flags else {}), **gradients}
 
-        return jax.device_get(jax.jit(both)(self.arrays, dy))
+        if module is jaxops.reference and type(self) is Case:
+            return _REFERENCES.setdefault(pickle.dumps((self.op, self.options)), both)
+        return both
 
     def expected(self, dy=None):
         """`run`, by `jaxops.reference` in float64 on the CPU."""
