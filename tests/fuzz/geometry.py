@@ -3,7 +3,7 @@ import functools
 import numpy as np
 
 from jaxops._src.geometry.angles import ANGLE_RANGES
-from tests.fuzz.draw import INTEGERS, NOT_FINITE, Array, Draw, integers, mask, uniform
+from tests.fuzz.draw import INTEGERS, NOT_FINITE, Array, Draw, calling, integers, mask, uniform
 from tests.geometry import cases
 
 
@@ -112,6 +112,24 @@ def _nms(name, shapes, dice):
     return Draw(arrays, options)
 
 
+def _many(dice):
+    """So many small sets that a GPU gives each one thread, and not several lanes."""
+    op = dice.pick("convex_hull", "min_area_polygons", "convex_giou", "convex_iou")
+    count = dice.between(50_000, 51_000)
+
+    def repeated(lead):
+        def calm(rng, shape):
+            return np.resize(cases.oblongs(rng, 5, taper=0.2), shape)
+
+        return Array((lead, 7, 2), "float32", calm, NOT_FINITE)
+
+    if "iou" not in op:
+        return Draw({"points": repeated(count)}, call=calling(op))
+    aligned = op == "convex_giou"
+    arrays = {"points1": repeated(count), "points2": repeated(count if aligned else 1)}
+    return Draw(arrays, {"aligned": aligned}, calling(op), constant=("points2",) * (not aligned))
+
+
 _IOU = {"mode": ("iou", "iof"), "masked_value": (0.0, -1.0, np.nan)}
 OPS = {
     "convex_hull": functools.partial(_each, "points", _sets, {}),
@@ -119,6 +137,7 @@ OPS = {
     "convex_giou": functools.partial(_overlap, "points", _sets, {}),
     "convex_giou_loss": _loss,
     "rotated_box_iou": functools.partial(_overlap, "boxes", _boxes, _IOU),
+    "many_small_sets": _many,
     "min_area_polygons": functools.partial(_each, "points", _oblongs, {}),
     "polygons_to_rotated_boxes": _least_box,
     "rotated_boxes_to_polygons": functools.partial(_each, "boxes", _boxes, {}),

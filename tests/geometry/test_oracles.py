@@ -170,3 +170,16 @@ def _every_op(first, second):
     inside = jaxops.points_in_polygons(second, first[:, None], aligned=True)
     others = {"hull": jaxops.convex_hull(first), "boxes": boxes, "inside": inside, "nms": nms}
     return overlaps, gradients, others
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1, 4, 9, 12])
+def test_a_hull_on_several_lanes_is_that_of_one_thread(size):
+    """A small batch gets the lanes. On so coarse a grid, many points repeat or are collinear."""
+    points = np.random.default_rng(size).integers(4, size=(80_000, size, 2)).astype(np.float32)
+
+    def results(points):
+        giou = jaxops.convex_giou(points, points[:, ::-1] / 2 + 1, aligned=True)
+        return jax.tree.map(lambda a: a[:2000], (jaxops.convex_hull(points), giou))
+
+    assert_close(results(points[:2000]), results(points), 1e-6)
