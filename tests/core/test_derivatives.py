@@ -245,6 +245,25 @@ def traced_references(derivative):
     return len(traces)
 
 
+def test_the_gradient_of_a_jitted_vmap_whose_axis_does_not_come_first():
+    def forward(_, given):
+        return jnp.stack([x * jnp.sin(given.angle) for x in given.x])
+
+    def backward(_, needs_grad, dy, given):
+        return jax.vjp(functools.partial(forward, None), given)[1](dy)[0]._asdict()
+
+    def gradient(op):
+        def of_angle(x, angle):
+            return op(None, Factors(x, angle))
+
+        mapped = jax.jit(jax.vmap(of_angle, (None, 0)))
+        angles = np.arange(4, dtype=np.float32).reshape(2, 2)
+        return jax.value_and_grad(lambda a: jnp.sin(mapped(angles[1], a)[0]).sum())(angles)
+
+    op = with_all_derivatives(forward)(differentiable(forward, backward))
+    assert_close(gradient(op), gradient(forward))
+
+
 def test_only_nonlinear_higher_derivatives_trace_the_reference():
     assert traced_references(lambda f: jax.grad(f, (0, 1))) == 0
     assert traced_references(lambda f: jax.jacfwd(jax.jacfwd(jax.grad(f)))) == 0

@@ -96,7 +96,7 @@ class _Function:
     tangents: Mapping[str, Function]  # by the parameter's name
 
     def __call__(self, x: Arrays) -> object:
-        function = jax.custom_jvp(lambda *x: self.call.run(self.op, x))
+        function = jax.custom_jvp(lambda *x: self._attached(x, self.call.run(self.op, x)))
         function.defjvp(self._results_and_tangents, symbolic_zeros=True)
         return function(*_as_jax_arrays(x))
 
@@ -113,7 +113,7 @@ class _Function:
             return _first(results), results
 
         y, pull_back, results = jax.vjp(forward, {i: constants[i] for i in v}, has_aux=True)
-        leaves, tree = jax.tree.flatten(results)
+        leaves, tree = jax.tree.flatten(self._attached(x, results))
         zeros = [zero_from_primal(leaf, symbolic_zeros=True) for leaf in leaves]
         if v and jnp.issubdtype(y.dtype, jnp.floating):
             residuals, pull_back_tree = jax.tree.flatten(pull_back)
@@ -121,12 +121,18 @@ class _Function:
             # An operand that the kernels save is saved once, and not again as its constant copy.
             originals = {id(copy): array for copy, array in zip(constants, x, strict=True)}
             residuals = [originals.get(id(residual), residual) for residual in residuals]
-            leaves[0] = self._attached(x, y)
             zeros[0] = jacobian.times(x, residuals, list(v.values()), like=y)
         return jax.tree.unflatten(tree, leaves), jax.tree.unflatten(tree, zeros)
 
-    def _attached(self, x: Arrays, y: jax.Array) -> jax.Array:
-        """Returns `y`, which was computed from constants, with the derivatives of f(x)."""
+    def _attached(self, x: Arrays, results: object) -> object:
+        """Gives the first result, which was computed from constants, the derivatives of f(x).
+
+        A call that is not differentiated passes through here too. `vmap` maps a `custom_jvp` and
+        its rule separately, and JAX takes for granted that both put the mapped axis in one place.
+        """
+        (y, *others), tree = jax.tree.flatten(results)
+        if not jnp.issubdtype(y.dtype, jnp.floating):
+            return results
 
         def value(operands: Arrays) -> Arrays:
             return operands[-1:]
@@ -134,7 +140,7 @@ class _Function:
         def jvp(operands: Arrays, tangents: Tangents) -> Tangents:
             return [self.tangent(operands[:-1], _directions(tangents[:-1]))]
 
-        return apply_rule(Rule(value, jvp), [*x, y], like=[y])[0]
+        return jax.tree.unflatten(tree, apply_rule(Rule(value, jvp), [*x, y], like=[y]) + others)
 
     def tangent(self, x: Arrays, v: Directions) -> jax.Array | None:
         """J v, in the form whose transpose runs the backward kernels."""
