@@ -6,20 +6,32 @@ from typing import TYPE_CHECKING
 
 from jaxops._src.core.native import EXPORT_CHECKS, backends
 from jaxops._src.core.rows import take_rows
+from jaxops._src.deform.attention.ops import deform_attention2d
 from jaxops._src.deform.conv import deform_aggregate2d, deform_conv2d, deform_kernel2d
 from jaxops._src.filtering.bilateral import bilateral_filter
 from jaxops._src.filtering.crf.ops import dense_crf, dense_crf_num_vertices
 from jaxops._src.filtering.permutohedral.ops import permutohedral_filter, permutohedral_lattice
 from jaxops._src.filtering.records import CRFParams, PermutohedralLattice
+from jaxops._src.geometry.assignment import linear_sum_assignment
 from jaxops._src.geometry.boxes import (
     min_area_polygons,
     polygons_to_rotated_boxes,
     rotated_boxes_to_polygons,
 )
+from jaxops._src.geometry.containment import points_in_boxes3d
 from jaxops._src.geometry.hull import convex_hull, points_in_polygons
-from jaxops._src.geometry.nms import polygon_nms, rotated_box_nms
-from jaxops._src.geometry.overlap import convex_giou, convex_giou_loss, convex_iou, rotated_box_iou
-from jaxops._src.geometry.records import NMSResult
+from jaxops._src.geometry.nms import box3d_nms, box_nms, polygon_nms, rotated_box_nms
+from jaxops._src.geometry.overlap import (
+    box3d_giou,
+    box3d_iou,
+    convex_giou,
+    convex_giou_loss,
+    convex_iou,
+    rotated_box_giou,
+    rotated_box_iou,
+)
+from jaxops._src.geometry.records import Assignment, NMSResult
+from jaxops._src.geometry.upright import box_ciou, box_diou, box_giou, box_iou
 from jaxops._src.losses.cross_entropy import count_invalid_labels, cross_entropy
 from jaxops._src.losses.photometric import photometric_loss
 from jaxops._src.losses.self_supervision import min_reprojection, moving_object_mask, scale_gradient
@@ -27,6 +39,7 @@ from jaxops._src.losses.smoothness import smoothness_loss
 from jaxops._src.sampling.affine import affine_grid
 from jaxops._src.sampling.cameras import pose_matrix
 from jaxops._src.sampling.grid_sample import grid_sample
+from jaxops._src.sampling.roi_align import roi_align
 from jaxops._src.sampling.warp import warp_by_depth
 from jaxops._src.sparse.conv import sparse_conv3d, sparse_conv3d_transpose
 from jaxops._src.sparse.conv_norm import sparse_conv3d_norm
@@ -47,6 +60,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_CHECKS",
+    "Assignment",
     "CRFParams",
     "KernelMap",
     "NMSResult",
@@ -55,6 +69,14 @@ __all__ = [
     "affine_grid",
     "backends",
     "bilateral_filter",
+    "box3d_giou",
+    "box3d_iou",
+    "box3d_nms",
+    "box_ciou",
+    "box_diou",
+    "box_giou",
+    "box_iou",
+    "box_nms",
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
@@ -62,22 +84,27 @@ __all__ = [
     "count_invalid_labels",
     "cross_entropy",
     "deform_aggregate2d",
+    "deform_attention2d",
     "deform_conv2d",
     "deform_kernel2d",
     "dense_crf",
     "dense_crf_num_vertices",
     "devoxelize",
     "grid_sample",
+    "linear_sum_assignment",
     "min_area_polygons",
     "min_reprojection",
     "moving_object_mask",
     "permutohedral_filter",
     "permutohedral_lattice",
     "photometric_loss",
+    "points_in_boxes3d",
     "points_in_polygons",
     "polygon_nms",
     "polygons_to_rotated_boxes",
     "pose_matrix",
+    "roi_align",
+    "rotated_box_giou",
     "rotated_box_iou",
     "rotated_box_nms",
     "rotated_boxes_to_polygons",

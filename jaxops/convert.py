@@ -7,6 +7,7 @@ layer. Keys that are missing, extra or misshapen raise one `ValueError` that nam
 leave the layer as it was.
 """
 
+from jaxops._src.convert.attention import from_deformable_detr, from_transformers
 from jaxops._src.convert.deform import (
     channel_order,
     from_deformable_kernels,
@@ -18,10 +19,12 @@ from jaxops._src.convert.sparse import from_spconv, from_torchsparse
 
 __all__ = [
     "channel_order",
+    "from_deformable_detr",
     "from_deformable_kernels",
     "from_mmcv",
     "from_monai",
     "from_spconv",
     "from_torchsparse",
     "from_torchvision",
+    "from_transformers",
 ]

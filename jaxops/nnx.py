@@ -1,5 +1,6 @@
 """Flax NNX layers. They need the `flax` extra."""
 
+from jaxops._src.deform.attention.nnx import DeformAttention
 from jaxops._src.deform.nnx import CondConv, DeformConv, DeformKernel
 from jaxops._src.filtering.nnx import BilateralFilter, DenseCRF
 from jaxops._src.models.nnx import MinkUNet, SparseResNet21D
@@ -12,6 +13,7 @@ from jaxops._src.sparse.nnx import (
 __all__ = [
     "BilateralFilter",
     "CondConv",
+    "DeformAttention",
     "DeformConv",
     "DeformKernel",
     "DenseCRF",

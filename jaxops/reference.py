@@ -1,5 +1,6 @@
 """The native ops in plain JAX: for other platforms, for tests, and behind higher derivatives."""
 
+from jaxops._src.deform.attention.reference import deform_attention2d
 from jaxops._src.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
 from jaxops._src.filtering.reference import (
     bilateral_filter,
@@ -9,20 +10,28 @@ from jaxops._src.filtering.reference import (
     permutohedral_lattice,
 )
 from jaxops._src.geometry.reference import (
+    box3d_giou,
+    box3d_iou,
+    box3d_nms,
+    box_nms,
     convex_giou,
     convex_giou_loss,
     convex_hull,
     convex_iou,
     min_area_polygons,
+    points_in_boxes3d,
     points_in_polygons,
     polygon_nms,
     polygons_to_rotated_boxes,
+    rotated_box_giou,
     rotated_box_iou,
     rotated_box_nms,
     rotated_boxes_to_polygons,
 )
+from jaxops._src.geometry.reference_assignment import linear_sum_assignment
 from jaxops._src.losses.reference import cross_entropy, photometric_loss, smoothness_loss
 from jaxops._src.sampling.reference import grid_sample, warp_by_depth
+from jaxops._src.sampling.roi_reference import roi_align
 from jaxops._src.sparse.reference import (
     devoxelize,
     sparse_add,
@@ -42,25 +51,34 @@ from jaxops._src.sparse.reference import (
 
 __all__ = [
     "bilateral_filter",
+    "box3d_giou",
+    "box3d_iou",
+    "box3d_nms",
+    "box_nms",
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
     "convex_iou",
     "cross_entropy",
     "deform_aggregate2d",
+    "deform_attention2d",
     "deform_conv2d",
     "deform_kernel2d",
     "dense_crf",
     "dense_crf_num_vertices",
     "devoxelize",
     "grid_sample",
+    "linear_sum_assignment",
     "min_area_polygons",
     "permutohedral_filter",
     "permutohedral_lattice",
     "photometric_loss",
+    "points_in_boxes3d",
     "points_in_polygons",
     "polygon_nms",
     "polygons_to_rotated_boxes",
+    "roi_align",
+    "rotated_box_giou",
     "rotated_box_iou",
     "rotated_box_nms",
     "rotated_boxes_to_polygons",

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.deform.attention.cases import attention
 from tests.deform.cases import on_path
 from tests.filtering.cases import calls as filtering_calls
 from tests.geometry.cases import calls as geometry_calls
@@ -28,6 +29,7 @@ CASES = (
             "kernel_global_dense",
         )
     }
+    | {"deform_attention2d": attention(BATCH, masked=True)}
     | geometry_calls(BATCH)
     | sampling_calls(BATCH)
     | loss_calls(BATCH)

@@ -208,6 +208,12 @@ def assert_matches_reference(case, dtype="float32", rounded=None):
     assert_close(got, expected, TOLERANCE[dtype])
 
 
+def recorded_under(arrays, name):
+    """The golden vectors whose keys start with `name/`, by the rest of their keys."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
+
+
 def uniform(rng, *shape):
     return rng.random(shape, np.float32)
 

@@ -24,6 +24,10 @@ DISCRETE = (
     "points_in_polygons",
     "polygon_nms",
     "rotated_box_nms",
+    "box_nms",
+    "box3d_nms",
+    "points_in_boxes3d",
+    "linear_sum_assignment",
     "dense_crf_num_vertices",
 )
 # An op that is linear in some arguments only, one in none, and one in all.
@@ -196,6 +200,8 @@ def penalty_gradients(function, arrays, name):
     ("name", "linear", "positions"),
     [
         ("conv_depthwise", "x", "offsets"),
+        ("deform_attention2d", "value", "locations"),
+        ("roi_align", "boxes", "boxes"),
         ("grid_sample", "x", "grid"),
         ("grid_sample", "grid", "grid"),
         ("permutohedral_filter", "values", "features"),
@@ -275,6 +281,8 @@ def test_only_nonlinear_higher_derivatives_trace_the_reference():
     ("name", "linear"),
     [
         ("conv_depthwise", "x"),
+        ("deform_attention2d", "value"),
+        ("roi_align", "features1"),
         ("grid_sample", "x"),
         ("grid_sample", "grid"),
         ("sparse_conv3d", "features"),

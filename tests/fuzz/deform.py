@@ -3,7 +3,7 @@ import functools
 import numpy as np
 
 from tests.deform.cases import make
-from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, calling, normal, precision
+from tests.fuzz.draw import FAR, NOT_FINITE, Array, Draw, calling, mask, normal, precision, uniform
 
 _PLACES = (*NOT_FINITE, *FAR, -1, 0, 1, 0.5)
 
@@ -72,6 +72,24 @@ def _contended(dice):
     return Draw(arrays, options, calling("deform_conv2d"), ["d_x"], ("offsets", "kernel"))
 
 
+def _attention(dice):
+    shapes = [dice.sides(2, dice.pick(12, 300)) for _ in range(dice.between(1, 4))]
+    points = dice.several(len(shapes), 1, dice.pick(2, 4, 12))
+    batch, heads, dtype = dice.count(3), dice.size(4), dice.dtype()
+    channels = dice.pick(1, 3, 4, 8, 16, 32, 32, 40, dice.size(300))
+    # With the most queries, a pixel can be contended.
+    most = 70_000 // sum(points) if channels <= 4 else 9
+    queries = dice.pick(dice.count(20), dice.count(200), most)
+    rows, pixels = (batch, queries, heads, sum(points)), sum(h * w for h, w in shapes)
+    arrays = {
+        "value": normal((batch, pixels, heads, channels), dtype),
+        "locations": uniform((*rows, 2), dice.beside(dtype), -0.3, 1.3, (*NOT_FINITE, *FAR)),
+        "weights": normal(rows, dice.beside(dtype), defined=(*NOT_FINITE, 0)),
+        "mask": mask(dice, (batch, pixels)),
+    }
+    return Draw(arrays, {"spatial_shapes": shapes, "num_points": points}, atomic=["d_value"])
+
+
 OPS = {
     f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")
-} | {"deform_conv2d_contended": _contended}
+} | {"deform_conv2d_contended": _contended, "deform_attention2d": _attention}

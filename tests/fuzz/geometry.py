@@ -1,5 +1,7 @@
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.geometry.angles import ANGLE_RANGES
@@ -30,14 +32,19 @@ def _oblongs(dice, lead, dtype):
     return Array((*lead, len(order), 2), dtype, calm, NOT_FINITE)
 
 
-def _boxes(dice, lead, dtype):
+def _any_boxes(draw, numbers, dice, lead, dtype):
     spread = dice.pick(1, 1, 5)
     return Array(
-        (*lead, 5),
+        (*lead, numbers),
         dtype,
-        lambda rng, shape: cases.boxes(rng, *shape[:-1], spread=spread),
+        lambda rng, shape: draw(rng, *shape[:-1], spread=spread),
         NOT_FINITE,
     )
+
+
+_boxes = functools.partial(_any_boxes, cases.boxes, 5)
+_boxes3d = functools.partial(_any_boxes, cases.boxes3d, 7)
+_upright_boxes = functools.partial(_any_boxes, cases.upright_boxes, 4)
 
 
 def _leads(dice, aligned):
@@ -112,6 +119,55 @@ def _nms(name, shapes, dice):
     return Draw(arrays, options)
 
 
+def _large_nms(dice):
+    """More candidates than a GPU's strip holds. A few dozen boxes recur, so that few are kept."""
+    op = dice.pick("box_nms", "rotated_box_nms", "polygon_nms", "box3d_nms")
+    count, dtype = dice.between(8200, 8400), dice.pick("float32", "float64")
+    kinds = {"box_nms": _upright_boxes, "rotated_box_nms": _boxes, "box3d_nms": _boxes3d}
+    one = kinds.get(op, functools.partial(_sets, least=3))(dice, (count,), dtype)
+
+    def recurring(rng, shape):
+        return one.calm(rng, (shape[0], 30, *shape[2:]))[:, rng.integers(30, size=count)]
+
+    arrays = {
+        "polygons" if op == "polygon_nms" else "boxes": Array(one.shape, dtype, recurring),
+        "scores": uniform((count,), "float32"),
+        "labels": integers((count,), "int32", 4),
+    }
+    return Draw(arrays, {"iou_threshold": 0.7, "max_output_size": 130}, calling(op))
+
+
+def _box_containment(dice):
+    dtype, (first, second) = dice.dtype(), _leads(dice, False)
+    arrays = {
+        "points": uniform((*first, 3), dtype, -2, 2, NOT_FINITE),
+        "boxes": _boxes3d(dice, second, dice.beside(dtype)),
+        "mask": mask(dice, second),
+    }
+    return Draw(arrays)
+
+
+def _assignment(dice):
+    """Ties may fall either way, so the result is the total cost, and which side is left over."""
+    lead = dice.pick((), (dice.count(3),))
+    rows, columns = dice.pick(*[(dice.count(40), dice.count(40))] * 3, (dice.between(1, 7000), 3))
+    arrays = {
+        "cost": uniform((*lead, rows, columns), dice.dtype(), -1, 1, (*NOT_FINITE, 0, 1)),
+        "row_mask": mask(dice, (*lead, rows)),
+        "column_mask": mask(dice, (*lead, columns)),
+    }
+
+    def total(module, cost, **masks):
+        match = module.linear_sum_assignment(cost, **masks)
+        is_paired = match.row_to_column[..., None] == jax.lax.broadcasted_iota(
+            np.int32, cost.shape, cost.ndim - 1
+        )
+        paired = jnp.where(is_paired, cost.astype(np.float64), 0)
+        return paired.sum((-2, -1)), (match.column_to_row >= 0).sum(-1), match.valid
+
+    return Draw(arrays, call=total, constant=("cost",))
+
+
 def _many(dice):
     """So many small sets that a GPU gives each one thread, and not several lanes."""
     op = dice.pick("convex_hull", "min_area_polygons", "convex_giou", "convex_iou")
@@ -144,4 +200,12 @@ OPS = {
     "points_in_polygons": _containment,
     "polygon_nms": functools.partial(_nms, "polygons", functools.partial(_sets, least=3)),
     "rotated_box_nms": functools.partial(_nms, "boxes", _boxes),
+    "rotated_box_giou": functools.partial(_overlap, "boxes", _boxes, {}),
+    "box3d_iou": functools.partial(_overlap, "boxes", _boxes3d, _IOU),
+    "box3d_giou": functools.partial(_overlap, "boxes", _boxes3d, {}),
+    "box_nms": functools.partial(_nms, "boxes", _upright_boxes),
+    "box3d_nms": functools.partial(_nms, "boxes", _boxes3d),
+    "large_nms": _large_nms,
+    "points_in_boxes3d": _box_containment,
+    "linear_sum_assignment": _assignment,
 }

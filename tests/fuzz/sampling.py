@@ -12,10 +12,11 @@ from tests.fuzz.draw import (
     image_channels,
     image_sides,
     integers,
+    mask,
     normal,
     uniform,
 )
-from tests.sampling.cases import MODES, PADDINGS, camera, tangent
+from tests.sampling.cases import MODES, PADDINGS, camera, crop_levels, regions, tangent
 
 
 def _image(dice, batch, axes, mode):
@@ -116,7 +117,33 @@ def _moving(draw_still):
     return draw_tangent
 
 
+def _roi_align(dice):
+    batch, rois, dtype, rotated = dice.count(3), dice.count(12), dice.dtype(), dice.chance()
+    sides = [dice.sides(2, dice.pick(30, 400)) for _ in range(dice.pick(1, 1, 2, 4))]
+    channels = image_channels(dice)
+    arrays = {f"features{i}": uniform((batch, *s, channels), dtype) for i, s in enumerate(sides)}
+    arrays["boxes"] = Array(
+        (batch, rois, 4 + rotated),
+        dice.pick("float32", dice.beside(dtype)),
+        lambda rng, shape: regions(rng, *shape[:-1], size=sides[0][::-1], rotated=rotated),
+        NOT_FINITE,
+    )
+    scales = [dice.pick(1, 0.7, 0.31) for _ in sides]
+    if len(sides) > 1:
+        arrays["levels"] = integers((batch, rois), dice.pick(*INTEGERS), len(sides), (-1, 99))
+    options = {
+        "output_size": dice.sides(2, dice.pick(9, 9, 200)),
+        "spatial_scale": tuple(scales) if len(sides) > 1 else scales[0],
+        "sampling_ratio": dice.pick(None, None, 1, 2, 3),
+        "aligned": dice.chance(),
+        "rotated": rotated,
+    }
+    atomic = [f"d_features{i}" for i in range(len(sides))]
+    return Draw(arrays | {"mask": mask(dice, (batch, rois))}, options, crop_levels, atomic)
+
+
 OPS = {
+    "roi_align": _roi_align,
     "grid_sample": _grid_sample,
     "warp_by_depth": _warp,
     "grid_sample_contended": _contended_sample,

@@ -1,4 +1,4 @@
-"""Random and degenerate shapes, and calls of every convex op."""
+"""Random and degenerate shapes, and calls of every native geometry op."""
 
 import numpy as np
 
@@ -16,6 +16,17 @@ def sets(rng, *shape):
 def boxes(rng, *shape, spread=1.0):
     parts = spread * rng.normal(size=(*shape, 2)), rng.uniform(1, 3, (*shape, 2))
     return np.concatenate([*parts, rng.uniform(-7, 7, (*shape, 1))], -1).astype(np.float32)
+
+
+def boxes3d(rng, *shape, spread=1.0):
+    x, y, dx, dy, yaw = np.moveaxis(boxes(rng, *shape, spread=spread), -1, 0)
+    z, dz = 0.7 * rng.normal(size=shape), rng.uniform(1, 3, shape)
+    return np.stack([x, y, z, dx, dy, dz, yaw], -1).astype(np.float32)
+
+
+def upright_boxes(rng, *shape, spread=1.0):
+    centres, sides, _ = np.split(boxes(rng, *shape, spread=spread), [2, 4], -1)
+    return np.concatenate([centres - sides / 2, centres + sides / 2], -1)
 
 
 def oblongs(rng, *shape, taper=0):
@@ -69,5 +80,26 @@ def calls(batch):
         Case("points_in_polygons", {"points": sets(rng, batch, 6), "polygons": two["points1"]}),
         Case("polygon_nms", {"polygons": sets(rng, batch, 12, 5), "scores": scores}, nms),
         Case("rotated_box_nms", {"boxes": boxes(rng, batch, 12), "scores": scores}, nms),
+        Case("rotated_box_giou", {"boxes1": boxes(rng, batch, 4), "boxes2": boxes(rng, batch, 4)}),
+        Case("box3d_iou", {"boxes1": boxes3d(rng, batch, 4), "boxes2": boxes3d(rng, batch, 3)}),
+        Case("box3d_giou", {"boxes1": boxes3d(rng, batch, 4), "boxes2": boxes3d(rng, batch, 4)}),
+        Case("box_nms", {"boxes": upright_boxes(rng, batch, 12), "scores": scores}, nms),
+        # So many that there is a grid of those kept.
+        Case(
+            "box3d_nms",
+            {"boxes": boxes3d(rng, batch, 70), "scores": rng.random((batch, 70), np.float32)},
+            nms,
+        ),
+        Case(
+            "points_in_boxes3d",
+            {
+                "points": rng.standard_normal((batch, 10, 3), np.float32),
+                "boxes": boxes3d(rng, batch, 4),
+            },
+        ),
+        Case(
+            "linear_sum_assignment",
+            {"cost": rng.random((batch, 6, 4), np.float32), "row_mask": scores[:, :6] > 0.2},
+        ),
     ]
     return {case.op: case for case in table}

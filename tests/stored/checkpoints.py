@@ -1,6 +1,7 @@
 """An Orbax checkpoint of every layer in both frameworks, with an input and its result."""
 
 import functools
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -25,10 +26,15 @@ def _cloud():
     return (tensor(random_sites(30, (4, 4, 4), batch=1), normal(30, 2)),)
 
 
+def _queries():
+    return normal(1, 3, 4), 0.5 + normal(1, 3, 1, 2) / 9, normal(1, 8, 4)
+
+
 # The layer's arguments, its options, and what it is called on.
 LAYERS = {
     "BilateralFilter": ((None, (1.0, 1.5), 0.7), {}, _image),
     "CondConv": ((2, 3, 3), {"num_experts": 2}, _image),
+    "DeformAttention": ((None, 4, 2, (2, 1)), {}, _queries),
     "DeformConv": ((2, 3, 3), {"modulated": True}, _image),
     "DeformKernel": ((2, 3, 3), {"deform_input": True}, _image),
     "DenseCRF": ((None, 2), {"num_iterations": 2}, lambda: (*_image(), normal(1, 5, 6, 1))),
@@ -40,6 +46,9 @@ LAYERS = {
 }
 
 
+_FIRST_VERSIONS = {"DeformAttention": 2}  # of the layers that v1 lacks
+
+
 class Layer:
     """`types` are those of its state, which `run` takes."""
 
@@ -48,8 +57,12 @@ class Layer:
         build = functools.partial(build_layer, framework, name, *arguments, **options)
         self.inputs = inputs = make_inputs()
         frozen = {"use_running_average": True} if "Net" in name or "Norm" in name else {}
+        shapes = {"spatial_shapes": ((2, 3), (1, 2))} if name == "DeformAttention" else {}
+        frozen |= shapes
         if framework == "linen":
-            self.types = jax.eval_shape(build().init, jax.random.key(0), *inputs)
+            self.types = jax.eval_shape(
+                functools.partial(build().init, **shapes), jax.random.key(0), *inputs
+            )
             self._call = lambda state, *inputs: build().apply(state, *inputs, **frozen)
         else:
             graph, self.types = nnx.split(nnx.eval_shape(build))
@@ -88,8 +101,9 @@ def write(folder):
         shutil.make_archive((folder / FILE).with_suffix(""), "zip", saved)
 
 
-def keys():
-    return [f"{framework}-{name}" for framework in ("linen", "nnx") for name in LAYERS]
+def keys(version=math.inf):
+    names = [name for name in LAYERS if _FIRST_VERSIONS.get(name, 1) <= version]
+    return [f"{framework}-{name}" for framework in ("linen", "nnx") for name in names]
 
 
 def check(folder, key):

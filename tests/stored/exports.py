@@ -1,12 +1,15 @@
 """A file with an exported program of every op, its arguments and its results."""
 
+import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
 from tests.cases import BATCH, CASES, with_gradients
+from tests.deform.attention.cases import attention
 from tests.deform.cases import on_path
 from tests.filtering import cases as filtering_cases
 from tests.helpers import TOLERANCE, Case, assert_close
@@ -14,7 +17,9 @@ from tests.sampling.cases import tangent
 from tests.sparse.cases import normal
 
 FILE = "exports.npz"
+_TWO_BOXES = {"boxes1": normal(3, 4), "boxes2": normal(3, 4, seed=1)}
 _PLAIN = [
+    *(Case(f"box_{measure}", _TWO_BOXES) for measure in ("iou", "giou", "diou", "ciou")),
     Case("affine_grid", {"theta": normal(2, 2, 3)}, {"size": (2, 3)}),
     Case("count_invalid_labels", {"labels": np.arange(6)}, {"num_classes": 4}),
     Case("min_reprojection", {"errors": normal(2, 5), "identity_errors": normal(1, 5)}),
@@ -39,10 +44,13 @@ def _records(arrays):
     """Our pytrees, whose names and static fields are stored too."""
     x, _ = jaxops.voxelize(arrays["points"], arrays["points"], voxel_size=0.5)
     up = jaxops.sparse_kernel_map(x, kernel_size=2, strides=2, transpose=True, capacity=40)
+    # Each back end has its own order of a map's rows.
+    up = dataclasses.replace(up, _orders=jax.tree.map(jnp.sort, up._orders))
     kept = jaxops.polygon_nms(
         arrays["points"][None, :, :2], np.ones(1), iou_threshold=0.5, max_output_size=2
     )
-    return x, up, kept, jaxops.CRFParams(compatibility=arrays["points"][:3])
+    match = jaxops.linear_sum_assignment(arrays["points"])
+    return x, up, kept, match, jaxops.CRFParams(compatibility=arrays["points"][:3])
 
 
 def _on_lattice(lattice):
@@ -69,6 +77,8 @@ def programs():
     contended = CASES["grid_sample"].replace(x=normal(1, 5, 2, 1), grid=np.zeros((1, 9000, 2), "f"))
     for name, case in (("masked_loss", masked), ("resum", contended)):
         yield name, with_gradients(case.function()), case.arrays, "float32"
+    many = attention(1, 2049, 1, 1, ((2, 2),), (2,))
+    yield "attention_resum", with_gradients(many.function()), many.arrays, "float32"
     moving = CASES["grid_sample"].arrays | {"velocity": CASES["grid_sample"].arrays["grid"]}
     yield "tangent", with_gradients(lambda arrays: tangent(jaxops, **arrays)), moving, "float32"
     large = filtering_cases.filtering((1, 9, 7), 2), filtering_cases.crf((1, 4, 5, 2))
@@ -78,7 +88,7 @@ def programs():
     dense = on_path("conv_dense", shape=(1, 4, 5, 8))
     dense.options["precision"] = "default"
     yield "tensor_cores", with_gradients(dense.function()), dense.arrays, "float16"
-    arrays = {"dense": normal(1, 2, 2, 2, 64), "kernel": normal(2, 1, 1, 64, 32)}
+    arrays = {"dense": normal(1, 2, 2, 2, 64), "kernel": normal(2, 1, 1, 64, 128)}
     yield "sorted_rows", _sorted_rows, arrays, "float16"
     lattice = jax.jit(jaxops.permutohedral_lattice)(normal(1, 5, 3))
     yield "lattice_record", _on_lattice, lattice, "float32"

@@ -27,8 +27,11 @@ def test_a_stored_export_gives_its_results(key):
     exports.check(*EXPORTS[key])
 
 
-@pytest.mark.parametrize("key", checkpoints.keys())
-@pytest.mark.parametrize("version", VERSIONS, ids=lambda version: version.name)
+@pytest.mark.parametrize(
+    ("version", "key"),
+    [(version, key) for version in VERSIONS for key in checkpoints.keys(int(version.name[1:]))],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_a_stored_checkpoint_gives_its_result(tmp_path, version, key):
     shutil.unpack_archive(version / checkpoints.FILE, tmp_path)
     checkpoints.check(tmp_path, key)

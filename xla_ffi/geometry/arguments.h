@@ -8,39 +8,41 @@ namespace jaxops::geometry {
 
 constexpr int64_t kMaxShapes = (1 << 30) - 1;  // so that two operands' counts add up within an int
 
-enum class ShapeKind { kPointSets, kBoxes };
 enum class ShapesPerItem { kOne, kSeveral };
 
-// How an operand stores its shapes. One shape is (P, 2) points or a box of (5), and several have
+// How an operand stores its shapes. One shape is (P, 2) points or a box's numbers, and several have
 // one more axis before that.
 struct ShapeLayout {
   ShapeKind kind;
   ShapesPerItem per_item;
 
-  bool has_boxes() const { return kind == ShapeKind::kBoxes; }
+  bool has_boxes() const { return kind != ShapeKind::kPointSets; }
   bool has_several() const { return per_item == ShapesPerItem::kSeveral; }
 
   Shape mask_shape(int64_t count) const { return has_several() ? Shape{count} : Shape{}; }
   Shape item_shape(const Shapes& shapes) const {
     const Shape shape = mask_shape(shapes.count);
-    if (has_boxes()) return with_last(shape, kBoxNumbers);
+    if (has_boxes()) return with_last(shape, shapes.numbers());
     return with_last(with_last(shape, shapes.points), 2);
   }
 };
 
 inline ShapeLayout read_layout(const Call& call) {
-  return {ShapeKind(call.attribute("boxes", 0, 1)),
+  return {ShapeKind(call.attribute("boxes", 0, int(ShapeKind::kBoxes3d))),
           ShapesPerItem(call.attribute("pairwise", 0, 1))};
 }
 
 inline Shapes read_shapes(const Buffer& data, ShapeLayout layout, DType dtype) {
   const Shape shape = data.item_shape(layout.has_several() + (layout.has_boxes() ? 1 : 2));
   const int64_t count = layout.has_several() ? shape[0] : 1;
-  const int64_t points = layout.has_boxes() ? 4 : shape[layout.has_several()];
+  const int64_t points = layout.kind == ShapeKind::kBoxes          ? 4
+                         : layout.kind == ShapeKind::kBoxes3d      ? kBox3dEntries
+                         : layout.kind == ShapeKind::kUprightBoxes ? 2
+                                                                   : shape[layout.has_several()];
   require(count <= kMaxShapes, "an item may have at most ", kMaxShapes, " shapes, got ", count);
   require(1 <= points && points <= kMaxPoints, "a set must have from 1 to ", kMaxPoints,
           " points, got ", points);
-  Shapes shapes{{}, {}, static_cast<int>(count), static_cast<int>(points), layout.has_boxes()};
+  Shapes shapes{{}, {}, static_cast<int>(count), static_cast<int>(points), layout.kind};
   shapes.data = data.view(dtype, layout.item_shape(shapes));
   return shapes;
 }

@@ -10,18 +10,29 @@
 
 namespace jaxops::geometry {
 
-constexpr int kBoxNumbers = 5;
+// In the order of the kinds' codes in geometry/kinds.py.
+enum class ShapeKind {
+  kPointSets,
+  kBoxes,        // (centre x, centre y, width, height, angle)
+  kBoxes3d,      // (centre x, y, z, size along x, y, z, yaw)
+  kUprightBoxes  // (x1, y1, x2, y2), which only NMS takes, and which need no outline
+};
+constexpr int kBoxNumbers = 5, kBox3dNumbers = 7;
 
-// An operand, which has `count` shapes in each item. A box is (centre x, centre y, width, height,
-// angle).
+// An operand, which has `count` shapes in each item.
 struct Shapes {
-  Batched data;  // (count, points, 2), or (count, 5) for boxes
+  Batched data;  // (count, points, 2), or (count, numbers) for boxes
   Batched mask;  // (count), or absent
   int count;
-  int points;  // 4 for boxes
-  bool boxes;
+  int points;  // for boxes, the entries of an outline
+  ShapeKind kind;
 
-  JAXOPS_HD int numbers() const { return boxes ? kBoxNumbers : 2 * points; }
+  JAXOPS_HD bool has_boxes() const { return kind != ShapeKind::kPointSets; }
+  JAXOPS_HD int numbers() const {
+    return kind == ShapeKind::kBoxes     ? kBoxNumbers
+           : kind == ShapeKind::kBoxes3d ? kBox3dNumbers
+                                         : 2 * points;
+  }
   JAXOPS_HD bool masked(int64_t item, int index) const {
     return mask && !mask.item<const uint8_t>(item)[index];
   }
@@ -30,6 +41,14 @@ struct Shapes {
     return {data.item<const char>(item) + bytes, data.dtype};
   }
 };
+
+// Calls `body` with the variant for the overlaps of such shapes.
+template <typename Body>
+void dispatch_overlap_variant(DType dtype, ShapeKind kind, int points, Body&& body) {
+  if (kind != ShapeKind::kBoxes3d) return dispatch_variant(dtype, points, body);
+  if (dtype == DType::kFloat64) return body(Variant<double, kBox3dEntries>{});
+  body(Variant<float, kBox3dEntries>{});
+}
 
 template <typename Real>
 JAXOPS_HD Point<Real> load_point(const AnyFloats& numbers, int index) {
@@ -51,16 +70,25 @@ JAXOPS_HD Point<Real> corner_signs(int k) {
   return {Real(k == 1 || k == 2 ? 1 : -1), Real(k >= 2 ? 1 : -1)};
 }
 
-template <typename Real>
+template <typename Real, bool kHasHeight = false>
 struct Box {
+  // Where the size and the angle are among its numbers.
+  static constexpr int kSize = kHasHeight ? 3 : 2, kAngle = 2 * kSize;
   Point<Real> centre, size, axis;
+  Real z = 0, height = 0;
   bool finite;
 
-  JAXOPS_HD explicit Box(const AnyFloats& numbers)
-      : centre(load_point<Real>(numbers, 0)), size(load_point<Real>(numbers, 1)) {
-    const Real angle = numbers.load<Real>(4);
+  JAXOPS_HD explicit Box(const AnyFloats& numbers) : centre(load_point<Real>(numbers, 0)) {
+    if constexpr (kHasHeight) {
+      z = numbers.load<Real>(2), height = numbers.load<Real>(5);
+      size = {numbers.load<Real>(3), numbers.load<Real>(4)};
+    } else {
+      size = load_point<Real>(numbers, 1);
+    }
+    const Real angle = numbers.load<Real>(kAngle);
     axis = {std::cos(angle), std::sin(angle)};
-    finite = centre.finite() && size.finite() && is_finite(angle);
+    finite =
+        centre.finite() && size.finite() && is_finite(angle) && Point<Real>{z, height}.finite();
   }
 
   // Corner k, relative to the centre.
@@ -70,7 +98,7 @@ struct Box {
            axis.perpendicular() * (signs.y * std::abs(size.y) / 2);
   }
 
-  // The gradient of the box's five numbers, from the gradients d_k of its corners c_k:
+  // The gradient of the box's numbers, from the gradients d_k of its corners c_k:
   //   d centre = sum of d_k,   d angle = sum of cross(c_k, d_k),
   //   d width = sum of ±dot(d_k, axis) / 2,   d height = sum of ±dot(d_k, axis rotated) / 2.
   JAXOPS_HD void backward(const Point<Real>* d_corners, Real* gradient) const {
@@ -84,9 +112,13 @@ struct Box {
     }
     gradient[0] = d_centre.x;
     gradient[1] = d_centre.y;
-    gradient[2] = size.x < 0 ? -d_size.x : d_size.x;
-    gradient[3] = size.y < 0 ? -d_size.y : d_size.y;
-    gradient[4] = d_angle;
+    gradient[kSize] = size.x < 0 ? -d_size.x : d_size.x;
+    gradient[kSize + 1] = size.y < 0 ? -d_size.y : d_size.y;
+    gradient[kAngle] = d_angle;
+    if constexpr (kHasHeight) {
+      const Point<Real> d = d_corners[kHeightEntry];
+      gradient[2] = d.x, gradient[5] = height < 0 ? -d.y : d.y;
+    }
   }
 };
 
@@ -130,12 +162,14 @@ JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item,
   if (shapes.masked(item, index)) return {{}, 0, OutlineSummary<Real>::kMasked};
   const AnyFloats numbers = shapes.at(item, index);
   OutlineSummary<Real> summary{{}, 0, OutlineSummary<Real>::kNotFinite};
-  if (shapes.boxes) {
-    const Box<Real> box(numbers);
+  if (V::kHasHeight || shapes.has_boxes()) {
+    const Box<Real, V::kHasHeight> box(numbers);
     if (!box.finite) return summary;
     for (int k = 0; k < 4; ++k) corners[k] = box.corner(k);
     summary.origin = box.centre;
-    summary.count = box.size.x != 0 && box.size.y != 0 ? 4 : 1;
+    summary.count = box.size.x != 0 && box.size.y != 0 ? 4 : 2;
+    if (summary.count == 2) corners[1] = corners[2];  // a flat box is its diagonal
+    if constexpr (V::kHasHeight) corners[kHeightEntry] = {box.z, std::abs(box.height)};
   } else {
     Point<Real> points[V::kCapacity];
     bool finite = true;
@@ -188,7 +222,7 @@ struct CornerGradient {
   bool is_nan = false;  // a NaN result with a non-zero cotangent depends on the shape
 
   JAXOPS_HD explicit CornerGradient(int corners) {
-    for (int i = 0; i < corners; ++i) at[i] = {};
+    for (int i = 0; i < outline_entries<capacity>(corners); ++i) at[i] = {};
   }
 
   // Writes the gradient of the whole shape into `result`, which is laid out as the operand is.
@@ -199,13 +233,18 @@ struct CornerGradient {
       out[i] = is_nan ? kNaN<Real> : 0;
     }
     if (is_nan) return;
-    if (shapes.boxes) {
-      if (corners == 4) Box<Real>(shapes.at(item, index)).backward(at, out);
-      return;
-    }
-    for (int i = 0; i < corners; ++i) {
-      out[2 * sources[i]] = at[i].x;
-      out[2 * sources[i] + 1] = at[i].y;
+    constexpr bool kHasHeight = capacity == kBox3dEntries;
+    if (kHasHeight || shapes.has_boxes()) {
+      if (corners <= 0) return;
+      Point<Real> d[kBox3dEntries] = {at[0], {}, at[1]};  // as for a diagonal
+      if (corners == 4) d[1] = at[1], d[2] = at[2], d[3] = at[3];
+      if constexpr (kHasHeight) d[kHeightEntry] = at[kHeightEntry];
+      Box<Real, kHasHeight>(shapes.at(item, index)).backward(d, out);
+    } else {
+      for (int i = 0; i < corners; ++i) {
+        out[2 * sources[i]] = at[i].x;
+        out[2 * sources[i] + 1] = at[i].y;
+      }
     }
   }
 };

@@ -46,9 +46,9 @@ struct OutlineTable {
     if (!Tracer::is_leader()) return;
     bounds[row] = bounds_of(own.view());
     summaries[row] = own.summary;
-    for (int i = 0; i < own.summary.count; ++i) {
+    for (int i = 0; i < outline_entries<V::kCapacity>(own.summary.count); ++i) {
       corners[row * points + i] = own.corners[i];
-      if (!shapes.boxes) sources[row * points + i] = own.sources[i];
+      if (!V::kHasHeight && !shapes.has_boxes()) sources[row * points + i] = own.sources[i];
     }
   }
 };

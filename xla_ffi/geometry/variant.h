@@ -5,12 +5,23 @@
 
 namespace jaxops::geometry {
 
+// The outline of a 3-D box is that of its footprint. After its four corners comes one more entry,
+// which is the box's (z, |height|).
+constexpr int kHeightEntry = 4, kBox3dEntries = 5;
+
+// How many entries an outline with so many corners has, in an array of this capacity.
+template <int capacity>
+JAXOPS_HD int outline_entries(int corners) {
+  return capacity == kBox3dEntries && corners > 0 ? kBox3dEntries : corners;
+}
+
 // A dtype, the size of a thread's arrays, and how many adjacent GPU lanes take each shape. Those
 // share out its hulls and the search for its rectangle, and all repeat the rest.
 template <typename Real_, int capacity, int lanes = 1>
 struct Variant {
   using Real = Real_;
   static constexpr int kCapacity = capacity, kLanes = lanes;
+  static constexpr bool kHasHeight = capacity == kBox3dEntries;  // which only 3-D boxes use
 
   JAXOPS_HD static int lane() {
 #ifdef __CUDA_ARCH__

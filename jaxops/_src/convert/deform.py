@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxops._src.convert import state_dict
-from jaxops._src.convert.state_dict import Layer, Reader, StateDict, Variables
+from jaxops._src.convert.attention import read_attention
+from jaxops._src.convert.state_dict import Layer, Reader, Rule, StateDict, Variables
 from jaxops._src.core import checks
 from jaxops._src.deform import layers
 
@@ -70,8 +71,12 @@ def from_mmcv(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
     The first two need `predict_offsets=False`, and `ModulatedDeformConv2dPack` needs
     `modulated=True, mask_scale=1`. Their `deform_groups` is our `offset_group_count`. Older
     checkpoints, in which the predictor of `conv2` is `conv2_offset`, load too.
+
+    It also loads `MultiScaleDeformableAttention` into a `DeformAttention`, whose `value_features`
+    is their `embed_dims * value_proj_ratio`.
     """
-    return state_dict.convert("from_mmcv", {"DeformConv": _deform_conv}, layer, state, prefix)
+    rules: dict[str, Rule] = {"DeformConv": _deform_conv, "DeformAttention": read_attention}
+    return state_dict.convert("from_mmcv", rules, layer, state, prefix)
 
 
 def channel_order(channels: int, groups: int) -> np.ndarray:

@@ -21,7 +21,7 @@ Variables: TypeAlias = dict[str, Any]  # a tree of arrays for each collection, a
 
 def _classes(layer: object, framework: str = "(linen|nnx)") -> list[str]:
     """Those of ours that the layer derives from. By name, since this file knows no family."""
-    pattern = rf"jaxops\._src\.\w+\.{framework}"
+    pattern = rf"jaxops\._src\.[\w.]+\.{framework}"
     return [kind.__name__ for kind in type(layer).__mro__ if re.fullmatch(pattern, kind.__module__)]
 
 

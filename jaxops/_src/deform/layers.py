@@ -1,6 +1,7 @@
 """What the Linen and NNX layers compute. Each framework adds only the keeping of parameters."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -74,21 +75,28 @@ def _widened(x: jax.Array) -> jax.Array:
 def widen_parameters(
     x: jax.Array, *parameters: jax.Array, dtype: DTypeLike | None = None
 ) -> tuple[jax.Array, ...]:
-    """A predictor's `promote_dtype`. It leaves the input to `convolve_widened`."""
+    """A predictor's `promote_dtype`. It leaves the input to `_on_widened_input`."""
     dtype = jnp.result_type(checks.accumulator(x.dtype), *parameters) if dtype is None else dtype
     return x, *(parameter.astype(dtype) for parameter in parameters)
 
 
-def convolve_widened(
-    x: jax.Array, kernel: jax.Array, *window: object, **options: object
+def _on_widened_input(
+    product: Callable[..., jax.Array],
+    x: jax.Array,
+    kernel: jax.Array,
+    *rest: object,
+    **options: object,
 ) -> jax.Array:
-    """A predictor's convolution. It saves a 16-bit `x` for the backward pass, and no wider copy."""
-    convolution: Callable[..., jax.Array] = jax.lax.conv_general_dilated
+    """A predictor's product. It saves a 16-bit `x` for the backward pass, and no wider copy."""
 
-    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return convolution(x.astype(kernel.dtype), kernel, *window, **options)
+    def apply(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return product(x.astype(kernel.dtype), kernel, *rest, **options)
 
-    return (convolve if x.dtype == kernel.dtype else jax.checkpoint(convolve))(x, kernel)
+    return (apply if x.dtype == kernel.dtype else jax.checkpoint(apply))(x, kernel)
+
+
+convolve_widened = functools.partial(_on_widened_input, jax.lax.conv_general_dilated)
+multiply_widened = functools.partial(_on_widened_input, jax.lax.dot_general)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxops._src.deform.arguments import Pair
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-def _widen_parameters(
+def widen_parameters(
     arrays: tuple[jax.Array, ...], *, dtype: DTypeLike | None = None
 ) -> tuple[jax.Array, ...]:
     """NNX passes the arrays as one tuple."""
@@ -94,7 +94,7 @@ class _Convolution(nnx.Module):
             common["precision"] = self.precision
             return nnx.Linear(self.in_features, features, rngs=rngs, **common)
         common |= {
-            "promote_dtype": _widen_parameters,
+            "promote_dtype": widen_parameters,
             "conv_general_dilated": layers.convolve_widened,
         }
         return nnx.Conv(

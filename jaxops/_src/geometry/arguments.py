@@ -11,19 +11,18 @@ from jax.typing import ArrayLike
 from jaxops._src.core import checks
 from jaxops._src.core.types import Shape
 from jaxops._src.geometry import narrowing
+from jaxops._src.geometry.kinds import BOXES, BOXES_3D, POINTS, POINTS_3D, SETS, UPRIGHT_BOXES, Kind
 
 MAX_POINTS = 32
 MAX_SHAPES = 2**30 - 1
 
 
-class Kind(NamedTuple):
-    """What an argument holds."""
-
-    axes: int  # of one shape
-    shape_text: str
-
-
-SETS, BOXES, POINTS = Kind(2, "P, 2"), Kind(1, "5"), Kind(1, "2")
+_USE_BOX_OPS = "If these are (x1, y1, x2, y2) boxes, use jaxops.box_iou, box_giou or box_nms."
+_OPS_OF_BOXES = {
+    BOXES.last: "If these are rotated boxes, use the rotated_box ops.",
+    BOXES_3D.last: "If these are 3-D boxes, use the box3d ops.",
+    UPRIGHT_BOXES.last: _USE_BOX_OPS,
+}
 
 
 class GivenPair(NamedTuple):
@@ -44,25 +43,33 @@ class Pair(NamedTuple):
     second_mask: jax.Array | None
 
 
+def _remedy(name: str, shape: Shape, kind: Kind) -> str:
+    """For an array of the wrong shape."""
+    last = shape[-1] if shape and isinstance(shape[-1], int) else 0
+    if last == kind.last:
+        return f" For a single shape use {name}[None]." * (len(shape) == kind.axes)
+    if kind is POINTS or kind is POINTS_3D:
+        return f" If the other columns are features, use {name}[..., :{kind.last}]." * (
+            last > kind.last
+        )
+    remedy = f" {_OPS_OF_BOXES[last]}" if last in _OPS_OF_BOXES else ""
+    if kind is SETS and last > 4 and last % 2 == 0:
+        sizes = ", ".join(map(str, (*shape[:-1], last // 2, 2)))
+        return f" Its points look flattened: use {name}.reshape({sizes})."
+    if kind is not SETS and last == kind.last + 1:
+        return f" If the last column is a score, use {name}[..., :{kind.last}].{remedy}"
+    return remedy
+
+
 def check_shapes(
     op: str, name: str, value: ArrayLike, kind: Kind, *, several: bool = False
 ) -> jax.Array:
     array = checks.float_array(op, name, value)
-    shape, last = array.shape, 5 if kind is BOXES else 2
-    if array.ndim < kind.axes + several or shape[-1] != last:
-        remedy = ""
-        if kind is SETS and array.ndim and shape[-1] != 2 and shape[-1] % 2 == 0 and shape[-1]:
-            sizes = ", ".join(map(str, (*shape[:-1], shape[-1] // 2, 2)))
-            remedy = f" Its points look flattened: use {name}.reshape({sizes})."
-            if shape[-1] == 4:
-                remedy = " If these are (x1, y1, x2, y2) boxes, give all four corners of each."
-        elif kind is BOXES and shape[-1:] == (6,):
-            remedy = f" If the last column is a score, use {name}[..., :5]."
-        elif several and array.ndim == kind.axes and shape[-1] == last:
-            remedy = f" For a single shape use {name}[None]."
+    shape = array.shape
+    if array.ndim < kind.axes + several or shape[-1] != kind.last:
         raise ValueError(
             f"{op}: {name} must have shape (..., {'N, ' * several}{kind.shape_text}), "
-            f"got {shape}.{remedy}"
+            f"got {shape}.{_remedy(name, shape, kind)}"
         )
     if kind is SETS and not (isinstance(shape[-2], int) and 1 <= shape[-2] <= MAX_POINTS):
         raise ValueError(
@@ -78,13 +85,13 @@ def check_shapes(
 def check_in_place(op: str, name: str, value: ArrayLike, kind: Kind) -> jax.Array:
     """For an op whose result has coordinates, and so cannot be worked out anywhere else."""
     array = check_shapes(op, name, value, kind)
-    narrowing.refuse_if_ruined(op, narrowing.Operand(name, value, array, kind.axes))
+    narrowing.refuse_if_ruined(op, narrowing.Operand(name, value, array, kind))
     return array
 
 
 def check_hull(points: ArrayLike) -> jax.Array:
     op = "convex_hull"
-    operand = narrowing.Operand("points", points, check_shapes(op, "points", points, SETS), 2)
+    operand = narrowing.Operand("points", points, check_shapes(op, "points", points, SETS), SETS)
     return narrowing.recentred(op, [operand], several=False)[0]
 
 
@@ -118,7 +125,7 @@ def check_pair(
 
     def check_operand(name: str, value: ArrayLike, kind: Kind) -> narrowing.Operand:
         return narrowing.Operand(
-            name, value, check_shapes(op, name, value, kind, several=several), kind.axes
+            name, value, check_shapes(op, name, value, kind, several=several), kind
         )
 
     operands = [
@@ -126,7 +133,7 @@ def check_pair(
         check_operand(names[1], given.second, kinds[1]),
     ]
     # The axes before each shape. Where an item has several shapes, the last of them counts those.
-    outer = [operand.narrowed.shape[: -operand.axes] for operand in operands]
+    outer = [operand.narrowed.shape[: -operand.kind.axes] for operand in operands]
     leading = _broadcast(op, {names[i]: outer[i][:-1] if several else outer[i] for i in range(2)})
     first_mask = check_mask(op, names[2], given.first_mask, outer[0])
     second_mask = check_mask(op, names[3], given.second_mask, outer[1])
@@ -136,7 +143,7 @@ def check_pair(
 
 
 def check_overlap(op: str, kind: Kind, pair: GivenPair, *, aligned: bool) -> tuple[Pair, Shape]:
-    stem = "boxes" if kind is BOXES else "points"
+    stem = "points" if kind is SETS else "boxes"
     names = (f"{stem}1", f"{stem}2", "mask1", "mask2")
     return check_pair(op, names, pair, (kind, kind), aligned=aligned)
 
@@ -162,6 +169,28 @@ def check_containment(
 ) -> tuple[Pair, Shape]:
     names, values = ("points", "polygons", "mask", "mask"), GivenPair(points, polygons, None, mask)
     return check_pair("points_in_polygons", names, values, (POINTS, SETS), aligned=aligned)
+
+
+def check_box_containment(
+    points: ArrayLike, boxes: ArrayLike, mask: ArrayLike | None
+) -> tuple[Pair, Shape]:
+    names, values = ("points", "boxes", "mask", "mask"), GivenPair(points, boxes, None, mask)
+    return check_pair("points_in_boxes3d", names, values, (POINTS_3D, BOXES_3D), aligned=False)
+
+
+def check_assignment(
+    cost: ArrayLike, row_mask: ArrayLike | None, column_mask: ArrayLike | None
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    op = "linear_sum_assignment"
+    cost = checks.float_array(op, "cost", cost)
+    if cost.ndim < 2 or any(isinstance(n, int) and n > MAX_SHAPES for n in cost.shape[-2:]):
+        checks.refuse_shape(op, "cost", "(..., N, M), with N and M under 2**30", cost.shape)
+    *leading, rows, columns = cost.shape
+    return (
+        cost,
+        check_mask(op, "row_mask", row_mask, (*leading, rows)),
+        check_mask(op, "column_mask", column_mask, (*leading, columns)),
+    )
 
 
 def check_number(op: str, name: str, value: float) -> float:
@@ -224,16 +253,15 @@ def check_nms(
     max_output_size: int,
     score_threshold: ArrayLike | None,
 ) -> Candidates:
-    name = "boxes" if kind is BOXES else "polygons"
+    name = "polygons" if kind is SETS else "boxes"
     array = check_shapes(op, name, shapes, kind, several=True)
     if kind is SETS and array.shape[-2] < 3:
         raise ValueError(
             f"{op}: polygons must have at least three corners, or they have no area and suppress "
-            f"nothing; got shape {array.shape}. If these are (x1, y1, x2, y2) boxes, give all four "
-            "corners: boxes[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*boxes.shape[:-1], 4, 2)."
+            f"nothing; got shape {array.shape}. {_USE_BOX_OPS}"
         )
     (shapes,) = narrowing.recentred(
-        op, [narrowing.Operand(name, shapes, array, kind.axes)], several=True
+        op, [narrowing.Operand(name, shapes, array, kind)], several=True
     )
     scores = checks.float_array(op, "scores", scores)
     *leading, count = shapes.shape[: shapes.ndim - kind.axes]

@@ -15,7 +15,7 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import Gradients, NeedsGrad
 from jaxops._src.geometry import angles, arguments, reference
 from jaxops._src.geometry.angles import ANGLE_RANGES, AngleRange
-from jaxops._src.geometry.arguments import BOXES, SETS
+from jaxops._src.geometry.kinds import BOXES, SETS
 from jaxops._src.geometry.operands import with_batch_axis
 
 

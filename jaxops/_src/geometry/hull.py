@@ -11,7 +11,7 @@ from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.geometry import arguments
-from jaxops._src.geometry.arguments import SETS
+from jaxops._src.geometry.kinds import SETS
 from jaxops._src.geometry.operands import batched_pair, with_batch_axis
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.core import checks
+from jaxops._src.geometry.kinds import BOXES, BOXES_3D, POINTS, POINTS_3D, SETS, UPRIGHT_BOXES, Kind
 
 # Rounding errors, as shares of a shape's size. The first is ordinary for pixel coordinates.
 _HARMLESS, _RUINOUS = 1e-4, 1e-2
@@ -22,23 +23,31 @@ class Operand(NamedTuple):
     name: str
     given: Any  # whatever array the caller gave; only a NumPy float64 one is looked into
     narrowed: jax.Array
-    axes: int  # of one shape: 2 for a set of points, and 1 for a box or a point
+    kind: Kind
 
     @property
     def places(self) -> np.ndarray:
-        """`(..., P, 2)`: the coordinates that move with a shape."""
-        return self.given if self.axes == 2 else self.given[..., None, :2]
+        """`(..., P, 2)`: the x and y that move with a shape."""
+        if self.kind is UPRIGHT_BOXES:
+            return np.stack(np.split(self.given, 2, -1), -2)
+        return self.given if self.kind is SETS else self.given[..., None, :2]
+
+    @property
+    def sides(self) -> np.ndarray:
+        """`(..., 2)`"""
+        if self.kind in (BOXES, BOXES_3D):
+            return np.abs(self.given[..., [2, 3] if self.kind is BOXES else [3, 4]])
+        return np.ptp(self.places, -2)
 
     def rounding(self, origin: np.ndarray | float = 0.0) -> float:
         """The largest error, as a share of its shape's size, or of the usual size if larger."""
-        is_point = self.axes == 1 and self.narrowed.shape[-1] == 2  # which has no size
+        is_point = self.kind in (POINTS, POINTS_3D)  # which has no size
         if is_point or not checks.would_narrow(self.given):
             return 0.0
         with np.errstate(all="ignore"):
-            sides = np.ptp(self.given, -2) if self.axes == 2 else np.abs(self.given[..., 2:4])
             moved = self.places - origin
             errors = np.abs(moved - moved.astype(np.float32)).max((-2, -1))
-            sizes = np.broadcast_to(sides.max(-1), errors.shape)
+            sizes = np.broadcast_to(self.sides.max(-1), errors.shape)
             # Padding may hold anything, and what float64 itself cannot resolve is no geometry.
             is_real = np.isfinite(errors + sizes) & (sizes > 2.0**-40 * np.abs(moved).max((-2, -1)))
         if not is_real.any():
@@ -48,7 +57,9 @@ class Operand(NamedTuple):
 
     def moved(self, origin: np.ndarray) -> jax.Array:
         """`origin` is `(..., 1, 2)`, and float32 holds it exactly."""
-        if self.axes == 1:
+        if self.kind is UPRIGHT_BOXES:
+            origin = np.tile(origin[..., 0, :], 2)
+        elif self.kind is not SETS:
             origin = origin[..., 0, :]
             origin = np.pad(origin, [(0, 0)] * (origin.ndim - 1) + [(0, self.given.shape[-1] - 2)])
         if checks.would_narrow(self.given):

@@ -1,4 +1,4 @@
-"""Non-maximum suppression of polygons and of rotated boxes. XLA sorts, and a kernel selects."""
+"""Non-maximum suppression of polygons and of all kinds of box. XLA sorts, and a kernel selects."""
 
 import dataclasses
 import functools
@@ -17,11 +17,13 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import Part, ScratchParts, ceil_div
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.geometry import arguments
-from jaxops._src.geometry.arguments import BOXES, SETS, Candidates, Kind, Threshold
+from jaxops._src.geometry.arguments import Candidates, Threshold
+from jaxops._src.geometry.kinds import BOXES, BOXES_3D, SETS, UPRIGHT_BOXES, Kind
 from jaxops._src.geometry.operands import outline_table_scratch, with_rank
 from jaxops._src.geometry.records import NMSResult
 
 _STRIP_RANKS = 8192  # as in xla_ffi/geometry/nms/forward.cu
+_FEW, _LEVELS = 64, 256  # as in xla_ffi/geometry/nms/kept.h
 
 
 @standard_promotion
@@ -88,6 +90,53 @@ def rotated_box_nms(
     op = "rotated_box_nms"
     options = iou_threshold, max_output_size, score_threshold
     return _nms(op, BOXES, arguments.check_nms(op, BOXES, boxes, scores, labels, mask, *options))
+
+
+@standard_promotion
+def box_nms(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    labels: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    iou_threshold: ArrayLike,
+    max_output_size: int,
+    score_threshold: ArrayLike | None = None,
+) -> NMSResult:
+    """`polygon_nms` for axis-aligned boxes `(..., N, 4)`, as (x1, y1, x2, y2).
+
+    Examples:
+        >>> boxes, scores = jnp.array([[0.0, 0, 4, 2], [0, 0, 4, 3]]), jnp.array([0.6, 0.9])
+        >>> jaxops.box_nms(boxes, scores, iou_threshold=0.5, max_output_size=2).indices.tolist()
+        [1, -1]
+    """
+    op, kind = "box_nms", UPRIGHT_BOXES
+    options = iou_threshold, max_output_size, score_threshold
+    return _nms(op, kind, arguments.check_nms(op, kind, boxes, scores, labels, mask, *options))
+
+
+@standard_promotion
+def box3d_nms(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    labels: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    iou_threshold: ArrayLike,
+    max_output_size: int,
+    score_threshold: ArrayLike | None = None,
+) -> NMSResult:
+    """`polygon_nms` for boxes `(..., N, 7)`, by the IoU of their volumes, as in `box3d_iou`.
+
+    Examples:
+        >>> boxes = jnp.array([[0.0, 0, 0, 4, 2, 2, 0], [0, 0, 3, 4, 2, 2, 0]])
+        >>> kept = jaxops.box3d_nms(boxes, jnp.ones(2), iou_threshold=0.1, max_output_size=2)
+        >>> kept.indices.tolist()
+        [0, 1]
+    """
+    op, kind = "box3d_nms", BOXES_3D
+    options = iou_threshold, max_output_size, score_threshold
+    return _nms(op, kind, arguments.check_nms(op, kind, boxes, scores, labels, mask, *options))
 
 
 def _nms(op: str, kind: Kind, candidates: Candidates) -> NMSResult:
@@ -160,7 +209,7 @@ class _Suppress(NativeOp[_Operands, NMSResult]):
     max_kept: int
 
     def attributes(self) -> dict[str, int]:
-        return {"boxes": self.kind is BOXES}
+        return {"boxes": self.kind.code}
 
     def result_types(self, operands: _Operands) -> NMSResult:
         return NMSResult(
@@ -169,8 +218,15 @@ class _Suppress(NativeOp[_Operands, NMSResult]):
 
     def scratch_parts(self, platform: Platform, batch: Shape, operands: _Operands) -> ScratchParts:
         items, count = math.prod(batch), operands.shapes.shape[0]
-        parts = outline_table_scratch(items, operands.shapes)
+        parts = outline_table_scratch(items, self.kind, operands.shapes)
         parts |= {"labels": Part(items, 8 * count), "kept": Part(items, 4 * count)}
+        if not isinstance(count, int) or count > _FEW:
+            level_lists = _LEVELS * (32 if platform == "cuda" else 1)
+            parts |= {
+                "list_heads": Part(items, 4 * (count + level_lists)),
+                "list_links": Part(items, 8 * count),
+                "levels": Part(items, 4 * _LEVELS + _LEVELS // 8),
+            }
         if platform == "cuda":
             words = ceil_div(jax.core.min_dim(count, _STRIP_RANKS), 32)
             parts |= {

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxops._src.core.checks import accumulator
 from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Shape, Tree
-from jaxops._src.geometry.arguments import Kind, Pair
+from jaxops._src.geometry.arguments import Pair
+from jaxops._src.geometry.kinds import UPRIGHT_BOXES, Kind
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
@@ -41,14 +42,15 @@ def batched_pair(pair: Pair, leading: Shape, kind: Kind, *, aligned: bool) -> Pa
     )
 
 
-def outline_table_scratch(items: int, *operands: jax.Array) -> ScratchParts:
+def outline_table_scratch(items: int, kind: Kind, *operands: jax.Array) -> ScratchParts:
     """An `OutlineTable` of xla_ffi/geometry/outline_table.h for the shapes of each operand."""
     real = accumulator(operands[0].dtype).itemsize
     shapes = sum(operand.shape[0] for operand in operands)
-    # One item of boxes is (N, 5), and one of point sets is (N, P, 2).
-    corners = sum(o.shape[0] * (4 if len(o.shape) == 2 else o.shape[1]) for o in operands)
-    return {
-        "bounds": Part(items, 4 * real * shapes, pieces=len(operands)),
+    bounds = {"bounds": Part(items, 4 * real * shapes, pieces=len(operands))}
+    if kind is UPRIGHT_BOXES:  # which are their own bounds
+        return bounds
+    corners = sum(o.shape[0] * (kind.outline_entries or o.shape[1]) for o in operands)
+    return bounds | {
         "summaries": Part(items, 4 * real * shapes, pieces=len(operands)),
         "corners": Part(items, 2 * real * corners, pieces=len(operands)),
         "sources": Part(items, corners, pieces=len(operands)),

@@ -1,4 +1,4 @@
-"""IoU, IoF and generalised IoU, of point sets and of rotated boxes."""
+"""IoU, IoF and generalised IoU, of point sets and of rotated and 3-D boxes."""
 
 import dataclasses
 import math
@@ -16,7 +16,8 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import ScratchParts
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
 from jaxops._src.geometry import arguments, reference
-from jaxops._src.geometry.arguments import BOXES, SETS, GivenPair, Kind, Pair
+from jaxops._src.geometry.arguments import GivenPair, Pair
+from jaxops._src.geometry.kinds import BOXES, BOXES_3D, SETS, Kind
 from jaxops._src.geometry.operands import batched_pair, outline_table_scratch
 
 
@@ -85,11 +86,7 @@ def convex_giou(
         >>> round(jaxops.convex_giou(square, square.at[:, 0].add(6)).item(), 3)
         -0.5
     """
-    op = "convex_giou"
-    pair, leading = arguments.check_overlap(
-        op, SETS, GivenPair(points1, points2, mask1, mask2), aligned=aligned
-    )
-    return _overlap(op, SETS, pair, leading, aligned=aligned, measure="giou", masked_value=-1.0)
+    return _giou("convex_giou", SETS, GivenPair(points1, points2, mask1, mask2), aligned=aligned)
 
 
 @with_all_derivatives(reference.convex_giou_loss)
@@ -145,6 +142,81 @@ def rotated_box_iou(
     )
 
 
+@with_all_derivatives(reference.rotated_box_giou)
+@standard_promotion
+def rotated_box_giou(
+    boxes1: ArrayLike,
+    boxes2: ArrayLike,
+    mask1: ArrayLike | None = None,
+    mask2: ArrayLike | None = None,
+    *,
+    aligned: bool = True,
+) -> jax.Array:
+    """`convex_giou` for boxes `(..., 5)`. The enclosing shape is the hull of all eight corners.
+
+    Examples:
+        >>> box = jnp.array([0.0, 0, 2, 2, 0])
+        >>> round(jaxops.rotated_box_giou(box, box.at[0].add(6)).item(), 3)
+        -0.5
+    """
+    return _giou(
+        "rotated_box_giou", BOXES, GivenPair(boxes1, boxes2, mask1, mask2), aligned=aligned
+    )
+
+
+@with_all_derivatives(reference.box3d_iou)
+@standard_promotion
+def box3d_iou(
+    boxes1: ArrayLike,
+    boxes2: ArrayLike,
+    mask1: ArrayLike | None = None,
+    mask2: ArrayLike | None = None,
+    *,
+    aligned: bool = False,
+    mode: Literal["iou", "iof"] = "iou",
+    masked_value: float = 0.0,
+) -> jax.Array:
+    """`convex_iou` for the volumes of boxes `(..., N, 7)` and `(..., M, 7)`.
+
+    A box is (x, y, z, dx, dy, dz, yaw): its centre, its sides, and its turn about the z axis, from
+    +x towards +y. Negative sizes count as positive.
+
+    Examples:
+        >>> boxes = jnp.array([[0.0, 0, 0, 4, 2, 2, 0], [0, 0, 1, 4, 2, 2, 0]])
+        >>> jaxops.box3d_iou(boxes, boxes, mode="iof").tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
+    """
+    given = GivenPair(boxes1, boxes2, mask1, mask2)
+    return _iou("box3d_iou", BOXES_3D, given, aligned=aligned, mode=mode, masked_value=masked_value)
+
+
+@with_all_derivatives(reference.box3d_giou)
+@standard_promotion
+def box3d_giou(
+    boxes1: ArrayLike,
+    boxes2: ArrayLike,
+    mask1: ArrayLike | None = None,
+    mask2: ArrayLike | None = None,
+    *,
+    aligned: bool = True,
+) -> jax.Array:
+    """`convex_giou` for the volumes of boxes `(..., 7)`, which are as for `box3d_iou`.
+
+    The enclosing shape is the hull of both footprints, from the lower bottom to the higher top.
+
+    Examples:
+        >>> box = jnp.array([0.0, 0, 0, 2, 2, 2, 0])
+        >>> round(jaxops.box3d_giou(box, box.at[2].add(6)).item(), 3)
+        -0.5
+    """
+    return _giou("box3d_giou", BOXES_3D, GivenPair(boxes1, boxes2, mask1, mask2), aligned=aligned)
+
+
+def _giou(op: str, kind: Kind, given: GivenPair, *, aligned: bool) -> jax.Array:
+    pair, leading = arguments.check_overlap(op, kind, given, aligned=aligned)
+    return _overlap(op, kind, pair, leading, aligned=aligned, measure="giou", masked_value=-1.0)
+
+
 def _iou(
     op: str, kind: Kind, given: GivenPair, *, aligned: bool, mode: str, masked_value: float
 ) -> jax.Array:
@@ -181,7 +253,7 @@ class _Overlaps(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Overlap(NativeOp[Pair, _Overlaps]):
-    target = "jaxops_convex_overlap_fwd_v1"
+    target = "jaxops_convex_overlap_fwd_v2"
     kind: Kind
     pairwise: bool
     measure: str
@@ -189,7 +261,7 @@ class _Overlap(NativeOp[Pair, _Overlaps]):
 
     def attributes(self) -> dict[str, int]:
         return {
-            "boxes": self.kind is BOXES,
+            "boxes": self.kind.code,
             "pairwise": self.pairwise,
             "measure": _MEASURES.index(self.measure),
             "masked_value": self.masked_value,
@@ -202,7 +274,7 @@ class _Overlap(NativeOp[Pair, _Overlaps]):
     def scratch_parts(self, platform: Platform, batch: Shape, operands: Pair) -> ScratchParts:
         if not self.pairwise:
             return {}
-        return outline_table_scratch(math.prod(batch), operands.first, operands.second)
+        return outline_table_scratch(math.prod(batch), self.kind, operands.first, operands.second)
 
     def rank(self, pair: Pair) -> int:
         return pair.first.ndim - self.pairwise - self.kind.axes
@@ -221,7 +293,7 @@ class _Gradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _OverlapBackward(NativeOp[_BackwardOperands, _Gradients]):
-    target = "jaxops_convex_overlap_bwd_v1"
+    target = "jaxops_convex_overlap_bwd_v2"
     forward: _Overlap
     needs_grad: NeedsGrad
 

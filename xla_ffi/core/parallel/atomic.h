@@ -32,6 +32,15 @@ JAXOPS_HD int atomic_add(int* address, int amount) {
 #endif
 }
 
+// Returns what was there.
+JAXOPS_HD int atomic_exchange(int* address, int value) {
+#ifdef __CUDA_ARCH__
+  return atomicExch(address, value);
+#else
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
+#endif
+}
+
 JAXOPS_HD void atomic_and(unsigned* address, unsigned bits) {
 #ifdef __CUDA_ARCH__
   atomicAnd(address, bits);

@@ -33,12 +33,15 @@ class Float64Resum {
     int channels;
     int64_t points;
     int64_t pixels_per_point;  // at most
+    // A scatter that first adds up so many terms of a pixel drifts that much later, so the samples
+    // lie that much further apart.
+    int merged_terms = 1;
   };
 
   Float64Resum(Call& call, const Target& target)
       : target_(target),
         items_(call.items()),
-        samples_(ceil_div(target.points, kSampleStride)),
+        samples_(ceil_div(target.points, stride())),
         max_rows_(std::min({product({samples_, target.pixels_per_point}) / kContendedCount + 1,
                             target.pixels, int64_t{INT32_MAX}})),
         counts_(call.scratch<int>("term_counts", product({items_, target.pixels + 1}))),
@@ -46,6 +49,9 @@ class Float64Resum {
         pixel_of_row_(call.scratch<int64_t>("pixel_of_row", product({items_, max_rows_}))),
         sums_(call.scratch<double>("float64_sums", product({items_, max_rows_, target.channels}))) {
   }
+
+  // So many terms on one pixel need no second sum.
+  int harmless_terms() const { return stride() * kContendedCount; }
 
   // Comes before the scatter. With `adds_to_out`, the sums start from what `out` holds now.
   template <typename Scatter>
@@ -83,6 +89,8 @@ class Float64Resum {
  private:
   static constexpr int kSliceChannels = kIsCuda ? 1 : 32, kMaxWriters = 4096;
 
+  JAXOPS_HD int stride() const { return kSampleStride * target_.merged_terms; }
+
   // An item's counts are followed by its number of contended pixels, each of which has a row of
   // sums.
   JAXOPS_HD int* counts(int64_t item) const { return counts_ + item * (target_.pixels + 1); }
@@ -104,7 +112,7 @@ class Float64Resum {
   double* sums_;
 };
 
-// Step 1. A task takes one of kSampleStride adjacent points, chosen by a hash, since a fixed stride
+// Step 1. A task takes one of a stride of adjacent points, chosen by a hash, since a fixed stride
 // could alias with a regular grid. The task whose term makes a pixel contended gives it a row of
 // sums.
 template <typename Scatter>
@@ -116,7 +124,7 @@ struct Float64Resum::CountTerms {
   JAXOPS_HD void operator()(int64_t item, int64_t sample) const {
     const uint32_t mixed = uint32_t(sample) * 0x9e3779b1u;
     const int64_t point =
-        sample * kSampleStride + ((mixed ^ mixed >> 15) * 0x85ebca6bu >> 16) % kSampleStride;
+        sample * s.stride() + ((mixed ^ mixed >> 15) * 0x85ebca6bu >> 16) % s.stride();
     if (point >= s.target_.points) return;
     scatter(item, point, 0, s.target_.channels, [&](int64_t pixel, int, int, const auto&) {
       int* const count = s.counts(item) + pixel;

@@ -1,11 +1,11 @@
 // NMS on CUDA, with no round trip to the host. The candidates go in *strips* of consecutive ranks,
 // so that the suppression matrix stays bounded.
 //
-// Each strip takes two kernels. `compare_kernel` fills the strip's triangular matrix of suppression
-// bits, and compares it with what earlier strips kept. `select_kernel` then makes the greedy
-// choice, which is sequential by nature, with one block for each item.
+// For each strip, `compare_kernel` fills its triangular matrix of suppression bits. `select_kernel`
+// then makes the greedy choice, which is sequential by nature, with one block for each item. Before
+// any later strip, `search_kernel` looks its candidates up among what earlier strips kept.
 #include "core/cuda/launch.cuh"
-#include "geometry/nms/candidates.h"
+#include "geometry/nms/kept.h"
 
 namespace jaxops::geometry {
 namespace {
@@ -20,7 +20,6 @@ struct Strip {
   int pitch;        // the size of the largest strip, in whole words
   // By item:
   int32_t* count;         // kept so far
-  int32_t* kept;          // (shapes.count) their ranks
   uint32_t* suppressed;   // (pitch) whether one kept from an earlier strip suppresses it
   uint32_t* suppressors;  // (pitch / 32, pitch) bit b of [w][j]: 32 w + b would suppress j
 
@@ -30,40 +29,62 @@ struct Strip {
   }
 };
 
-// A block compares a tile of kCompareThreads candidates, one for each thread, with one word of 32
-// others. Those are either earlier in the strip, or were kept from earlier strips.
-template <typename V>
+// A warp takes a candidate, and marks it if one that an earlier strip kept suppresses it.
+template <typename Candidates>
 __global__ void __launch_bounds__(kCompareThreads)
-    compare_kernel(const __grid_constant__ RankedCandidates<V> ranked, const Strip strip,
+    search_kernel(const __grid_constant__ Candidates ranked, const KeptShapes kept,
+                  const Strip strip) {
+  const int64_t item = grid_item();
+  const int own = (blockIdx.x * kCompareThreads + threadIdx.x) / kWarpSize;
+  if (item >= ranked.p.items || own >= strip.size || strip.count[item] > ranked.p.max_kept) return;
+  const int lane = threadIdx.x % kWarpSize;
+  const bool found = __any_sync(
+      kFullWarpMask, kept.suppress(ranked, item, strip.first + own, strip.count[item], lane));
+  if (lane == 0) strip.suppressed[item * strip.pitch + own] = found;
+}
+
+// Enters in the grid what this strip kept, which is at the end of the list.
+template <typename Candidates>
+struct EnterKept {
+  Candidates ranked;
+  KeptShapes kept;
+  Strip strip;
+
+  __device__ void operator()(int64_t item, int64_t from_end) const {
+    const int64_t place = strip.count[item] - 1 - from_end;
+    if (place >= 0 && kept.ranks(item)[place] >= strip.first)
+      kept.enter(ranked, item, kept.ranks(item)[place]);
+  }
+};
+
+// A block compares a tile of kCompareThreads candidates, one for each thread, with one word of 32
+// that are earlier in the strip.
+template <typename Candidates>
+__global__ void __launch_bounds__(kCompareThreads)
+    compare_kernel(const __grid_constant__ Candidates ranked, const Strip strip,
                    const FastDivmod tiles) {
-  __shared__ Bounds<typename V::Real> bounds[kWarpSize];
+  __shared__ Bounds<typename Candidates::Real> bounds[kWarpSize];
   __shared__ uint64_t labels[kWarpSize];
-  __shared__ int ranks[kWarpSize];
-  const int64_t item = grid_item(), base = item * ranked.table.count;
+  const int64_t item = grid_item(), base = item * ranked.p.shapes.count + strip.first;
   if (item >= ranked.p.items) return;
   const int count = strip.first > 0 ? strip.count[item] : 0;
   int word = blockIdx.x;
   const int tile = tiles.divmod(word) * kCompareThreads, own = tile + threadIdx.x;
-  const bool in_strip = word < strip.words();
-  const int start = (in_strip ? word : word - strip.words()) * kWarpSize;
-  const int others =
-      min(kWarpSize, (in_strip ? min(strip.size, tile + kCompareThreads) : count) - start);
+  const int start = word * kWarpSize;
+  const int others = min(kWarpSize, min(strip.size, tile + kCompareThreads) - start);
   if (count > ranked.p.max_kept || others <= 0) return;
 
   // Stage the 32 others in shared memory.
   if (threadIdx.x < others) {
-    const int other = start + threadIdx.x;
-    const int rank = in_strip ? strip.first + other : strip.kept[base + other];
-    ranks[threadIdx.x] = rank;
-    bounds[threadIdx.x] = ranked.table.bounds[base + rank];
-    labels[threadIdx.x] = ranked.labels[base + rank];
+    bounds[threadIdx.x] = ranked.table.bounds[base + start + threadIdx.x];
+    labels[threadIdx.x] = ranked.labels[base + start + threadIdx.x];
   }
   __syncthreads();
   if (own >= strip.size) return;
-  const int64_t row = base + strip.first + own;
+  const int64_t row = base + own;
   const auto own_bounds = ranked.table.bounds[row];
   const uint64_t label = ranked.labels[row];
-  const int earlier = in_strip ? min(others, own - start) : others;
+  const int earlier = min(others, own - start);
   // The broad phase on all of them, and then the narrow phase on those that it lets through.
   uint32_t broad_hits = 0, suppressors = 0;
 #pragma unroll 8
@@ -72,24 +93,21 @@ __global__ void __launch_bounds__(kCompareThreads)
   }
   for (; broad_hits; broad_hits &= broad_hits - 1) {
     const int b = __ffs(broad_hits) - 1;
-    if (ranked.suppresses(item, base + ranks[b], row)) suppressors |= 1u << b;
+    if (ranked.suppresses(item, base + start + b, row)) suppressors |= 1u << b;
   }
-  if (in_strip) {
-    strip.suppressors_of(item)[word * strip.pitch + own] = suppressors;
-  } else if (suppressors) {
-    atomicOr(strip.suppressed + item * strip.pitch + own, 1);
-  }
+  strip.suppressors_of(item)[word * strip.pitch + own] = suppressors;
 }
 
 // A block takes an item, and goes through the strip in rank order, kSelectThreads candidates at a
 // time.
 __global__ void __launch_bounds__(kSelectThreads)
-    select_kernel(const __grid_constant__ NmsParams p, const Strip strip) {
+    select_kernel(const __grid_constant__ NmsParams p, const KeptShapes kept_shapes,
+                  const Strip strip) {
   __shared__ uint32_t kept_bits[kStripRanks / kWarpSize];
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  int32_t* const kept = strip.kept + item * p.shapes.count;
+  int32_t* const kept = kept_shapes.ranks(item);
   int count = strip.first > 0 ? strip.count[item] : 0;
 
   for (int start = 0; start < strip.size && count <= p.max_kept; start += kSelectThreads) {
@@ -150,25 +168,28 @@ __global__ void __launch_bounds__(kSelectThreads)
 }  // namespace
 
 void suppress(const Device& device, const NmsParams& p, Call& call) {
-  dispatch_variant(p.shapes.data.dtype, p.shapes.points, [&](auto variant) {
-    using V = decltype(variant);
-    const RankedCandidates<V> ranked(device, p, call);
-    const int total = p.shapes.count;
+  const int total = p.shapes.count;
+  const KeptShapes kept(device, p, call, /*is_searched=*/total > kStripRanks);
+  with_ranked_candidates(device, p, call, [&](const auto& ranked) {
+    using Candidates = std::decay_t<decltype(ranked)>;
     Strip strip{};
     strip.pitch = ceil_div(std::min(total, kStripRanks), kWarpSize) * kWarpSize;
-    strip.kept = call.scratch<int32_t>("kept", p.items * total);
     strip.count = call.scratch<int32_t>("kept_count", p.items);
     strip.suppressed = call.scratch<uint32_t>("suppressed", p.items * strip.pitch);
     strip.suppressors =
         call.scratch<uint32_t>("suppressors", p.items * (strip.pitch / kWarpSize) * strip.pitch);
     do {
       strip.size = std::min(kStripRanks, total - strip.first);
-      if (strip.first > 0) device.zero(strip.suppressed, p.items * strip.pitch * sizeof(uint32_t));
+      if (strip.first > 0) {
+        const dim3 grid = item_grid(ceil_div(strip.size, kCompareThreads / kWarpSize), p.items);
+        launch(device, search_kernel<Candidates>, grid, kCompareThreads, 0, ranked, kept, strip);
+      }
       const int tiles = ceil_div(strip.size, kCompareThreads);
-      const int64_t words = strip.words() + ceil_div(std::min(strip.first, p.max_kept), kWarpSize);
-      launch(device, compare_kernel<V>, item_grid(tiles * words, p.items), kCompareThreads, 0,
-             ranked, strip, FastDivmod(std::max(tiles, 1)));
-      launch(device, select_kernel, item_grid(1, p.items), kSelectThreads, 0, p, strip);
+      launch(device, compare_kernel<Candidates>, item_grid(tiles * strip.words(), p.items),
+             kCompareThreads, 0, ranked, strip, FastDivmod(std::max(tiles, 1)));
+      launch(device, select_kernel, item_grid(1, p.items), kSelectThreads, 0, p, kept, strip);
+      if (kept.uses_grid() && strip.first + strip.size < total)
+        for_each(device, p.items, strip.size, EnterKept<Candidates>{ranked, kept, strip});
       strip.first += strip.size;
     } while (strip.first < total);
   });

@@ -1,4 +1,4 @@
-// The FFI target of polygon and rotated-box NMS.
+// The FFI targets of NMS, for every kind of shape.
 #include "core/ffi/handler.h"
 
 #include "geometry/arguments.h"
@@ -7,15 +7,17 @@
 namespace jaxops::geometry {
 namespace {
 
-// Version 1 has its threshold in an attribute.
+// Version 1 has its threshold in an attribute, and no scratch memory for a grid.
 template <int kVersion>
 void nms(const Device& device, Call& call) {
   call.declare({"shapes", "order", "mask", "labels", "threshold"},
                {"indices", "count", "overflow"});
   const Buffer shapes = call.operand("shapes"), indices = call.result("indices");
-  const ShapeLayout layout{ShapeKind(call.attribute("boxes", 0, 1)), ShapesPerItem::kSeveral};
+  const ShapeLayout layout{ShapeKind(call.attribute("boxes", 0, int(ShapeKind::kUprightBoxes))),
+                           ShapesPerItem::kSeveral};
   NmsParams p{};
   p.items = call.items();
+  p.has_grid = kVersion > 1;
   p.shapes = read_masked_shapes(shapes, call.operand("mask"), layout, shapes.float_dtype());
   p.order = call.operand("order").view(DType::kInt32, {p.shapes.count});
   if (const Buffer labels = call.operand("labels")) {

@@ -19,6 +19,7 @@ struct NmsParams {
   Batched thresholds;       // a scalar in the shapes' working dtype, or absent
   double common_threshold;  // for all items, if that is absent
   int max_kept;
+  bool has_grid;                    // whether there is scratch memory for the grid of kept.h
   Batched indices, kept, overflow;  // int32 (max_kept), int32, bool
 
   // The broad phase drops pairs with an overlap of 0, so a negative threshold must act as 0 does. A

@@ -48,14 +48,20 @@ struct AlignedOverlapBackward {
 }  // namespace
 
 void aligned_overlaps(const Device& device, const PairParams& p, const Batched& out) {
-  for_each_shape<AlignedOverlap>(device, p.items, p.a.data.dtype, p.points(), p, out);
+  p.dispatch([&](auto variant) {
+    for_each_shape<decltype(variant)>(
+        device, p.items, [&](auto own) { return AlignedOverlap<decltype(own)>{p, out}; });
+  });
 }
 
 void aligned_overlaps_backward(const Device& device, const PairParams& p, const Batched& d_out,
                                const Batched& d_a, const Batched& d_b) {
   const int gradients = d_a && d_b ? 2 : 1;
-  for_each_shape<AlignedOverlapBackward>(device, p.items * gradients, p.a.data.dtype, p.points(), p,
-                                         d_out, d_a, d_b);
+  p.dispatch([&](auto variant) {
+    for_each_shape<decltype(variant)>(device, p.items * gradients, [&](auto own) {
+      return AlignedOverlapBackward<decltype(own)>{p, d_out, d_a, d_b};
+    });
+  });
 }
 
 }  // namespace jaxops::geometry

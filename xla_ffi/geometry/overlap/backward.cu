@@ -182,7 +182,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 
 void pairwise_overlaps_backward(const Device& device, const PairParams& p, const Batched& out,
                                 const Batched& d_out, const Batched& d_a, const Batched& d_b,
                                 Call& call) {
-  dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
+  p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     Partitions<V> partitions{{Partition<V>({tables, out, d_out, d_a, false}),

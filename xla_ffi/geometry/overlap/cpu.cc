@@ -4,7 +4,7 @@
 namespace jaxops::geometry {
 
 void pairwise_overlaps(const Device& device, const PairParams& p, const Batched& out, Call& call) {
-  dispatch_variant(out.dtype, p.points(), [&](auto variant) {
+  p.dispatch([&](auto variant) {
     const PairTables<decltype(variant)> tables(device, p, call);
     const AnyFloatsOut values = out.output_floats(0);
     for_each(device, p.items * p.a.count, [&](int64_t row) {
@@ -22,7 +22,7 @@ void pairwise_overlaps(const Device& device, const PairParams& p, const Batched&
 void pairwise_overlaps_backward(const Device& device, const PairParams& p, const Batched& out,
                                 const Batched& d_out, const Batched& d_a, const Batched& d_b,
                                 Call& call) {
-  dispatch_variant((d_a ? d_a : d_b).dtype, p.points(), [&](auto variant) {
+  p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     for (const bool second : {false, true}) {
@@ -42,7 +42,7 @@ void pairwise_overlaps_backward(const Device& device, const PairParams& p, const
             if (own.meets(partners[partner])) side.add(item, index, partner, sum);
           }
           total.is_nan |= sum.is_nan;
-          for (int i = 0; i < corners; ++i) total.at[i] += sum.at[i];
+          for (int i = 0; i < outline_entries<V::kCapacity>(corners); ++i) total.at[i] += sum.at[i];
         }
         side.write(row, total);
       });

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads,
 }  // namespace
 
 void pairwise_overlaps(const Device& device, const PairParams& p, const Batched& out, Call& call) {
-  dispatch_variant(out.dtype, p.points(), [&](auto variant) {
+  p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
     Slab slab{FastDivmod(p.a.count), FastDivmod(p.b.count)};

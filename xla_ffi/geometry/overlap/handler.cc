@@ -8,11 +8,11 @@ namespace {
 
 PairParams read_pairs(const Call& call, ShapeLayout layout) {
   const DType dtype = call.operand("first").float_dtype();
-  const Measure last_measure = layout.has_boxes() ? Measure::kIof : Measure::kGiouLoss;
   return {call.items(),
+          dtype,
           read_masked_shapes(call.operand("first"), call.operand("first_mask"), layout, dtype),
           read_masked_shapes(call.operand("second"), call.operand("second_mask"), layout, dtype),
-          Measure(call.attribute("measure", 0, int(last_measure))),
+          Measure(call.attribute("measure", 0, int(Measure::kGiouLoss))),
           call.real_attribute("masked_value")};
 }
 
@@ -43,6 +43,10 @@ void overlap_bwd(const Device& device, Call& call) {
   aligned_overlaps_backward(device, p, d_out, d_a, d_b);
 }
 
+JAXOPS_TARGET("jaxops_convex_overlap_fwd_v2", overlap_fwd);
+JAXOPS_TARGET("jaxops_convex_overlap_bwd_v2", overlap_bwd);
+
+// Version 1 is the case with no 3-D boxes, and no GIoU of boxes.
 JAXOPS_TARGET("jaxops_convex_overlap_fwd_v1", overlap_fwd);
 JAXOPS_TARGET("jaxops_convex_overlap_bwd_v1", overlap_bwd);
 

@@ -8,6 +8,7 @@
 #include "core/math/bits.h"
 #include "core/math/fast_math.h"
 #include "geometry/outline.h"
+#include "geometry/overlap/heights.h"
 
 namespace jaxops::geometry {
 
@@ -154,8 +155,8 @@ JAXOPS_HD void add_intersection_gradient(const FramedOutline<Real>& own,
   }
 }
 
-// One of the Measures of a pair of outlines. Neither may be masked, and the generalised measures
-// are for point sets alone.
+// One of the Measures of a pair of outlines. Neither may be masked. For 3-D boxes, each area is
+// multiplied by its height.
 template <typename V>
 class Overlap {
   using Real = typename V::Real;
@@ -188,30 +189,37 @@ class Overlap {
     if (!finite_) return;
     equal_ = a.count > 2 && a.count == b.count && a.origin == b.origin;
     for (int i = 0; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];
+    if constexpr (V::kHasHeight) {
+      const Point<Real> first = a.corners[kHeightEntry], second = b.corners[kHeightEntry];
+      equal_ = equal_ && first == second && first.y > 0;
+      heights_ = {first, second};
+    }
     if (equal_) return;
 
     // The frame sits on the smaller outline, which so keeps its precision however small it is.
     const bool a_is_smaller = a.extent <= b.extent;
-    const Point<Real> apart = difference_in_eighths(b.origin, a.origin) +
-                              difference_in_eighths(b.corners[0], a.corners[0]);
+    second_origin_ = difference_in_eighths(b.origin, a.origin);
+    const Point<Real> apart = second_origin_ + difference_in_eighths(b.corners[0], a.corners[0]);
     const Real scale = unit_scale(std::max(apart.max_norm(), std::max(a.extent, b.extent)));
     a_ = {a.corners, a.count, a_is_smaller ? Point<Real>{} : apart * -1, scale};
     b_ = {b.corners, b.count, a_is_smaller ? apart : Point<Real>{}, scale};
-    const Real area_a = a_.area(), area_b = b_.area();
-    Real intersection = -1;
+    area_a_ = a_.area(), area_b_ = b_.area();
+    const Real size_a = area_a_ * heights_.a, size_b = area_b_ * heights_.b;
     if (ratio > 0) {
-      intersection = ratio * (measure == Measure::kIof ? area_a : (area_a + area_b) / (1 + ratio));
-    } else if (a.count > 2 && b.count > 2) {
+      shared_area_ = ratio * (measure == Measure::kIof ? size_a : (size_a + size_b) / (1 + ratio));
+      shared_area_ /= heights_.shared;
+    } else if (a.count > 2 && b.count > 2 && heights_.shared > 0) {
       const FramedOutline<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
-      intersection = intersection_area<kCapacity>(smaller, larger);
+      shared_area_ = intersection_area<kCapacity>(smaller, larger);
     }
-    intersect_ = intersection >= 0;
-    intersection = std::min(std::max(intersection, Real{0}), std::min(area_a, area_b));
-    const Real union_area = area_a + area_b - intersection;
-    inverse_base_ = inverse_area(measure == Measure::kIof ? area_a : union_area);
+    intersect_ = shared_area_ >= 0;
+    shared_area_ = std::min(std::max(shared_area_, Real{0}), std::min(area_a_, area_b_));
+    const Real intersection = shared_area_ * heights_.shared;
+    const Real union_size = size_a + size_b - intersection;
+    inverse_base_ = inverse_area(measure == Measure::kIof ? size_a : union_size);
     if (inverse_base_ > 0)
-      ratio_ = std::min(intersection / (measure == Measure::kIof ? area_a : union_area), Real{1});
-    if (is_generalised(measure)) find_joint_hull(union_area);
+      ratio_ = std::min(intersection / (measure == Measure::kIof ? size_a : union_size), Real{1});
+    if (is_generalised(measure)) find_joint_hull(union_size);
   }
 
   JAXOPS_HD Real value() const {
@@ -232,36 +240,44 @@ class Overlap {
     const FramedOutline<Real> own = second ? b_ : a_, other = second ? a_ : b_;
     const bool iof = measure_ == Measure::kIof;
     CornerGradient<Real, kCapacity> local(own.count);
-    own.add_area_gradient(inverse_hull_ - (iof && second ? 0 : ratio_ * inverse_base_), local.at);
-    if (intersect_) {
-      add_intersection_gradient(own, other, (iof ? 1 : 1 + ratio_) * inverse_base_ - inverse_hull_,
-                                local.at);
-    }
+    const Real d_own = inverse_hull_ - (iof && second ? 0 : ratio_ * inverse_base_);
+    const Real d_shared = (iof ? 1 : 1 + ratio_) * inverse_base_ - inverse_hull_;
+    const Real d_joint = -union_over_hull_ * inverse_hull_;
+    own.add_area_gradient(d_own * (second ? +heights_.b : +heights_.a), local.at);
+    if (intersect_) add_intersection_gradient(own, other, d_shared * heights_.shared, local.at);
     for (int i = 0, before = hull_count_ - 1; hull_count_ > 2 && i < hull_count_; before = i++) {
       const int corner = hull_[i] - (second ? a_.count : 0);
       if (corner < 0 || corner >= own.count) continue;
       const Point<Real> span = joint(hull_[i + 1 < hull_count_ ? i + 1 : 0], hull_[before]);
-      local.at[corner] += span.perpendicular() * (union_over_hull_ * inverse_hull_ / 2);
+      local.at[corner] += span.perpendicular() * (d_joint * heights_.joint / -2);
     }
     if (measure_ == Measure::kGiouLoss) cotangent = -cotangent;
     // In this order, only a product that is truly too large overflows.
     for (int i = 0; i < own.count; ++i)
       sum.at[i] += local.at[i] * cotangent * (own.scale * kEighth);
+    if constexpr (V::kHasHeight) {
+      const Point<Real> d_height = heights_.backward(second, d_own * (second ? area_b_ : area_a_),
+                                                     d_shared * shared_area_, d_joint * hull_area_);
+      sum.at[kHeightEntry] += d_height * cotangent * (heights_.scale * kEighth);
+    }
   }
 
   // An area this small, for a pair 1 across, counts as zero.
   JAXOPS_HD static Real inverse_area(Real area) { return area > Real(0x1p-62) ? 1 / area : 0; }
 
-  // The corners of both outlines are numbered together, the first's first.
+  // The corners of both outlines are numbered together, the first's first. They are in eighths,
+  // from the first's origin. Point sets all have one origin, so theirs are exact.
   JAXOPS_HD Point<Real> joint_corner(int i) const {
-    return i < a_.count ? a_.corners[i] : b_.corners[i - a_.count];
+    const bool is_first = i < a_.count;
+    const Point<Real> corner = is_first ? a_.corners[i] : b_.corners[i - a_.count];
+    return corner * kEighth + (is_first ? Point<Real>{} : second_origin_);
   }
   JAXOPS_HD Point<Real> joint(int to, int from) const {
-    return difference_in_eighths(joint_corner(to), joint_corner(from)) * a_.scale;
+    return (joint_corner(to) - joint_corner(from)) * a_.scale;
   }
 
-  // Finds the joint hull of both outlines, for GIoU. `union_area` is U.
-  JAXOPS_HD void find_joint_hull(Real union_area) {
+  // Finds the joint hull of both outlines, for GIoU. `union_size` is U.
+  JAXOPS_HD void find_joint_hull(Real union_size) {
     Point<Real> points[2 * kCapacity];
     for (int i = 0; i < a_.count + b_.count; ++i) points[i] = joint_corner(i);
     hull_count_ = find_hull<2 * kCapacity, V::kLanes>(points, a_.count + b_.count, hull_);
@@ -269,14 +285,19 @@ class Overlap {
     for (int i = 2; i < hull_count_; ++i) {
       twice += cross(joint(hull_[i - 1], hull_[0]), joint(hull_[i], hull_[0]));
     }
-    inverse_hull_ = inverse_area(twice / 2);
-    if (inverse_hull_ > 0) union_over_hull_ = std::min(union_area / (twice / 2), Real{1});
+    hull_area_ = twice / 2;
+    const Real size = hull_area_ * heights_.joint;
+    inverse_hull_ = inverse_area(size);
+    if (inverse_hull_ > 0) union_over_hull_ = std::min(union_size / size, Real{1});
   }
 
   Measure measure_;
   bool finite_, equal_ = false, intersect_ = false;
   uint8_t* hull_;  // the corners of the joint hull
   FramedOutline<Real> a_{}, b_{};
+  Point<Real> second_origin_{};
+  std::conditional_t<V::kHasHeight, PairHeights<Real>, UnitHeights<Real>> heights_{};
+  Real area_a_ = 0, area_b_ = 0, shared_area_ = -1, hull_area_ = 0;
   Real ratio_ = 0, inverse_base_ = 0;            // I/U and 1/U, or I/A and 1/A
   Real union_over_hull_ = 0, inverse_hull_ = 0;  // U/C and 1/C
   int hull_count_ = 0;

@@ -10,12 +10,17 @@ namespace jaxops::geometry {
 // Every shape of `a` with every shape of `b`, in each item. An aligned call has one of each.
 struct PairParams {
   int64_t items;
+  DType dtype;
   Shapes a, b;
   Measure measure;
   double masked_value;  // the result for a pair in which either shape is masked
 
   int64_t size() const { return items * a.count * b.count; }
   int points() const { return std::max(a.points, b.points); }
+  template <typename Body>
+  void dispatch(Body&& body) const {
+    dispatch_overlap_variant(dtype, a.kind, points(), body);
+  }
   Shape result_shape(ShapeLayout layout) const {
     return layout.has_several() ? Shape{a.count, b.count} : Shape{};
   }

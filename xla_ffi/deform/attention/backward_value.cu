@@ -1,0 +1,47 @@
+// The gradient of `value` on CUDA. A block scatters one head of a run of queries.
+#include "core/cuda/binned_scatter.cuh"
+#include "deform/attention/math.h"
+
+namespace jaxops::deform {
+namespace {
+
+template <typename T, bool kIsBinned>
+__global__ void __launch_bounds__(kScatterThreads, kIsBinned ? 4 : 1)
+    value_gradient_kernel(const __grid_constant__ AttentionParams p, const FastDivmod heads) {
+  using Real = Accumulator<T>;
+  const int64_t item = grid_item();
+  if (item >= p.items) return;
+  int run = blockIdx.x;
+  const int head = heads.divmod(run), first_query = run * kScatterTileRows;
+  const int64_t first_row = int64_t{first_query} * p.heads + head;
+  const AttentionPoints<Real> points(p, item);
+  const ScatterTile<T> tile{p.y.item<const T>(item) + first_row * p.channels,
+                            p.d_value.contiguous_item<Real>(item) + head * p.channels,
+                            p.stride(),
+                            min(kScatterTileRows, p.queries - first_query),
+                            p.channels,
+                            p.points};
+  scatter_tile<kIsBinned>(tile, [&](int query, int index) {
+    return points.locate(first_row + int64_t{query} * p.heads, index).terms();
+  });
+}
+
+bool is_binned(const AttentionParams& p) {
+  return suits_binned_scatter(p.value.dtype, p.channels, p.pixels,
+                              p.y.aligned(sizeof(uint4)) && p.d_value.aligned(sizeof(uint4)));
+}
+
+}  // namespace
+
+void scatter_value_gradient(const Device& device, const AttentionParams& p) {
+  const dim3 grid = item_grid(ceil_div(p.queries, kScatterTileRows) * p.heads, p.items);
+  dispatch_scatter(p.value.dtype, is_binned(p), [&](auto element, auto binned) {
+    launch(device, value_gradient_kernel<decltype(element), binned>, grid, kScatterThreads, 0, p,
+           FastDivmod(p.heads));
+  });
+}
+
+// A group of lanes adds up to 65 terms of a contended pixel. This counts on a quarter of that.
+int merged_terms(const AttentionParams& p) { return is_binned(p) ? 16 : 1; }
+
+}  // namespace jaxops::deform

@@ -1,0 +1,56 @@
+// How the kernels that read `value` divide their rows among threads.
+//
+// A block takes one head and a run of queries, since neighbouring queries read the same pixels, and
+// so share them in L1. A group of lanes takes one row, with a vector of channels for each lane. The
+// points go in *rounds*: each lane locates one, and passes it to its group through shared memory.
+#pragma once
+
+#include "core/cuda/bilinear_rows.cuh"
+#include "core/cuda/warp.cuh"
+#include "deform/attention/math.h"
+
+namespace jaxops::deform {
+
+constexpr int kAttentionThreads = 256;
+constexpr int kMinLanes = 4;  // of a group: the points whose loads are in flight together
+
+struct RowSchedule {
+  int lanes_log2;
+  FastDivmod heads;
+
+  RowSchedule(const AttentionParams& p, int width)
+      : lanes_log2(ceil_log2(std::clamp<int>(ceil_div(p.channels, width), kMinLanes, kWarpSize))),
+        heads(p.heads) {}
+
+  dim3 grid(const AttentionParams& p) const {
+    return item_grid(ceil_div(p.queries, kAttentionThreads >> lanes_log2) * p.heads, p.items);
+  }
+};
+
+struct OwnRow {
+  int lanes, lane, head;
+  int64_t row;
+  bool is_real;
+
+  __device__ OwnRow(const AttentionParams& p, const RowSchedule& schedule)
+      : lanes(1 << schedule.lanes_log2),
+        lane(threadIdx.x & (lanes - 1)),
+        groups_(kWarpSize >> schedule.lanes_log2),
+        first_slot_(threadIdx.x / kWarpSize * kWarpSize +
+                    (threadIdx.x % kWarpSize >> schedule.lanes_log2)) {
+    int run = blockIdx.x;
+    head = schedule.heads.divmod(run);
+    const int64_t query = (int64_t{run} * kAttentionThreads + threadIdx.x) >> schedule.lanes_log2;
+    row = query * p.heads + head;
+    is_real = query < p.queries;
+  }
+
+  // Where the point that a lane of this group located lies, in an array with a slot for each
+  // thread. A warp's groups are interleaved, so that they read different banks.
+  __device__ int slot(int of_lane) const { return first_slot_ + of_lane * groups_; }
+
+ private:
+  int groups_, first_slot_;
+};
+
+}  // namespace jaxops::deform
