@@ -34,7 +34,7 @@ def assert_optimal(match, cost, rows, columns):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1), (40, 33), (70, 1100), (7000, 5)])
+@pytest.mark.parametrize("shape", [(1, 1), (90, 90), (40, 33), (70, 1100), (7000, 5)])
 def test_random_problems(shape, dtype):
     rng = np.random.default_rng(0)
     cost = rng.normal(size=(3, *shape)).astype(dtype)

@@ -23,9 +23,13 @@ template <typename T>
 struct ScatterTile {
   const T* cotangent;  // the tile's first row
   Accumulator<T>* out;
-  int64_t stride;  // in elements, between rows of the cotangent and between pixels alike
+  unsigned stride;  // in elements, between rows of the cotangent and between pixels alike
   int rows, channels;
   int64_t samples_per_row;
+
+  __device__ uint64_t offset(unsigned row_or_pixel) const {
+    return uint64_t{stride} * row_or_pixel;
+  }
 };
 
 // Whether `binned_scatter` serves. A term's pixel and row must fit one word.
@@ -102,23 +106,26 @@ __device__ __forceinline__ int sort_round(const ScatterTile<T>& tile, const Samp
 
 // Each group of lanes takes an equal share of the sorted terms. Its length is odd, so that the
 // groups of a warp read different banks.
-__device__ __forceinline__ void add_runs(const Shared& shared, int total, float* out,
-                                         int64_t stride, bool has_channels) {
+template <typename T>
+__device__ __forceinline__ void add_runs(const ScatterTile<T>& tile, const Shared& shared,
+                                         int total, int channel) {
   const int share = ceil_div(total, kGroups) | 1, begin = threadIdx.x / kSlabLanes * share;
   const int end = min(begin + share, total);
-  if (begin >= end || !has_channels) return;
+  if (begin >= end || channel >= tile.channels) return;
+  float* const out = opaque(tile.out + channel);
   Vector<float, kWidth> sum = {};
-  Term term = shared.terms[begin];
+  unsigned pixel = shared.terms[begin].key >> kScatterRowBits;
 #pragma unroll 4
-  for (int i = begin + 1; i <= end; ++i) {
-    const Term next = shared.terms[min(i, end - 1)];
-    multiply_add(sum, term.weight,
-                 shared.cotangent[term.key % kScatterTileRows][threadIdx.x % kSlabLanes]);
-    const bool ends_run = i == end || (next.key ^ term.key) >= kScatterTileRows;
-    atomic_add_vector(out + (term.key >> kScatterRowBits) * stride, sum, ends_run);
-    if (ends_run) sum = {};
-    term = next;
+  for (int i = begin; i < end; ++i) {
+    const Term term = shared.terms[i];
+    const auto dy = shared.cotangent[term.key % kScatterTileRows][threadIdx.x % kSlabLanes];
+    const bool starts_run = term.key >> kScatterRowBits != pixel;
+    atomic_add_vector(out + tile.offset(pixel), sum, starts_run);
+    if (starts_run) sum = {};
+    multiply_add(sum, term.weight, dy);
+    pixel = term.key >> kScatterRowBits;
   }
+  atomic_add_vector(out + tile.offset(pixel), sum);
 }
 
 }  // namespace binning
@@ -139,12 +146,12 @@ __device__ __forceinline__ void binned_scatter(const ScatterTile<T>& tile, const
         for (int i = 0; i < kScatterTileRows / kGroups; ++i) {
           const int row = i * kGroups + threadIdx.x / kSlabLanes;
           shared.cotangent[row][lane] =
-              load_vector<kWidth>(tile.cotangent + row * tile.stride + channel,
+              load_vector<kWidth>(tile.cotangent + tile.offset(row) + channel,
                                   row < tile.rows && channel < tile.channels);
         }
       }
       __syncthreads();
-      add_runs(shared, total, tile.out + channel, tile.stride, channel < tile.channels);
+      add_runs(tile, shared, total, channel);
       __syncthreads();
     }
   }
@@ -155,13 +162,13 @@ template <typename T, typename Sample>
 __device__ __forceinline__ void plain_scatter(const ScatterTile<T>& tile, const Sample& sample) {
   for (int64_t i = threadIdx.x; i < int64_t{tile.rows} * tile.channels; i += kScatterThreads) {
     const int row = i / tile.channels, channel = i % tile.channels;
-    const auto dy = widen(tile.cotangent[row * tile.stride + channel]);
+    const auto dy = widen(tile.cotangent[tile.offset(row) + channel]);
     for (int64_t index = 0; index < tile.samples_per_row; ++index) {
       const auto terms = sample(row, index);
 #pragma unroll
       for (int k = 0; k < kCellCorners; ++k) {
         if (terms.pixels.at[k] == kAbsentPixel) continue;
-        atomicAdd(tile.out + terms.pixels.at[k] * tile.stride + channel, terms.weights.at[k] * dy);
+        atomicAdd(tile.out + tile.offset(terms.pixels.at[k]) + channel, terms.weights.at[k] * dy);
       }
     }
   }

@@ -25,6 +25,8 @@ AttentionParams read_params(const Call& call) {
           "either all arrays are float64, or none");
   p.value = value.view(value.dtype(), values);
   p.locations = locations.view(locations.dtype(), {p.queries, p.heads, p.points, 2});
+  require(!kIsCuda || p.locations.aligned(2 * byte_width(locations.dtype())),
+          "the locations are not aligned");
   p.weights = weights.view(weights.dtype(), {p.queries, p.heads, p.points});
   p.mask = call.operand("mask").optional_view(DType::kBool, {p.pixels});
   p.levels = call.operand("levels").view(DType::kInt32, {p.points, 3});
@@ -53,11 +55,12 @@ void attention_bwd(const Device& device, Call& call) {
   const bool resum = call.attribute("resum", 0, 1);
   require(!resum || (d_value && dtype != DType::kFloat64),
           "only a float32 d_value can be summed again in float64");
+  // This comes first, while the cache may still hold `value`.
+  const bool has_rows = p.items > 0 && p.queries > 0;
+  if (has_rows && (p.d_locations || p.d_weights)) point_gradients(device, p);
   device.zero(p.d_value.data, d_value.bytes());
-  if (p.items == 0 || p.queries == 0) return;
-  if (p.d_value)
-    resum ? scatter_value_gradient_with_resum(device, p, call) : scatter_value_gradient(device, p);
-  if (p.d_locations || p.d_weights) point_gradients(device, p);
+  if (!has_rows || !p.d_value) return;
+  resum ? scatter_value_gradient_with_resum(device, p, call) : scatter_value_gradient(device, p);
 }
 
 JAXOPS_TARGET("jaxops_deform_attention_fwd_v1", attention_fwd);

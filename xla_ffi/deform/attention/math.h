@@ -34,11 +34,9 @@ class AttentionPoints {
 
   // An invalid point gets the weight NaN.
   JAXOPS_HD Point locate(int64_t row, int index) const {
-    const int64_t at = row * p_.points + index;
-    const Real lx = locations_.load<Real>(2 * at), ly = locations_.load<Real>(2 * at + 1);
-    const Real weight = weights_.load<Real>(at);
     const int* const level = levels_ + int64_t{3} * index;
     const int first = read_only(level), height = read_only(level + 1), width = read_only(level + 2);
+    const auto [lx, ly, weight] = load(row * p_.points + index).at;
     Point point;
     if (lx != lx || ly != ly || !is_finite(weight)) {
       point.place = Point::kInvalid, point.weight = kNaN<Real>;
@@ -54,12 +52,19 @@ class AttentionPoints {
 
     point = {{}, Point::kInside, weight, height, width};
     point.cell.interpolator = {{{x.fraction}, {y.fraction}}};
+    // Unsigned, since an absent corner's number may wrap round.
+    const unsigned top_left = first + unsigned(y.whole) * width + x.whole;
+    const bool has_column[] = {x.whole >= 0, x.whole + 1 < width};
+    const bool has_line[] = {y.whole >= 0, y.whole + 1 < height};
     JAXOPS_UNROLL
     for (int k = 0; k < kCellCorners; ++k) {
-      const int column = x.whole + k % 2, line = y.whole + k / 2;
-      if (!in_range(column, width) || !in_range(line, height)) continue;
-      const int pixel = first + line * width + column;
-      if (!mask_ || mask_[pixel]) point.cell.pixels.at[k] = pixel;
+      const int pixel = top_left + k / 2 * width + k % 2;
+      point.cell.pixels.at[k] = has_column[k % 2] & has_line[k / 2] ? pixel : kAbsentPixel;
+    }
+    if (!mask_) return point;
+    JAXOPS_UNROLL
+    for (int& pixel : point.cell.pixels.at) {
+      if (pixel != kAbsentPixel && !mask_[pixel]) pixel = kAbsentPixel;
     }
     return point;
   }
@@ -84,6 +89,23 @@ class AttentionPoints {
   }
 
  private:
+  // A point's location and weight. For the usual dtypes there is no branch between the loads, so
+  // that a GPU waits for them together.
+  JAXOPS_HD Array<Real, 3> load(int64_t at) const {
+    if (locations_.dtype == weights_.dtype) {
+      if (weights_.dtype == DType::kFloat32) return load_as<float>(at);
+      if (weights_.dtype == DType::kBFloat16) return load_as<BFloat16>(at);
+    }
+    return {locations_.load<Real>(2 * at), locations_.load<Real>(2 * at + 1),
+            weights_.load<Real>(at)};
+  }
+  template <typename T>
+  JAXOPS_HD Array<Real, 3> load_as(int64_t at) const {
+    using Location = std::conditional_t<kIsCuda, Vector<T, 2>, Array<T, 2>>;
+    const Location location = static_cast<const Location*>(locations_.data)[at];
+    return {widen(location.at[0]), widen(location.at[1]), weights_.load<Real, T>(at)};
+  }
+
   JAXOPS_HD bool has_cotangent(int64_t row) const {
     const AnyFloats dy = p_.y.floats(item_);
     JAXOPS_NO_UNROLL

@@ -35,9 +35,7 @@ struct OwnRow {
   __device__ OwnRow(const AttentionParams& p, const RowSchedule& schedule)
       : lanes(1 << schedule.lanes_log2),
         lane(threadIdx.x & (lanes - 1)),
-        groups_(kWarpSize >> schedule.lanes_log2),
-        first_slot_(threadIdx.x / kWarpSize * kWarpSize +
-                    (threadIdx.x % kWarpSize >> schedule.lanes_log2)) {
+        first_slot_(threadIdx.x - lane) {
     int run = blockIdx.x;
     head = schedule.heads.divmod(run);
     const int64_t query = (int64_t{run} * kAttentionThreads + threadIdx.x) >> schedule.lanes_log2;
@@ -46,11 +44,13 @@ struct OwnRow {
   }
 
   // Where the point that a lane of this group located lies, in an array with a slot for each
-  // thread. A warp's groups are interleaved, so that they read different banks.
-  __device__ int slot(int of_lane) const { return first_slot_ + of_lane * groups_; }
+  // thread. // The swizzle makes a warp's groups read different banks.
+  __device__ int slot(int of_lane) const {
+    return first_slot_ + (of_lane ^ first_slot_ / 8 % kMinLanes);
+  }
 
  private:
-  int groups_, first_slot_;
+  int first_slot_;
 };
 
 }  // namespace jaxops::deform

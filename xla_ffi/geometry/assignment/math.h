@@ -19,6 +19,7 @@
 namespace jaxops::geometry {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kLargestCost = 1e300;  // so that no sum overflows
 
 // The next target to settle: the nearest, or of equals a free one, or of those the first.
 struct Nearest {
@@ -63,7 +64,9 @@ class AssignmentSolver {
         targets_{p.columns, 1, p.column_mask.item<const uint8_t>(item),
                  p.column_to_row.contiguous_item<int>(item)},
         valid_(p.valid.contiguous_item<bool>(item)) {
-    if (real_entries(sources_) <= real_entries(targets_)) return;
+    const int real_rows = real_entries(sources_), real_columns = real_entries(targets_);
+    is_square_ = real_rows == real_columns;
+    if (real_rows <= real_columns) return;
     const Side rows = sources_;
     sources_ = targets_, targets_ = rows;
   }
@@ -71,7 +74,7 @@ class AssignmentSolver {
   JAXOPS_HD void solve() {
     for_own(sources_, [&](int i) { w_.u[i] = 0, w_.target_of[i] = -1; });
     for_own(targets_, [&](int j) {
-      w_.v[j] = 0, w_.source_of[j] = -1, w_.distance[j] = kInfinity;
+      w_.v[j] = first_potential(j), w_.source_of[j] = -1, w_.distance[j] = kInfinity;
       w_.state[j] = targets_.is_real(j) ? Workspace::kOpen : Workspace::kMasked;
     });
     threads_.sync();
@@ -108,10 +111,20 @@ class AssignmentSolver {
     return threads_.sum(count);
   }
 
+  // A target that stays free must keep the potential 0. If none does, each may start from its least
+  // cost, which is Jonker and Volgenant's *column reduction*, and makes the paths much shorter.
+  JAXOPS_HD double first_potential(int target) const {
+    Accumulator<T> least = kInfinity;
+    for (int i = 0; is_square_ && i < sources_.count; ++i) {
+      const auto cost = widen(cost_[i * sources_.stride + target * targets_.stride]);
+      if (sources_.is_real(i) && cost < least) least = cost;
+    }
+    return std::abs(least) <= kLargestCost ? least : 0;
+  }
+
   // Returns the free target at its end. Its distance is +inf if there is no path, and -inf if a
   // cost is NaN or -inf. Every search begins with all of its source's costs, so none goes unseen.
   JAXOPS_HD Nearest shortest_path(int source) {
-    constexpr double kLargestCost = 1e300;  // so that no sum overflows
     Nearest nearest{0};
     for (int step = 0; step < targets_.count; ++step) {
       const T* const costs = cost_ + source * sources_.stride;
@@ -161,6 +174,7 @@ class AssignmentSolver {
   const Workspace w_;
   const T* const cost_;
   Side sources_, targets_;
+  bool is_square_;
   bool* const valid_;
 };
 

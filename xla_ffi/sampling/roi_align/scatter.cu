@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kScatterThreads, kIsBinned ? 4 : 1)
   if (!d_features) return;
   const ScatterTile<T> tile{p.crop<const T>(item, index) + first_bin * p.channels,
                             d_features.contiguous_item<Real>(item),
-                            p.channels,
+                            unsigned(p.channels),
                             min(kScatterTileRows, p.bins() - first_bin),
                             p.channels,
                             int64_t{roi.samples_x()} * roi.samples_y()};
