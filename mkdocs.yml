@@ -25,10 +25,12 @@ plugins:
 nav:
   - index.md
   - conventions.md
-  - Families: [deform.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md]
+  - Families: [deform.md, attention.md, detection.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md]
   - Guides: [derivatives.md, migration.md, devices.md, saving.md, troubleshooting.md]
   - API:
       - api/deform.md
+      - api/attention.md
+      - api/detection.md
       - api/geometry.md
       - api/sampling.md
       - api/losses.md
