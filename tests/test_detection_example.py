@@ -45,6 +45,13 @@ def test_a_saved_folder_reads_back_and_its_own_boxes_score_1(tmp_path, encoding)
     assert evaluation.average_precision(dataset, found) == pytest.approx((1, 1))
 
 
+def test_a_name_as_windows_and_macos_write_it(tmp_path):
+    name = {"file_name": ".\\e\N{COMBINING ACUTE ACCENT}0.png"}
+    scenes = save(tmp_path, change=lambda content: content["images"][0].update(name))
+    dataset = datasets.read(tmp_path / "coco.json", tmp_path, 32)
+    np.testing.assert_array_equal(dataset.images, scenes.images)
+
+
 @pytest.mark.parametrize(
     ("entries", "changes", "message"),
     [

@@ -67,6 +67,8 @@ def load(options: argparse.Namespace) -> Dataset:
     try:
         folder = options.images or options.annotations.parent
         dataset = datasets.read(options.annotations, folder, options.size)
+    except json.JSONDecodeError as error:
+        sys.exit(f"Cannot use {options.annotations}: it is not JSON. {error}")
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot use {options.annotations}: {error}")
     if len(dataset.images) < 2:

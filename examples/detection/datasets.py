@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,7 +112,10 @@ def _check_entries(content: object) -> None:
 
 def _read_picture(folder: Path, image: Entry, size: int) -> np.ndarray:
     """As it is shown, with any turn that its EXIF data asks for."""
-    path = folder / image["file_name"].replace("\\", "/")
+    # Names that were written on Windows have backslashes, and on macOS their accents come apart.
+    name = image["file_name"].replace("\\", "/")
+    spellings = [folder / name, *(folder / unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
+    path = next(filter(Path.exists, spellings), spellings[0])
     data = np.fromfile(path, np.uint8)
     picture = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB) if data.size else None
     if picture is None:
