@@ -77,7 +77,10 @@ def test_against_finite_differences(x64, name):
     both = jax.jit(functools.partial(value_and_gradients, case.function(), arrays))
     ahead, behind = (both({k: arrays[k] + h * v[k] for k in v}) for h in (step, -step))
     tangent, product = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
-    got = jax.jit(functools.partial(second_order, case.function()))(arrays, v)
+    # At the suite's level of 0, jaxlib 0.11.2 miscompiles the Hessian of `convex_iou` for a GPU.
+    level = {"xla_backend_optimization_level": 3} if jax.default_backend() == "gpu" else {}
+    function = functools.partial(second_order, case.function())
+    got = jax.jit(function, compiler_options=level)(arrays, v)
     assert_close(got, (tangent, product, product), 1e-5)
 
 
