@@ -12,7 +12,9 @@ from tests.geometry import cases, exact
 from tests.helpers import DTYPES, TOLERANCE, assert_close
 
 DIFFERENTIABLE = {
-    n: c for n, c in cases.calls(3).items() if not n.endswith(("hull", "nms", "in_polygons"))
+    name: case
+    for name, case in cases.calls(3).items()
+    if not name.endswith(("hull", "nms", "assignment")) and not name.startswith("points_in")
 }
 
 
