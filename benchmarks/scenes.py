@@ -1,4 +1,4 @@
-"""Batches of voxels for the sparse cases: from two real scans, or generated."""
+"""Real or generated scans for the point and sparse cases, and batches of their voxels."""
 
 from pathlib import Path
 
@@ -60,14 +60,16 @@ def _batched(items: list[np.ndarray]) -> Scene:
     return coords, ((coords[:, 1:].max(0) // 32 + 1) * 32).tolist()
 
 
+def mirror(points: np.ndarray, number: int) -> np.ndarray:
+    """One of a scan's eight reflections about the vertical."""
+    copy = points * [-1 if number & 1 else 1, -1 if number & 2 else 1, 1]
+    return copy[:, [1, 0, 2]] if number & 4 else copy
+
+
 def mirrored(points: np.ndarray, millimetres: int, copies: int = 8) -> Scene:
-    """Mirrored copies of a scan."""
-    items = []
-    for item in range(copies):
-        copy = points * [-1 if item & 1 else 1, -1 if item & 2 else 1, 1]
-        copy = copy[:, [1, 0, 2]] if item & 4 else copy
-        items.append(np.unique((copy - copy.min(0)) // millimetres, axis=0))
-    return _batched(items)
+    """Mirrored copies of a scan, as voxels."""
+    items = [mirror(points, number) for number in range(copies)]
+    return _batched([np.unique((item - item.min(0)) // millimetres, axis=0) for item in items])
 
 
 def shell(side: int) -> Scene:

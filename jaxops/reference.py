@@ -1,7 +1,13 @@
 """The native ops in plain JAX: for other platforms, for tests, and behind higher derivatives."""
 
 from jaxops._src.deform.attention.reference import deform_attention2d
-from jaxops._src.deform.reference import deform_aggregate2d, deform_conv2d, deform_kernel2d
+from jaxops._src.deform.reference import (
+    deform_aggregate2d,
+    deform_aggregate3d,
+    deform_conv2d,
+    deform_conv3d,
+    deform_kernel2d,
+)
 from jaxops._src.filtering.reference import (
     bilateral_filter,
     dense_crf,
@@ -30,6 +36,13 @@ from jaxops._src.geometry.reference import (
 )
 from jaxops._src.geometry.reference_assignment import linear_sum_assignment
 from jaxops._src.losses.reference import cross_entropy, photometric_loss, smoothness_loss
+from jaxops._src.points.reference import (
+    ball_query,
+    chamfer_distance,
+    farthest_point_sample,
+    knn,
+    knn_interpolate,
+)
 from jaxops._src.sampling.reference import grid_sample, warp_by_depth
 from jaxops._src.sampling.roi_reference import roi_align
 from jaxops._src.sparse.reference import (
@@ -48,26 +61,35 @@ from jaxops._src.sparse.reference import (
     sparse_to_dense,
     voxelize,
 )
+from jaxops._src.sparse.reference_voxels import hard_voxelize
 
 __all__ = [
+    "ball_query",
     "bilateral_filter",
     "box3d_giou",
     "box3d_iou",
     "box3d_nms",
     "box_nms",
+    "chamfer_distance",
     "convex_giou",
     "convex_giou_loss",
     "convex_hull",
     "convex_iou",
     "cross_entropy",
     "deform_aggregate2d",
+    "deform_aggregate3d",
     "deform_attention2d",
     "deform_conv2d",
+    "deform_conv3d",
     "deform_kernel2d",
     "dense_crf",
     "dense_crf_num_vertices",
     "devoxelize",
+    "farthest_point_sample",
     "grid_sample",
+    "hard_voxelize",
+    "knn",
+    "knn_interpolate",
     "linear_sum_assignment",
     "min_area_polygons",
     "permutohedral_filter",

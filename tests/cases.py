@@ -12,6 +12,7 @@ from tests.filtering.cases import calls as filtering_calls
 from tests.geometry.cases import calls as geometry_calls
 from tests.helpers import vjp
 from tests.losses.cases import calls as loss_calls
+from tests.points.cases import calls as point_calls
 from tests.sampling.cases import calls as sampling_calls
 from tests.sparse.cases import calls as sparse_calls
 
@@ -30,6 +31,11 @@ CASES = (
         )
     }
     | {"deform_attention2d": attention(BATCH, masked=True)}
+    | {
+        f"{path}_3d": on_path(path, shape=(BATCH, 2, 3, 4, 4), window=(2, 1, 2))
+        for path in ("aggregate", "conv_dense")
+    }
+    | point_calls(BATCH)
     | geometry_calls(BATCH)
     | sampling_calls(BATCH)
     | loss_calls(BATCH)

@@ -76,12 +76,18 @@ def _repeatable():
     sites = random_sites(20_000, (40, 40, 20))
     overlap = {"points1": sets(rng, 500, 9), "points2": sets(rng, 70, 4)}
     detections = {"boxes": boxes(rng, 3000, spread=20), "scores": rng.random(3000, np.float32)}
+    clouds = {f"points{n}": rng.random((3000, 3), np.float32) for n in (1, 2)}
     nms = {"iou_threshold": 0.3, "max_output_size": 999}
     return {
         **{
             path: (on_path(path, shape=(2, 40, 50, 32)), ("x", "kernel"))
             for path in ("aggregate", "conv_dense", "kernel_depthwise_both")
         },
+        "volume": (
+            on_path("conv_depthwise", shape=(1, 9, 9, 9, 8), window=(3,) * 3),
+            ("x", "kernel"),
+        ),
+        "chamfer_distance": (Case("chamfer_distance", clouds), tuple(clouds)),
         "convex_iou": (Case("convex_iou", overlap), ()),
         "rotated_box_nms": (Case("rotated_box_nms", detections, nms), ()),
         "cross_entropy": (entropy((2, 70, 90, 20), reduction="mean"), ()),

@@ -27,8 +27,8 @@ assert len(jax.devices("cpu")) == 3
 
 
 def test_unknown_attributes_raise():
-    with pytest.raises(AttributeError, match="deform_conv3d"):
-        _ = jaxops.deform_conv3d
+    with pytest.raises(AttributeError, match="deform_conv4d"):
+        _ = jaxops.deform_conv4d
 
 
 def test_a_jaxlib_older_than_the_headers_is_refused():

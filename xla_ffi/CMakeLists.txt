@@ -46,6 +46,10 @@ if(backend STREQUAL cpu)
     # rounded.
     target_compile_options(cpu_ops PRIVATE -ffp-contract=off)
   endif()
+  # Distances between points must round as NumPy's do, on every processor.
+  set(point_sources ${sources})
+  list(FILTER point_sources INCLUDE REGEX "/xla_ffi/points/")
+  set_source_files_properties(${point_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
   if(JAXOPS_SANITIZE)
     # Optimising the instrumented code takes far longer than the tests gain by it.
     target_compile_options(cpu_ops PUBLIC -O0 -g1 -fsanitize=${JAXOPS_SANITIZE}

@@ -20,6 +20,7 @@ _FAMILIES: dict[str, Callable[[ModuleType, jax.Array], jax.Array]] = {
     "sampling": lambda m, x: m.grid_sample(x, x[..., :2]),
     "losses": lambda m, x: m.smoothness_loss(x[..., 0], x),
     "filtering": lambda m, x: m.bilateral_filter(x, 1.0, 0.5, kernel_size=3),
+    "points": lambda m, x: m.knn(x[0, 0], x[0, 1], k=2).squared_distances,
     "sparse": lambda m, x: m.voxelize(x[0, 0], x[0, 1], voxel_size=0.5)[0].features,
 }
 

@@ -14,6 +14,7 @@ IMAGE_OPS = {
     for name in (
         "aggregate",
         "conv_depthwise",
+        "conv_dense_3d",
         "kernel_depthwise_both",
         "deform_attention2d",
         "grid_sample",

@@ -29,6 +29,7 @@ DISCRETE = (
     "points_in_boxes3d",
     "linear_sum_assignment",
     "dense_crf_num_vertices",
+    "farthest_point_sample",
 )
 # An op that is linear in some arguments only, one in none, and one in all.
 KINDS = ("conv_depthwise", "cross_entropy", "sparse_conv3d")

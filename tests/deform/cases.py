@@ -1,22 +1,25 @@
 """Random calls of the deformable ops."""
 
+import math
+
 import jax
 import numpy as np
 
 from tests.helpers import Case
 
 
-def _pair(value):
-    return tuple(value) if isinstance(value, tuple | list) else (value, value)
+def _each(value, count):
+    return tuple(value) if isinstance(value, tuple | list) else (value,) * count
 
 
 def _out_size(size, window, strides=1, padding="SAME", kernel_dilation=1):
-    spans = [d * (k - 1) + 1 for d, k in zip(_pair(kernel_dilation), window, strict=True)]
-    strides = _pair(strides)
+    axes = len(size)
+    spans = [d * (k - 1) + 1 for d, k in zip(_each(kernel_dilation, axes), window, strict=True)]
+    strides = _each(strides, axes)
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(size, spans, strides, padding)
-    pads = [sum(_pair(axis)) for axis in _pair(padding)]
-    return [max(0, (size[i] + pads[i] - spans[i]) // strides[i] + 1) for i in range(2)]
+    pads = [sum(_each(axis, 2)) for axis in _each(padding, axes)]
+    return [max(0, (size[i] + pads[i] - spans[i]) // strides[i] + 1) for i in range(axes)]
 
 
 def make(
@@ -39,7 +42,7 @@ def make(
     """`op` is "conv", "kernel" or "aggregate". Unless `groups` is given, it is depthwise."""
     rng = np.random.default_rng(seed)
     batch, *size, channels = shape
-    groups, features, taps = groups or channels, features or channels, window[0] * window[1]
+    groups, features, taps = groups or channels, features or channels, math.prod(window)
     out = (batch, *_out_size(size, window, **geometry))
 
     def normal(shape, scale=1.0):
@@ -47,7 +50,7 @@ def make(
 
     arrays, options = {"x": normal(shape)}, {"offset_group_count": offset_groups, **geometry}
     if offsets:
-        arrays["offsets"] = normal((*out, offset_groups * taps * 2), spread)
+        arrays["offsets"] = normal((*out, offset_groups * taps * len(size)), spread)
     if mask:
         arrays["mask"] = normal((*out, offset_groups * taps))
     if op != "aggregate":
@@ -60,7 +63,7 @@ def make(
         pixels = out if local else (batch, 1, 1)
         arrays["kernel_offsets"] = normal((*pixels, scope_groups * taps * 2), 0.8)
         options["kernel_offset_group_count"] = scope_groups
-    return Case(f"deform_{op}2d", arrays, options)
+    return Case(f"deform_{op}{len(size)}d", arrays, options)
 
 
 # One entry for each path through the library.

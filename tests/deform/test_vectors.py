@@ -1,4 +1,4 @@
-"""Against results recorded from torchvision, Deformable Kernels and DCNv4."""
+"""Against results recorded from torchvision, Deformable Kernels, DCNv4 and tvdcn."""
 
 import json
 
@@ -11,6 +11,14 @@ import jaxops
 from tests.helpers import DTYPES, TOLERANCE, Case, assert_close
 
 ARGUMENTS = ("x", "offsets", "mask", "kernel_offsets", "kernel")
+# With the least number of recorded cases.
+OPS = {
+    "deform_conv2d": 3,
+    "deform_kernel2d": 3,
+    "deform_aggregate2d": 3,
+    "deform_conv3d": 3,
+    "deform_aggregate3d": 2,
+}
 
 
 def _tuples(value):
@@ -19,7 +27,12 @@ def _tuples(value):
 
 @pytest.fixture(scope="module")
 def vectors(shared):
-    stored = np.load(shared / "vectors" / "deform.npz")
+    planar, volumes = (_read(shared / "vectors" / f"{n}.npz") for n in ("deform", "deform3d"))
+    return planar | {f"3d {name}": case for name, case in volumes.items()}
+
+
+def _read(file):
+    stored = np.load(file)
     cases = json.loads(str(stored["cases"]))
     for name, case in cases.items():
         case["options"] = {key: _tuples(value) for key, value in case["options"].items()}
@@ -28,13 +41,13 @@ def vectors(shared):
     return cases
 
 
-@pytest.mark.parametrize("op", ["deform_conv2d", "deform_kernel2d", "deform_aggregate2d"])
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     ("module", "dtype"), [*(("native", dtype) for dtype in DTYPES), ("reference", "float64")]
 )
 def test_functions(vectors, op, module, dtype, subtests):
     chosen = {name: case for name, case in vectors.items() if case.get("fn") == op}
-    assert len(chosen) >= 3
+    assert len(chosen) >= OPS[op]
     for name, stored in chosen.items():
         arrays = stored["arrays"]
         case = Case(op, {key: arrays[key] for key in ARGUMENTS if key in arrays}, stored["options"])

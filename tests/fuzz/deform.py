@@ -39,6 +39,29 @@ def _deformable(op, dice):
         kernel_dilation=dice.pick(1, dice.several(2, 1, 3)),
         padding=dice.pick("SAME", "SAME", "VALID", (dice.several(2, 0, 4), dice.several(2, 0, 4))),
     )
+    return _with_values(dice, op, case, dtype)
+
+
+def _volume(op, dice):
+    dtype, channels = dice.dtype(), dice.pick(1, 3, 4, 8, 16, 40) * dice.between(1, 2)
+    is_depthwise = dice.chance()
+    feature_groups = channels if is_depthwise else dice.pick(1, dice.divisor(channels))
+    case = make(
+        op,
+        (dice.count(3), *dice.sides(3, dice.pick(30, 3000 // channels)), channels),
+        window=dice.pick((3, 3, 3), dice.several(3, 1, 2), dice.several(3, 1, 4)),
+        groups=feature_groups,
+        features=feature_groups * (1 if is_depthwise else dice.size(9)),
+        offset_groups=dice.pick(1, dice.divisor(channels)),
+        mask=op == "aggregate" or dice.chance(),
+        strides=dice.pick(1, 1, dice.several(3, 1, 3)),
+        kernel_dilation=dice.pick(1, dice.several(3, 1, 3)),
+        padding=dice.pick("SAME", "SAME", "VALID", tuple(dice.several(2, 0, 3) for _ in "zyx")),
+    )
+    return _with_values(dice, op, case, dtype)
+
+
+def _with_values(dice, op, case, dtype):
     rounding, reach = dtype, dice.pick(0.3, 2, 2, 10)
     if op != "aggregate":
         case.options["precision"], rounding = precision(dice, dtype)
@@ -54,22 +77,23 @@ def _deformable(op, dice):
     return Draw(arrays, case.options, atomic=atomic, rounding=rounding)
 
 
-def _contended(dice):
+def _contended(axes, dice):
     """So many taps land on a few pixels that their sums are taken again, in float64."""
-    channels, plane = dice.pick(1, 4, 6), dice.several(2, 130, 150)
-    to_corner = -np.moveaxis(np.indices(plane), 0, -1)
+    channels = dice.pick(1, 4, 6)
+    sides = dice.several(axes, *((130, 150) if axes == 2 else (26, 28)))
+    to_corner = -np.moveaxis(np.indices(sides), 0, -1)
 
     def offsets(rng, shape):
         return to_corner + rng.uniform(0.1, 0.9, shape)
 
     groups = dice.pick(1, channels)
     arrays = {
-        "x": normal((1, *plane, channels), "float32"),
-        "offsets": Array((1, *plane, 2), "float32", offsets),
-        "kernel": normal((1, 1, channels // groups, channels), "float32"),
+        "x": normal((1, *sides, channels), "float32"),
+        "offsets": Array((1, *sides, axes), "float32", offsets),
+        "kernel": normal((*[1] * axes, channels // groups, channels), "float32"),
     }
     options = {"feature_group_count": groups}
-    return Draw(arrays, options, calling("deform_conv2d"), ["d_x"], ("offsets", "kernel"))
+    return Draw(arrays, options, calling(f"deform_conv{axes}d"), ["d_x"], ("offsets", "kernel"))
 
 
 def _attention(dice):
@@ -91,5 +115,11 @@ def _attention(dice):
 
 
 OPS = {
-    f"deform_{op}2d": functools.partial(_deformable, op) for op in ("conv", "kernel", "aggregate")
-} | {"deform_conv2d_contended": _contended, "deform_attention2d": _attention}
+    **{
+        f"deform_{op}2d": functools.partial(_deformable, op)
+        for op in ("conv", "kernel", "aggregate")
+    },
+    **{f"deform_{op}3d": functools.partial(_volume, op) for op in ("conv", "aggregate")},
+    **{f"deform_conv{axes}d_contended": functools.partial(_contended, axes) for axes in (2, 3)},
+    "deform_attention2d": _attention,
+}

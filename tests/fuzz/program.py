@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 import jaxops
-from tests.fuzz import deform, draw, filtering, geometry, losses, sampling, sparse, values
+from tests.fuzz import deform, draw, filtering, geometry, losses, points, sampling, sparse, values
 from tests.fuzz.values import Kind, is_floating
 from tests.helpers import with_structures_rebuilt
 
 OPS = deform.OPS | geometry.OPS | sampling.OPS | losses.OPS | filtering.OPS | sparse.OPS
+OPS |= points.OPS
 
 _BATCH_ELEMENTS, _MOST_PROBLEMS = 2**17, 512
 _KINDS = {Kind.CALM: 0.3, Kind.DEFINED: 0.4, Kind.HOSTILE: 0.15, Kind.BITS: 0.15}

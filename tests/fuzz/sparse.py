@@ -268,6 +268,19 @@ def _voxelize(dice):
     return Draw(arrays | cloud, options | grid, constant=("points",))
 
 
+def _hard_voxelize(dice):
+    rows = _rows(dice)
+    arrays, options = _cloud(dice, rows, dice.pick(2, 30))
+    arrays["features"] = normal((rows, dice.size(9)), dice.dtype(), defined=(*NOT_FINITE, 0))
+    options |= {
+        "spatial_shape": dice.pick(dice.sides(3, 100), (2**20,) * 3),
+        "max_voxels": dice.size(200),
+        "max_points": dice.size(9),
+        "batch_size": dice.between(1, 3),
+    }
+    return Draw(arrays, options, constant=("points",))
+
+
 def _devoxelize(dice):
     arrays, shape = _tensor(dice, _rows(dice), _channels(dice), dice.dtype(), True)
     cloud, options = _cloud(dice, _rows(dice), sorted(shape)[1])
@@ -282,6 +295,7 @@ def _devoxelize(dice):
 OPS = {
     "sparse_tensor": _merge,
     "voxelize": _voxelize,
+    "hard_voxelize": _hard_voxelize,
     "devoxelize": _devoxelize,
     "sparse_kernel_map": _kernel_map,
     "sparse_conv3d": functools.partial(_convolution, "sparse_conv3d"),

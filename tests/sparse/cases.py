@@ -147,6 +147,13 @@ def calls(batch):
         "voxelize": stacked(
             "voxelize", lambda m, a: m.voxelize(**a, voxel_size=2), {"features": features} | cloud
         ),
+        "hard_voxelize": stacked(
+            "hard_voxelize",
+            lambda m, a: m.hard_voxelize(
+                **a, voxel_size=2, spatial_shape=(2, 1, 2), max_voxels=3, max_points=2
+            ),
+            {"features": features} | cloud,
+        ),
         "sparse_from_dense": stacked(
             "sparse_from_dense",
             lambda m, a: m.sparse_from_dense(**a, capacity=9),

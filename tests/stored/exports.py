@@ -30,6 +30,7 @@ _PLAIN = [
     ),
     Case("pose_matrix", {"axis_angle": normal(2, 3), "translation": normal(2, 3, seed=1)}),
     Case("scale_gradient", {"x": normal(3)}, {"scale": 0.5}),
+    Case("take_neighbors", {"x": normal(4, 2), "indices": np.int32([[2, -1]])}),
     Case("take_rows", {"x": normal(4, 2), "index": np.int32([2, -1])}),
 ]
 
@@ -51,6 +52,17 @@ def _records(arrays):
     )
     match = jaxops.linear_sum_assignment(arrays["points"])
     return x, up, kept, match, jaxops.CRFParams(compatibility=arrays["points"][:3])
+
+
+def _point_records(arrays):
+    points, grid = arrays["points"], {"voxel_size": 1, "origin": -2, "spatial_shape": 4}
+    return (
+        jaxops.knn(points, points, k=2),
+        jaxops.ball_query(points, points, radius=1, k=2, keep="nearest", exclude_self=True),
+        jaxops.hard_voxelize(points, points, max_voxels=4, max_points=2, **grid),
+        # So many points are sampled through a tree.
+        jaxops.farthest_point_sample(jnp.tile(points, (999, 1)), start=1, num_samples=6),
+    )
 
 
 def _on_lattice(lattice):
@@ -93,6 +105,7 @@ def programs():
     lattice = jax.jit(jaxops.permutohedral_lattice)(normal(1, 5, 3))
     yield "lattice_record", _on_lattice, lattice, "float32"
     yield "records", _records, {"points": normal(5, 3)}, "float32"
+    yield "point_records", _point_records, {"points": normal(5, 3)}, "float32"
 
 
 def write(folder):

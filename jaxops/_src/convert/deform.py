@@ -15,9 +15,9 @@ Parameters = dict[str, Any]
 
 
 def _window(layer: layers.ConvLayer, reader: Reader, key: str) -> layers.Window:
-    in_features = reader.in_features(layer, key, -3, layer.feature_group_count)
+    in_features = reader.in_features(layer, key, 1, layer.feature_group_count)
     window = layers.Window.of(layer, in_features, state_dict.features(layer))
-    if window.padding == "SAME" and window.strides != (1, 1):
+    if window.padding == "SAME" and max(window.strides) > 1:
         raise ValueError(
             f'{reader.op}: with strides, "SAME" padding gives other values than PyTorch\'s. Build '
             "the layer with the original's padding=p."
@@ -26,10 +26,10 @@ def _window(layer: layers.ConvLayer, reader: Reader, key: str) -> layers.Window:
 
 
 def _convolution(reader: Reader, module: str, shape: tuple[int, ...], *, bias: bool) -> Parameters:
-    """`shape` is ours, `(KH, KW, C / G, F)`."""
-    weight = reader.read(f"{module}weight", (shape[3], shape[2], *shape[:2]))
-    kernel = {"kernel": weight.transpose(2, 3, 1, 0)}
-    return kernel | {"bias": reader.read(f"{module}bias", shape[3:])} if bias else kernel
+    """`shape` is ours, `(*window, C / G, F)`."""
+    weight = reader.read(f"{module}weight", (shape[-1], shape[-2], *shape[:-2]))
+    kernel = {"kernel": np.moveaxis(weight, (0, 1), (-1, -2))}
+    return kernel | {"bias": reader.read(f"{module}bias", shape[-1:])} if bias else kernel
 
 
 def _predictor(reader: Reader, module: str, window: layers.Window, features: int) -> Parameters:

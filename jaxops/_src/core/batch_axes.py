@@ -6,11 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._src.core import checks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+def with_rank(array: jax.Array, rank: int) -> jax.Array:
+    """Adds leading axes of size 1."""
+    return jnp.expand_dims(array, range(rank - array.ndim))
 
 
 def with_any_batch_axes(

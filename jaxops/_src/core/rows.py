@@ -43,4 +43,6 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
         index = index.astype(jnp.int32)
     index = jnp.expand_dims(index, range(index.ndim, x.ndim))
     found = (index >= 0) & (index < rows)
-    return jnp.where(found, jnp.take_along_axis(x, jnp.where(found, index, 0), axis), fill)
+    # The gradient drops an index past the end. With 0 there, all padding would contend for one row.
+    taken = jnp.take_along_axis(x, jnp.where(found, index, rows), axis, mode="fill", fill_value=0)
+    return jnp.where(found, taken, fill)

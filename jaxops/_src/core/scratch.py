@@ -14,6 +14,10 @@ from typing import NamedTuple, TypeAlias
 # because symbolic sizes are int32, and a flat size would wrap round at 2 GiB.
 ROW_BYTES = 256
 
+# CUB cannot be asked for its scratch memory without a GPU. This bounds what it needs beyond the
+# part that grows with its input.
+CUB_FIXED_BYTES = 2**16
+
 
 class Part(NamedTuple):
     """One named part of a call's scratch memory: `elements` times `size` bytes."""

@@ -54,8 +54,8 @@ def operand_gradient_types(
 
 def scatter_of(plan: Plan, x: jax.Array, pixels: int, groups: int = 1) -> Scatter:
     """The scatter-add to d_x for so many output pixels, with so many groups of weights."""
-    corners = 4 * math.lcm(plan.offset_groups, groups)
-    return Scatter(x.shape[-3:], accumulator(x.dtype), pixels * plan.taps, corners)
+    corners = 2**plan.axes * math.lcm(plan.offset_groups, groups)
+    return Scatter(x.shape[-1 - plan.axes :], accumulator(x.dtype), pixels * plan.taps, corners)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,14 +103,22 @@ class _DepthwiseBackward(NativeOp[BackwardOperands, OperandGradients]):
         return parts
 
 
+class _Depthwise3d(_Depthwise):
+    target = "jaxops_deform3d_depthwise_fwd_v1"
+
+
+class _DepthwiseBackward3d(_DepthwiseBackward):
+    target = "jaxops_deform3d_depthwise_bwd_v1"
+
+
 def _forward(plan: Plan, operands: Operands) -> jax.Array:
-    return call(_Depthwise(plan.op, plan), operands).y
+    return call((_Depthwise if plan.axes == 2 else _Depthwise3d)(plan.op, plan), operands).y
 
 
 def _backward(
     plan: Plan, needs_grad: NeedsGrad, cotangent: jax.Array, operands: Operands
 ) -> Gradients:
-    op = _DepthwiseBackward(
+    op = (_DepthwiseBackward if plan.axes == 2 else _DepthwiseBackward3d)(
         plan.op,
         plan,
         needs_grad,
@@ -120,5 +128,5 @@ def _backward(
     return gradients_of(call(op, BackwardOperands(operands, cotangent)))
 
 
-# Aggregation, or a convolution with one feature for each channel and a kernel (1 or N, KH, KW, C).
+# Aggregation, or a convolution with one feature for each channel and a kernel (1 or N, *window, C).
 depthwise = differentiable(_forward, _backward)

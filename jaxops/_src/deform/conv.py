@@ -11,7 +11,7 @@ from jaxops._src.core.precision import resolved_precision
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import PrecisionLike
 from jaxops._src.deform import arguments, reference, scope
-from jaxops._src.deform.arguments import Operands, Pair, Plan
+from jaxops._src.deform.arguments import Operands, Pair, Plan, Triple
 from jaxops._src.deform.calls import depthwise
 from jaxops._src.deform.dense import DenseOptions, dense
 
@@ -63,11 +63,56 @@ def deform_conv2d(
         [[18.0, 15.0], [15.0, 12.5]]
     """
     plan, operands = arguments.check_conv(
-        x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        2, x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
         offset_group_count,
     )  # fmt: skip
-    assert operands.kernel is not None
-    return _named(plan, _convolve(plan, precision, operands, operands.kernel[None]))
+    return _named(plan, _convolve(plan, precision, operands, operands.weights[None]))
+
+
+@with_any_batch_axes("x", "offsets", "mask", item_axes=4)
+@with_all_derivatives(reference.deform_conv3d, linear_in=("x", "kernel", "mask"))
+@standard_promotion
+def deform_conv3d(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    kernel: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    strides: int | Triple = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: int | Triple = 1,
+    feature_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """Deformable convolution of a volume or a video: `deform_conv2d` with one more axis.
+
+    Each tap reads `x` trilinearly. Arguments not listed here, accuracy and gradients are as in
+    `deform_conv2d`. The batch axis N may be absent, or be several axes.
+
+    Args:
+        x: `(N, D, H, W, C)`.
+        offsets: `(N, OD, OH, OW, Go * KD * KH * KW * 3)`, ordered (group, tap, (dz, dy, dx)), in
+            input voxels. dz runs along D.
+        kernel: `(KD, KH, KW, C // G, F)`, with the dtype of `x`.
+        mask: `(N, OD, OH, OW, Go * KD * KH * KW)`.
+        strides: One int, or three.
+        kernel_dilation: One int, or three.
+
+    Returns:
+        `(N, OD, OH, OW, F)`, with the dtype of `x`.
+
+    Examples:
+        >>> x = jnp.array([2.0, 4]).reshape(1, 2, 1, 1, 1)
+        >>> offsets = jnp.zeros((1, 2, 1, 1, 3)).at[..., 0].set(0.5)
+        >>> jaxops.deform_conv3d(x, offsets, jnp.ones((1, 1, 1, 1, 1))).ravel().tolist()
+        [3.0, 2.0]
+    """
+    plan, operands = arguments.check_conv(
+        3, x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        offset_group_count,
+    )  # fmt: skip
+    return _named(plan, _convolve(plan, precision, operands, operands.weights[None]))
 
 
 @with_any_batch_axes("x", "kernel_offsets", "offsets", "mask")
@@ -161,7 +206,43 @@ def deform_aggregate2d(
         [3.0, 2.0]
     """
     plan, operands = arguments.check_aggregate(
-        x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+        2, x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+    )
+    return _named(plan, depthwise(plan, operands))
+
+
+@with_any_batch_axes("x", "offsets", "mask", item_axes=4)
+@with_all_derivatives(reference.deform_aggregate3d, linear_in=("x", "mask"))
+@standard_promotion
+def deform_aggregate3d(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    mask: ArrayLike | None,
+    *,
+    kernel_size: Triple,
+    strides: int | Triple = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: int | Triple = 1,
+    offset_group_count: int = 1,
+) -> jax.Array:
+    """Deformable aggregation of a volume or a video: `deform_aggregate2d` with one more axis.
+
+    Arguments not listed here are as in `deform_conv3d`.
+
+    Args:
+        mask: `(N, OD, OH, OW, Go * KD * KH * KW)`, the taps' weights. No softmax is applied.
+        kernel_size: `(KD, KH, KW)`.
+
+    Returns:
+        `(N, OD, OH, OW, C)`, with the dtype of `x`.
+
+    Examples:
+        >>> x, offsets = jnp.ones((1, 2, 1, 1, 1)), jnp.zeros((1, 2, 1, 1, 9))
+        >>> jaxops.deform_aggregate3d(x, offsets, None, kernel_size=(3, 1, 1)).ravel().tolist()
+        [2.0, 2.0]
+    """
+    plan, operands = arguments.check_aggregate(
+        3, x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
     )
     return _named(plan, depthwise(plan, operands))
 
@@ -176,8 +257,8 @@ def _convolve(
 ) -> jax.Array:
     """`kernels` has a leading axis: of size 1, or with one kernel for each image."""
     precision = resolved_precision(plan.op, precision)
-    if plan.feature_groups == operands.x.shape[3] == kernels.shape[4]:
-        return depthwise(plan, operands._replace(kernel=kernels.squeeze(3)))
+    if plan.feature_groups == operands.x.shape[-1] == kernels.shape[-1]:
+        return depthwise(plan, operands._replace(kernel=kernels.squeeze(-2)))
     y = dense(DenseOptions(plan, precision), operands._replace(kernel=kernels))
     if operands.kernel_offsets is None:
         return y

@@ -94,5 +94,5 @@ def _backward(
     return gradients_of(call(op, BackwardOperands(operands, cotangent)))
 
 
-# The kernel is (1 or N, KH, KW, C // G, F). A tap with a NaN kernel offset adds 0 here.
+# The kernel is (1 or N, *window, C // G, F). A tap with a NaN kernel offset adds 0 here.
 dense = differentiable(_forward, _backward)

@@ -46,8 +46,8 @@ class Im2col:
         self.wide = accumulator(operands.x.dtype)
         # XLA's CPU back end lacks some 16-bit products, and is no faster at the others.
         self.matmul_dtype = self.wide if platform == "cpu" else operands.x.dtype
-        kernels, height, width, channels, features = kernel.shape
-        self.groups, self.cells = self.plan.feature_groups, height * width
+        kernels, *window, channels, features = kernel.shape
+        self.groups, self.cells = self.plan.feature_groups, math.prod(window)
         self.kernel = kernel.reshape(
             kernels, self.cells * channels, self.groups, features // self.groups
         )
@@ -56,7 +56,8 @@ class Im2col:
         """y = columns @ kernel."""
 
         def step(start: jax.Array, size: int, y: jax.Array) -> jax.Array:
-            op = _Sample(self.plan.op, self.plan, size, 1 if self.scoped else self.groups)
+            sample = _Sample if self.plan.axes == 2 else _Sample3d
+            op = sample(self.plan.op, self.plan, size, 1 if self.scoped else self.groups)
             columns = call(op, self.column_operands(start)).columns
             if self.operands.kernel_offsets is not None:
                 columns = self.spread(columns, self.cut(self.operands.kernel_offsets, start, size))
@@ -94,7 +95,7 @@ class Im2col:
         dy_rows = self.as_rows(self.cut(dy, start, size))
         d_columns = self.matmul("krgf,kcgf->krgc", dy_rows, self.kernel).astype(dy.dtype)
         d_samples = d_columns = self.as_chunk(
-            d_columns, size, self.groups, self.cells, self.kernel_shape[3]
+            d_columns, size, self.groups, self.cells, self.kernel_shape[-2]
         )
 
         # With a scope, the columns are the samples spread over its cells.
@@ -106,8 +107,9 @@ class Im2col:
             )(d_columns)
 
         resum = "x" in needs_grad and scatter_of(self.plan, x, size).needs_resum
+        backward = _SampleBackward if self.plan.axes == 2 else _SampleBackward3d
         d_x, d_offsets, d_mask, samples = call(
-            _SampleBackward(self.plan.op, self.plan, needs_grad, resum),
+            backward(self.plan.op, self.plan, needs_grad, resum),
             _BackwardOperands(self.column_operands(start), d_samples, sums.d_x),
         )
 
@@ -147,16 +149,15 @@ class Im2col:
         )
         whole, rest = divmod(pixels, size)
 
-        if whole == 1:
-            carry = step(jnp.int32(0), size, carry)
-        else:
-            starts = jnp.arange(whole, dtype=jnp.int32) * size
-            carry, _ = jax.lax.scan(lambda c, start: (step(start, size, c), None), carry, starts)
+        # The short chunk goes first. After the loop, XLA would copy the whole result to add it.
+        starts = jnp.arange(whole, dtype=jnp.int32) * size
         if rest:
-            # Otherwise XLA may hold the last chunk's columns while it works on the others.
-            start, carry = jax.lax.optimization_barrier((jnp.int32(whole * size), carry))
-            carry = step(start, rest, carry)
-        return carry
+            # Without the barrier, XLA may hold that chunk's columns while it works on the others.
+            carry = step(jnp.int32(whole * size), rest, carry)
+            starts, carry = jax.lax.optimization_barrier((starts, carry))
+        if whole == 1:
+            return step(starts[0], size, carry)
+        return jax.lax.scan(lambda c, start: (step(start, size, c), None), carry, starts)[0]
 
     def cut(self, array: jax.Array, start: jax.Array, size: int) -> jax.Array:
         flat = array.reshape(array.shape[0], self.plan.pixels, array.shape[-1])
@@ -267,3 +268,11 @@ class _SampleBackward(NativeOp[_BackwardOperands, _BackwardResults]):
         pixels, groups = operands.d_columns.shape[:2]
         scatter = scatter_of(self.plan, operands.forward.x, pixels, groups)
         return scatter.resum_scratch(math.prod(batch)) if self.resum else {}
+
+
+class _Sample3d(_Sample):
+    target = "jaxops_deform3d_columns_fwd_v1"
+
+
+class _SampleBackward3d(_SampleBackward):
+    target = "jaxops_deform3d_columns_bwd_v1"

@@ -25,6 +25,8 @@ _MAX_CELLS, _MAX_VECTORS = 2**27, 2**32 - 1
 
 def fits(plan: Plan, precision: PrecisionLike, operands: Operands) -> bool:
     """Whether a call can take this path. On Turing it could, but cuBLAS is far faster there."""
+    if plan.axes != 2:
+        return False
     _, height, width, channels = operands.x.shape
     vector = _VECTOR_BYTES // operands.x.dtype.itemsize
     run = math.gcd(channels // plan.feature_groups, channels // plan.offset_groups)

@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src.core import checks, per_axis
-from jaxops._src.core.per_axis import PaddingLike, Pads
+from jaxops._src.core.per_axis import Ints, PaddingLike, Pads
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.core.types import PrecisionLike
+from jaxops._src.core.types import PrecisionLike, Shape
 from jaxops._src.deform import arguments
-from jaxops._src.deform.arguments import Pair
-from jaxops._src.deform.conv import deform_conv2d, deform_kernel2d
+from jaxops._src.deform.conv import deform_conv2d, deform_conv3d, deform_kernel2d
 
 # A Conv or a Dense of either framework, which predicts offsets or gates from the input.
 Predictor = Callable[[jax.Array], jax.Array]
@@ -27,10 +26,11 @@ Predictor = Callable[[jax.Array], jax.Array]
 class ConvLayer(Protocol):
     """The options that the layers of either framework share with Flax's Conv."""
 
-    kernel_size: int | Pair
-    strides: int | Pair
+    takes_volumes: ClassVar[bool]  # whether `kernel_size` may have three numbers
+    kernel_size: Ints
+    strides: Ints
     padding: PaddingLike
-    kernel_dilation: int | Pair
+    kernel_dilation: Ints
     feature_group_count: int
     use_bias: bool
     dtype: DTypeLike | None
@@ -49,7 +49,7 @@ class DeformConvLayer(_InputOffsetOptions, Protocol):
 
 
 class DeformKernelLayer(_InputOffsetOptions, Protocol):
-    scope_size: int | Pair | None
+    scope_size: Ints | None
     kernel_offset_group_count: int
     local: bool
     clip_to_scope: bool
@@ -106,10 +106,10 @@ class Window:
     layer: str
     in_features: int
     features: int
-    size: Pair
-    strides: Pair
+    size: Shape
+    strides: Shape
     padding: Literal["SAME"] | Pads
-    dilation: Pair
+    dilation: Shape
     groups: int
     dtype: DTypeLike | None
     precision: PrecisionLike
@@ -124,24 +124,35 @@ class Window:
         checks.groups(name, "feature_group_count", groups, in_features, "input features")
         checks.groups(name, "feature_group_count", groups, features, "output features")
         strides, dilation = (1 if v is None else v for v in (layer.strides, layer.kernel_dilation))
+        axes = spatial_axes(layer)
         return cls(
             name,
             in_features,
             features,
-            arguments.int_pair(name, "kernel_size", layer.kernel_size),
-            arguments.int_pair(name, "strides", strides),
-            per_axis.padding(name, layer.padding, axes=2),
-            arguments.int_pair(name, "kernel_dilation", dilation),
+            arguments.sides(name, "kernel_size", layer.kernel_size, axes),
+            arguments.sides(name, "strides", strides, axes),
+            per_axis.padding(name, layer.padding, axes=axes),
+            arguments.sides(name, "kernel_dilation", dilation, axes),
             int(groups),
             layer.dtype,
             layer.precision,
         )
 
     @property
-    def taps(self) -> int:
-        return self.size[0] * self.size[1]
+    def axes(self) -> int:
+        return len(self.size)
 
-    def kernel_shape(self, size: Pair | None = None) -> tuple[int, ...]:
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    def batch_shape(self, array: ArrayLike) -> Shape:
+        return np.shape(array)[: -1 - self.axes]
+
+    def with_one_batch_axis(self, array: jax.Array) -> jax.Array:
+        return array.reshape(math.prod(self.batch_shape(array)), *array.shape[-1 - self.axes :])
+
+    def kernel_shape(self, size: Shape | None = None) -> Shape:
         return (*(size or self.size), self.in_features // self.groups, self.features)
 
     def geometry(self) -> dict[str, Any]:
@@ -163,28 +174,31 @@ class Window:
     ) -> jax.Array:
         """Promotes as Flax does, and calls `convolve(x, kernel)` with one batch axis."""
         x = jnp.asarray(x)
-        if input_features(self.layer, x) != self.in_features:
-            hint = " It looks channels-first." if x.shape[-3] == self.in_features else ""
+        if input_features(self.layer, x, self.axes) != self.in_features:
+            hint = " It looks channels-first." * (x.shape[-1 - self.axes] == self.in_features)
             raise ValueError(
-                f"{self.layer}: x must have shape (..., H, W, {self.in_features}), with its "
-                f"channels last, got {x.shape}.{hint}"
+                f"{self.layer}: x must have shape (..., {arguments.axis_list(self.axes)}, "
+                f"{self.in_features}), with its channels last, got {x.shape}.{hint}"
             )
         dtype = self.dtype
         if dtype is None:
             dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-        y = convolve(_one_batch_axis(x).astype(dtype), kernel.astype(dtype))
+        y = convolve(self.with_one_batch_axis(x).astype(dtype), kernel.astype(dtype))
         y = y if bias is None else y + bias.astype(dtype)
-        return y.reshape(*x.shape[:-3], *y.shape[1:])
+        return y.reshape(*self.batch_shape(x), *y.shape[1:])
 
 
-def input_features(layer: str, x: ArrayLike) -> int:
-    if np.ndim(x) < 3:
-        raise ValueError(f"{layer}: x must have shape (..., H, W, C), got {np.shape(x)}.")
+def spatial_axes(layer: ConvLayer) -> int:
+    """An int for `kernel_size` means a square."""
+    return 3 if layer.takes_volumes and len(per_axis.spread(layer.kernel_size, 2)) == 3 else 2
+
+
+def input_features(layer: str, x: ArrayLike, axes: int) -> int:
+    if np.ndim(x) <= axes:
+        raise ValueError(
+            f"{layer}: x must have shape (..., {arguments.axis_list(axes)}, C), got {np.shape(x)}."
+        )
     return np.shape(x)[-1]
-
-
-def _one_batch_axis(array: jax.Array) -> jax.Array:
-    return array.reshape(math.prod(array.shape[:-3]), *array.shape[-3:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,14 +219,14 @@ class InputOffsets:
 
     @property
     def predictor_features(self) -> int:
-        return self.groups * self.window.taps * (3 if self.modulated else 2)
+        return self.groups * self.window.taps * (self.window.axes + self.modulated)
 
     def clip(self, offsets: jax.Array) -> jax.Array:
         limit = self.max_offset
         return offsets if limit is None else _clip(offsets, -limit, limit)
 
     def predict(self, predictor: Predictor, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        predicted, count = predictor(x), self.groups * self.window.taps * 2
+        predicted, count = predictor(x), self.groups * self.window.taps * self.window.axes
         mask = self.mask_scale * jax.nn.sigmoid(predicted[..., count:]) if self.modulated else None
         return self.clip(predicted[..., :count]), mask
 
@@ -252,12 +266,13 @@ class DeformConv:
 
         def supplied(argument: str, value: ArrayLike | None) -> jax.Array:
             array = checks.float_array(name, argument, value)
-            if array.ndim != np.ndim(x) or array.shape[:-3] != np.shape(x)[:-3]:
+            batch = self.window.batch_shape(x)
+            if array.ndim != np.ndim(x) or self.window.batch_shape(array) != batch:
                 raise ValueError(
-                    f"{name}: {argument} must have the leading axes of x, {np.shape(x)[:-3]}, and "
-                    f"three more, got {array.shape}."
+                    f"{name}: {argument} must have the leading axes of x, {batch}, and "
+                    f"{'three' if self.window.axes == 2 else 'four'} more, got {array.shape}."
                 )
-            return _one_batch_axis(array)
+            return self.window.with_one_batch_axis(array)
 
         def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
             if predictor is not None:
@@ -265,7 +280,7 @@ class DeformConv:
             else:
                 used_offsets = self.input_offsets.clip(supplied("offsets", offsets))
                 used_mask = None if mask is None else supplied("mask", mask)
-            return deform_conv2d(
+            return (deform_conv2d if self.window.axes == 2 else deform_conv3d)(
                 x,
                 used_offsets,
                 kernel,
@@ -282,7 +297,7 @@ class DeformConv:
 class DeformKernel:
     window: Window
     input_offsets: InputOffsets
-    scope_size: Pair
+    scope_size: Shape
     groups: int
     local: bool
     clip_to_scope: bool
@@ -302,7 +317,7 @@ class DeformKernel:
         return cls(
             window,
             InputOffsets(window, *options),
-            arguments.int_pair(name, "scope_size", scope_size),
+            arguments.sides(name, "scope_size", scope_size, 2),
             checks.groups(name, "kernel_offset_group_count", groups, window.in_features),
             layer.local,
             layer.clip_to_scope,
@@ -339,7 +354,7 @@ class DeformKernel:
                 kernel,
                 offsets,
                 mask,
-                kernel_size=self.window.size,
+                kernel_size=(self.window.size[0], self.window.size[1]),
                 feature_group_count=self.window.groups,
                 kernel_offset_group_count=self.groups,
                 offset_group_count=self.input_offsets.groups,

@@ -1,28 +1,28 @@
 """The deformable layers for Flax Linen."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._src.core.per_axis import PaddingLike
+from jaxops._src.core.per_axis import Ints, PaddingLike
 from jaxops._src.core.types import PrecisionLike
 from jaxops._src.deform import layers
-from jaxops._src.deform.arguments import Pair
 
 
 class _Convolution(nn.Module):
     """The fields that all three layers share with `flax.linen.Conv`."""
 
+    takes_volumes: ClassVar[bool] = False
     features: int
-    kernel_size: int | Pair
-    strides: int | Pair = 1
+    kernel_size: Ints
+    strides: Ints = 1
     padding: PaddingLike = "SAME"
     _: dataclasses.KW_ONLY
-    kernel_dilation: int | Pair = 1
+    kernel_dilation: Ints = 1
     feature_group_count: int = 1
     use_bias: bool = True
     dtype: DTypeLike | None = None
@@ -33,7 +33,8 @@ class _Convolution(nn.Module):
 
     @nn.nowrap
     def _window(self, x: ArrayLike) -> layers.Window:
-        return layers.Window.of(self, layers.input_features(type(self).__name__, x), self.features)
+        in_features = layers.input_features(type(self).__name__, x, layers.spatial_axes(self))
+        return layers.Window.of(self, in_features, self.features)
 
     @nn.nowrap
     def _kernel(self, shape: tuple[int, ...]) -> jax.Array:
@@ -73,7 +74,8 @@ class _Convolution(nn.Module):
 class DeformConv(_Convolution, kw_only=True):
     """A convolution whose taps move by learned offsets. A fresh one equals `flax.linen.Conv`.
 
-    It takes Conv's arguments, and is called on `x` of shape `(..., H, W, C)`.
+    It takes Conv's arguments, and is called on `x` of shape `(..., H, W, C)`. If `kernel_size` has
+    three numbers it is a 3-D layer, and takes `(..., D, H, W, C)`. An int always means a square.
 
     Attributes:
         offset_group_count: How many blocks of input channels have offsets of their own.
@@ -81,8 +83,10 @@ class DeformConv(_Convolution, kw_only=True):
         max_offset: Clip offsets to this many pixels.
         mask_scale: 2 starts the mask at 1; mmcv's checkpoints need 1.
         predict_offsets: If false there is no `offset_predictor`, and the call takes `offsets`
-            and perhaps `mask`, laid out as for `jaxops.deform_conv2d`.
+            and perhaps `mask`, laid out as for `jaxops.deform_conv2d` or `deform_conv3d`.
     """
+
+    takes_volumes: ClassVar[bool] = True
 
     offset_group_count: int = 1
     modulated: bool = False
@@ -118,7 +122,7 @@ class DeformKernel(_Convolution, kw_only=True):
             `offset_group_count`, `modulated` and `max_offset` be set.
     """
 
-    scope_size: int | Pair | None = None
+    scope_size: Ints | None = None
     kernel_offset_group_count: int = 1
     local: bool = True
     clip_to_scope: bool = False

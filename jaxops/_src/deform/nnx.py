@@ -1,16 +1,15 @@
 """The deformable layers for Flax NNX. Their options are documented in `jaxops.linen`."""
 
-from typing import Any, TypedDict, Unpack
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._src.core.per_axis import PaddingLike
+from jaxops._src.core.per_axis import Ints, PaddingLike
 from jaxops._src.core.types import PrecisionLike
 from jaxops._src.deform import layers
-from jaxops._src.deform.arguments import Pair
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -26,7 +25,7 @@ class ConvOptions(TypedDict, total=False):
     """The keywords that all three layers share with `flax.nnx.Conv`, with its defaults."""
 
     padding: PaddingLike
-    kernel_dilation: int | Pair
+    kernel_dilation: Ints
     feature_group_count: int
     use_bias: bool
     dtype: DTypeLike | None
@@ -37,17 +36,18 @@ class ConvOptions(TypedDict, total=False):
 
 
 class _Convolution(nnx.Module):
+    takes_volumes: ClassVar[bool] = False
     kernel: nnx.Param[jax.Array]
 
     def __init__(
         self,
         in_features: int,
         out_features: int,
-        kernel_size: int | Pair,
-        strides: int | Pair,
+        kernel_size: Ints,
+        strides: Ints,
         *,
         padding: PaddingLike = "SAME",
-        kernel_dilation: int | Pair = 1,
+        kernel_dilation: Ints = 1,
         feature_group_count: int = 1,
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
@@ -110,12 +110,14 @@ class _Convolution(nnx.Module):
 class DeformConv(_Convolution):
     """A convolution whose taps move by learned offsets: see `jaxops.linen.DeformConv`."""
 
+    takes_volumes: ClassVar[bool] = True
+
     def __init__(
         self,
         in_features: int,
         out_features: int,
-        kernel_size: int | Pair,
-        strides: int | Pair = 1,
+        kernel_size: Ints,
+        strides: Ints = 1,
         *,
         offset_group_count: int = 1,
         modulated: bool = False,
@@ -150,10 +152,10 @@ class DeformKernel(_Convolution):
         self,
         in_features: int,
         out_features: int,
-        kernel_size: int | Pair,
-        strides: int | Pair = 1,
+        kernel_size: Ints,
+        strides: Ints = 1,
         *,
-        scope_size: int | Pair | None = None,
+        scope_size: Ints | None = None,
         kernel_offset_group_count: int = 1,
         local: bool = True,
         clip_to_scope: bool = False,
@@ -194,8 +196,8 @@ class CondConv(_Convolution):
         self,
         in_features: int,
         out_features: int,
-        kernel_size: int | Pair,
-        strides: int | Pair = 1,
+        kernel_size: Ints,
+        strides: Ints = 1,
         *,
         num_experts: int = 4,
         rngs: nnx.Rngs,

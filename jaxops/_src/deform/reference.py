@@ -4,8 +4,12 @@ They leave out two things that the native ops promise: a zero cotangent does not
 of a NaN offset or mask from being NaN, and an image must have under 2**31 pixels.
 """
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src.core.batch_axes import with_any_batch_axes
@@ -14,7 +18,7 @@ from jaxops._src.core.per_axis import PaddingLike
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import PrecisionLike
 from jaxops._src.deform import arguments
-from jaxops._src.deform.arguments import Operands, Pair, Plan
+from jaxops._src.deform.arguments import Operands, Pair, Plan, Triple
 
 
 @with_any_batch_axes("x", "offsets", "mask")
@@ -34,11 +38,33 @@ def deform_conv2d(
 ) -> jax.Array:
     """`jaxops.deform_conv2d` in plain JAX."""
     plan, operands = arguments.check_conv(
-        x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        2, x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
         offset_group_count,
     )  # fmt: skip
-    samples = _samples(plan, operands)
-    return _contract(plan, samples, operands.weights, precision)
+    return _contract(plan, _samples(plan, operands), operands.weights, precision)
+
+
+@with_any_batch_axes("x", "offsets", "mask", item_axes=4)
+@standard_promotion
+def deform_conv3d(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    kernel: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    strides: int | Triple = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: int | Triple = 1,
+    feature_group_count: int = 1,
+    offset_group_count: int = 1,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """`jaxops.deform_conv3d` in plain JAX."""
+    plan, operands = arguments.check_conv(
+        3, x, offsets, kernel, mask, strides, padding, kernel_dilation, feature_group_count,
+        offset_group_count,
+    )  # fmt: skip
+    return _contract(plan, _samples(plan, operands), operands.weights, precision)
 
 
 @with_any_batch_axes("x", "kernel_offsets", "offsets", "mask")
@@ -68,10 +94,9 @@ def deform_kernel2d(
     *pixels, taps, channels = samples.shape
     groups, (height, width) = plan.scope_groups, operands.weights.shape[:2]
     assert operands.kernel_offsets is not None
-    pairs = _pairs(operands.kernel_offsets, groups, taps, samples.dtype)
+    pairs = _by_tap(plan, operands.kernel_offsets, groups, samples.dtype)
     i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
-    # Few axes, since jaxlib 0.10.2 crashes on the CPU when it reduces an array with many.
-    pairs = jnp.broadcast_to(pairs, (*pixels, *pairs.shape[3:])).reshape(-1, taps, groups, 2)
+    pairs = jnp.broadcast_to(pairs, (*pixels, *pairs.shape[2:])).reshape(-1, taps, groups, 2)
     a, b = jnp.divmod(jnp.arange(height * width), width)
     rows = _hat(i, pairs[..., 0], plan.kernel_size[0], height, a)
     cols = _hat(j, pairs[..., 1], plan.kernel_size[1], width, b)
@@ -98,16 +123,43 @@ def deform_aggregate2d(
 ) -> jax.Array:
     """`jaxops.deform_aggregate2d` in plain JAX."""
     plan, operands = arguments.check_aggregate(
-        x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+        2, x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
     )
-    return _samples(plan, operands).sum(3).astype(operands.x.dtype)
+    return _as_image(plan, _samples(plan, operands).sum(2)).astype(operands.x.dtype)
 
 
-def _pairs(offsets: jax.Array, groups: int, taps: int, dtype: DTypeLike) -> jax.Array:
-    """Offsets as `(N, OH, OW, K, groups, 2)`, with infinities made merely huge."""
-    pairs = offsets.reshape(*offsets.shape[:3], groups, taps, 2).swapaxes(3, 4)
-    pairs = pairs.astype(jnp.promote_types(pairs.dtype, dtype))
-    return jnp.where(jnp.abs(pairs) >= 2**30, -(2.0**30), pairs)
+@with_any_batch_axes("x", "offsets", "mask", item_axes=4)
+@standard_promotion
+def deform_aggregate3d(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    mask: ArrayLike | None,
+    *,
+    kernel_size: Triple,
+    strides: int | Triple = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: int | Triple = 1,
+    offset_group_count: int = 1,
+) -> jax.Array:
+    """`jaxops.deform_aggregate3d` in plain JAX."""
+    plan, operands = arguments.check_aggregate(
+        3, x, offsets, mask, kernel_size, strides, padding, kernel_dilation, offset_group_count
+    )
+    return _as_image(plan, _samples(plan, operands).sum(2)).astype(operands.x.dtype)
+
+
+# Below, the P output pixels share one axis, since jaxlib 0.10.2 crashes on the CPU when it reduces
+# an array with many.
+def _as_image(plan: Plan, y: jax.Array) -> jax.Array:
+    return y.reshape(y.shape[0], *plan.out_size, y.shape[-1])
+
+
+def _by_tap(plan: Plan, offsets: jax.Array, groups: int, dtype: DTypeLike) -> jax.Array:
+    """Offsets as `(N, P, K, groups, axes)`, with infinities made merely huge."""
+    pixels = math.prod(offsets.shape[1:-1])
+    moves = offsets.reshape(offsets.shape[0], pixels, groups, plan.taps, plan.axes).swapaxes(2, 3)
+    moves = moves.astype(jnp.promote_types(moves.dtype, dtype))
+    return jnp.where(jnp.abs(moves) >= 2**30, -(2.0**30), moves)
 
 
 def _hat(tap: jax.Array, offset: jax.Array, taps: int, size: int, cells: jax.Array) -> jax.Array:
@@ -121,54 +173,68 @@ def _hat(tap: jax.Array, offset: jax.Array, taps: int, size: int, cells: jax.Arr
     return jnp.where(cells == low, 1 - fraction, jnp.where(upper, fraction, 0))
 
 
-def _read(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
-    """`x[n, rows, cols, group]` for x `(N, H, W, groups, width)`, or 0 outside it."""
-    batch, height, width, groups, _ = x.shape
-    inside = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
-    image = jnp.arange(batch).reshape(batch, 1, 1, 1, 1)
-    values = x[image, rows.clip(0, height - 1), cols.clip(0, width - 1), jnp.arange(groups)]
+def _read(x: jax.Array, places: list[jax.Array]) -> jax.Array:
+    """`x[n, *places, group]` for x `(N, *sides, groups, width)`, or 0 outside it."""
+    batch, *sides, groups, _ = x.shape
+    clipped = [place.clip(0, side - 1) for place, side in zip(places, sides, strict=True)]
+    inside = functools.reduce(jnp.logical_and, map(jnp.equal, places, clipped))
+    values = x[jnp.arange(batch).reshape(batch, 1, 1, 1), *clipped, jnp.arange(groups)]
     return jnp.where(inside[..., None], values, 0)
 
 
-def _samples(plan: Plan, operands: Operands) -> jax.Array:
-    """The masked samples of every tap, `(N, OH, OW, K, C)`."""
-    batch, height, width, channels = operands.x.shape
-    groups, taps, wide = plan.offset_groups, plan.taps, accumulator(operands.x.dtype)
-    x = operands.x.astype(wide).reshape(batch, height, width, groups, channels // groups)
-    i, j = jnp.divmod(jnp.arange(taps)[:, None], plan.kernel_size[1])
-    p, q = jnp.arange(plan.out_size[0]), jnp.arange(plan.out_size[1])
-    rows = p[:, None, None, None] * plan.strides[0] - plan.padding[0][0] + i * plan.dilation[0]
-    cols = q[:, None, None] * plan.strides[1] - plan.padding[1][0] + j * plan.dilation[1]
+def _interpolate(
+    x: jax.Array, places: list[jax.Array], fractions: list[jax.Array], axis: int = 0
+) -> jax.Array:
+    """Blends the values at `places` and one further on, along this axis and all later ones."""
+    if axis == len(places):
+        return _read(x, places)
+    further = [place + 1 if a == axis else place for a, place in enumerate(places)]
+    low, high = (_interpolate(x, at, fractions, axis + 1) for at in (places, further))
+    return (1 - fractions[axis]) * low + fractions[axis] * high
 
+
+def _places_at_rest(plan: Plan) -> list[jax.Array]:
+    """For each axis, where the taps lie in x, as `(P, K, 1)`."""
+    pixels = jnp.indices(plan.out_size, np.int32).reshape(plan.axes, plan.pixels, 1, 1)
+    taps = np.indices(plan.kernel_size, np.int32).reshape(plan.axes, plan.taps, 1)
+    return [
+        pixels[a] * plan.strides[a] - plan.padding[a][0] + taps[a] * plan.dilation[a]
+        for a in range(plan.axes)
+    ]
+
+
+def _samples(plan: Plan, operands: Operands) -> jax.Array:
+    """The masked samples of every tap, `(N, P, K, C)`."""
+    batch, *sides, channels = operands.x.shape
+    groups, wide = plan.offset_groups, accumulator(operands.x.dtype)
+    x = operands.x.astype(wide).reshape(batch, *sides, groups, channels // groups)
+    places = _places_at_rest(plan)
     if operands.offsets is None:
-        samples = _read(x, rows, cols)
+        samples = _read(x, places)
     else:
-        pairs = _pairs(operands.offsets, groups, taps, wide)
-        whole = jnp.floor(pairs)
-        down, right = jnp.split((pairs - whole).astype(wide), 2, axis=-1)
+        moves = _by_tap(plan, operands.offsets, groups, wide)
+        whole = jnp.floor(moves)
+        fractions = jnp.split((moves - whole).astype(wide), plan.axes, axis=-1)
         whole = jnp.nan_to_num(whole, nan=-(2.0**30)).astype(jnp.int32)
-        rows, cols = rows + whole[..., 0], cols + whole[..., 1]
-        top = (1 - right) * _read(x, rows, cols) + right * _read(x, rows, cols + 1)
-        bottom = (1 - right) * _read(x, rows + 1, cols) + right * _read(x, rows + 1, cols + 1)
-        samples = (1 - down) * top + down * bottom
+        samples = _interpolate(x, [at + whole[..., a] for a, at in enumerate(places)], fractions)
     if operands.mask is not None:
-        mask = operands.mask.reshape(batch, *plan.out_size, groups, taps).swapaxes(3, 4)
+        mask = operands.mask.reshape(batch, plan.pixels, groups, plan.taps).swapaxes(2, 3)
         samples = samples * mask[..., None].astype(wide)
-    return samples.reshape(batch, *plan.out_size, taps, channels)
+    return samples.reshape(batch, plan.pixels, plan.taps, channels)
 
 
 def _contract(
     plan: Plan, samples: jax.Array, kernel: jax.Array, precision: PrecisionLike
 ) -> jax.Array:
     *pixels, taps, _ = samples.shape
-    groups, (_, _, width, features) = plan.feature_groups, kernel.shape
+    groups, (width, features) = plan.feature_groups, kernel.shape[-2:]
     if groups == features and width == 1:
-        y = (samples * kernel.reshape(taps, features).astype(samples.dtype)).sum(3)
-        return y.astype(kernel.dtype)
+        y = (samples * kernel.reshape(taps, features).astype(samples.dtype)).sum(2)
+        return _as_image(plan, y).astype(kernel.dtype)
     y = jnp.einsum(
-        "npqtgc,tcgf->npqgf",
+        "nptgc,tcgf->npgf",
         samples.reshape(*pixels, taps, groups, width).astype(kernel.dtype),
         kernel.reshape(taps, width, groups, features // groups),
         precision=precision,
     )
-    return y.reshape(*pixels, features)
+    return _as_image(plan, y.reshape(*pixels, features))

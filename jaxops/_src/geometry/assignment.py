@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxops._src.core.batch_axes import with_rank
 from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.geometry import arguments
-from jaxops._src.geometry.operands import with_rank
 from jaxops._src.geometry.records import Assignment
 
 

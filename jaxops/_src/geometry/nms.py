@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.batch_axes import with_rank
 from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
@@ -19,7 +20,7 @@ from jaxops._src.core.types import Platform, Shape
 from jaxops._src.geometry import arguments
 from jaxops._src.geometry.arguments import Candidates, Threshold
 from jaxops._src.geometry.kinds import BOXES, BOXES_3D, SETS, UPRIGHT_BOXES, Kind
-from jaxops._src.geometry.operands import outline_table_scratch, with_rank
+from jaxops._src.geometry.operands import outline_table_scratch
 from jaxops._src.geometry.records import NMSResult
 
 _STRIP_RANKS = 8192  # as in xla_ffi/geometry/nms/forward.cu

@@ -5,15 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxops._src.core.batch_axes import with_rank
 from jaxops._src.core.checks import accumulator
 from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Shape, Tree
 from jaxops._src.geometry.arguments import Pair
 from jaxops._src.geometry.kinds import UPRIGHT_BOXES, Kind
-
-
-def with_rank(array: jax.Array, rank: int) -> jax.Array:
-    return jnp.expand_dims(array, range(rank - array.ndim))
 
 
 def with_batch_axis(function: Callable[[jax.Array], Tree], array: jax.Array, kind: Kind) -> Tree:

@@ -368,6 +368,43 @@ def _from_origin(
     return jnp.asarray(moved)
 
 
+class HardGrid(NamedTuple):
+    """The static options of `hard_voxelize`."""
+
+    spatial_shape: Triple
+    clouds: int
+    max_voxels: int
+    max_points: int
+
+
+def hard_grid(
+    op: str,
+    spatial_shape: Ints,
+    batch_index: ArrayLike | None,
+    batch_size: int | None,
+    max_voxels: int,
+    max_points: int,
+) -> HardGrid:
+    if batch_index is not None and batch_size is None:
+        raise ValueError(f"{op}: with a batch_index, pass the number of clouds as batch_size.")
+    grid = HardGrid(
+        ints(op, "spatial_shape", spatial_shape, 0, LIMIT),
+        checks.positive_int(op, "batch_size", 1 if batch_size is None else batch_size),
+        checks.positive_int(op, "max_voxels", max_voxels),
+        checks.positive_int(op, "max_points", max_points),
+    )
+    within(op, "batch_size", grid.clouds, LIMIT)
+    slots = grid.clouds * grid.max_voxels * grid.max_points
+    within(op, "batch_size * max_voxels * max_points", slots, 2**31 - 1)
+    within(op, "the cells of all the grids", grid.clouds * math.prod(grid.spatial_shape), 2**62 - 1)
+    return grid
+
+
+def point_features(op: str, features: ArrayLike, cloud: Cloud) -> jax.Array:
+    within(op, "the number of points", cloud.points.shape[0])
+    return _features(op, "features", features, cloud.points.shape[0])
+
+
 def interpolation(op: str, points: jax.Array, method: str, *, normalize: bool) -> tuple[bool, bool]:
     """Whether it is linear, and whether it is normalised."""
     is_linear = checks.choice(op, "method", method, ("linear", "nearest")) == "linear"

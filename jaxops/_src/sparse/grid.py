@@ -35,6 +35,15 @@ def admitted(
     return jnp.where(keep[:, None], coords, -1), (is_given & ~legal).any()
 
 
+def admitted_to_clouds(
+    coords: jax.Array, mask: jax.Array, grid: arguments.HardGrid
+) -> tuple[jax.Array, jax.Array]:
+    """As `admitted`, where a point of a cloud beyond the last is lost too."""
+    is_beyond = mask & (coords[:, 0] >= grid.clouds)
+    coords, is_illegal = admitted(coords, mask & ~is_beyond, grid.spatial_shape)
+    return coords, is_illegal | is_beyond.any()
+
+
 def with_batch(cloud: arguments.Cloud, cells: jax.Array) -> jax.Array:
     return jnp.concatenate([cloud.batch_index[:, None], cells], 1)
 

@@ -17,13 +17,13 @@ import numpy as np
 from jaxops._src.core.op import NativeOp, by_axis, item_type
 from jaxops._src.core.per_axis import Ints, PaddingLike
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.core.scratch import Part, ScratchParts
+from jaxops._src.core.scratch import CUB_FIXED_BYTES, Part, ScratchParts
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.sparse import arguments, map_builder, map_plan
 from jaxops._src.sparse.map_builder import NeighbourMap, NewSites
 from jaxops._src.sparse.merge import merge_sites
 from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor, Triple
-from jaxops._src.sparse.unbatched import CUB_FIXED_BYTES, call_unbatched, int32, ranked_bits_scratch
+from jaxops._src.sparse.unbatched import call_unbatched, int32, ranked_bits_scratch
 
 _MAX_SEARCHED_CELLS = 64  # of a stride: beyond this, sorting is less work than a search for each
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 
 from jaxops._src.core.op import NativeOp
-from jaxops._src.core.scratch import Part, ScratchParts
+from jaxops._src.core.scratch import CUB_FIXED_BYTES, Part, ScratchParts
 from jaxops._src.core.types import Platform, Shape
-from jaxops._src.sparse.unbatched import CUB_FIXED_BYTES, call_unbatched, int32, ranked_bits_scratch
+from jaxops._src.sparse.unbatched import call_unbatched, int32, ranked_bits_scratch
 
 _RECORD_BYTES = 24  # of a `Record` in xla_ffi/sparse/voxelize/params.h
 

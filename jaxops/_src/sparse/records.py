@@ -217,6 +217,29 @@ class KernelMap:
         return cls(overflow, table, fine, coarse, *static, RowOrders(*orders) if orders else None)
 
 
+class Voxels(NamedTuple):
+    """The result of `hard_voxelize`, for B clouds of up to V voxels of up to T points.
+
+    Voxel v of cloud b is row `b * V + v`.
+
+    Attributes:
+        features: `(B * V, T, C)`: those of the points that were kept, and 0 in unused slots.
+        coords: int32 `(B * V, 4)`, as (batch, x, y, z), and -1 in unused rows.
+        counts: int32 `(B * V,)`: the slots that are taken.
+        index: int32 `(P,)`: the row of each point's voxel, even a full one, or -1 if it has none.
+        required: int32 `(B,)`: each cloud's occupied cells, before the cut at V.
+        overflow: A bool scalar: a cloud has over V cells, or a point was not finite, lay over 2³⁰
+            cells away, or had a batch index of B or more.
+    """
+
+    features: jax.Array
+    coords: jax.Array
+    counts: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+    required: jax.Array
+    overflow: jax.Array
+
+
 def _tuples(value: object) -> Any:  # noqa: ANN401 (it returns decoded JSON)
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
@@ -231,6 +254,7 @@ def _read_geometry(data: bytes) -> tuple[Geometry, bool]:
     return Geometry(*geometry), upwards
 
 
+jax.export.register_namedtuple_serialization(Voxels, serialized_name="jaxops.Voxels")
 jax.export.register_pytree_node_serialization(
     SparseTensor,
     serialized_name="jaxops.SparseTensor",

@@ -91,7 +91,6 @@ def sparse_from_dense(
 
 def _compact(op: str, features: jax.Array, keep: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
     """Returns the kept rows, where each came from, their count, and their count before the cut."""
-    """The rows to keep, where each came from, their count, and their number before the cut."""
     index = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, -1)
     required = keep.sum(dtype=jnp.int32)
     return (

@@ -7,12 +7,8 @@ import numpy as np
 
 from jaxops._src.core.op import Op, Operands, Results, item_type
 from jaxops._src.core.primitive import call
-from jaxops._src.core.scratch import Part, ScratchParts
+from jaxops._src.core.scratch import CUB_FIXED_BYTES, Part, ScratchParts
 from jaxops._src.core.types import Platform
-
-# CUB cannot be asked for its scratch memory without a GPU. This bounds what it needs beyond the
-# part that grows with its input.
-CUB_FIXED_BYTES = 2**16
 
 
 def call_unbatched(op: Op[Operands, Results], operands: Operands) -> Results:

@@ -90,7 +90,7 @@ def voxelize(
     """
     op = "voxelize"
     cloud = arguments.cloud(op, points, batch_index, mask, voxel_size, origin, (1, 1, 1))
-    coords = _cells(op, cloud)
+    coords = find_cells(op, cloud)
     return _merge(
         op, arguments.merge(op, features, coords, mask, capacity, spatial_shape, 1, reduce)
     )
@@ -157,7 +157,7 @@ def devoxelize(
     x = arguments.tensor(op, x)
     cloud = arguments.cloud(op, points, batch_index, mask, voxel_size, origin, x.stride)
     is_linear, normalize = arguments.interpolation(op, cloud.points, method, normalize=normalize)
-    cells, weights = grid.first_corners(cloud) if is_linear else (_cells(op, cloud), None)
+    cells, weights = grid.first_corners(cloud) if is_linear else (find_cells(op, cloud), None)
     side, ones = 2 if is_linear else 1, (1, 1, 1)
     corners = Geometry((side, side, side), ones, ((0, 0),) * 3, ones, "target")
     cells, count = jnp.where(cloud.mask[:, None], cells, -1), jnp.int32(cells.shape[0])
@@ -212,7 +212,8 @@ class _FindCells(NativeOp[_Points, _Cells]):
         return _Cells(int32(*operands.points.shape))
 
 
-def _cells(op: str, cloud: arguments.Cloud) -> jax.Array:
+def find_cells(op: str, cloud: arguments.Cloud) -> jax.Array:
+    """The coords of each point's cell. Those of a point that is not finite are not legal."""
     native = _FindCells(op, tuple(cloud.origin.tolist()), tuple(cloud.cell_size.tolist()))
     return grid.with_batch(
         cloud, call_unbatched(native, _Points(jax.lax.stop_gradient(cloud.points))).cells

@@ -27,6 +27,22 @@ __device__ __forceinline__ Real lane_group_max(Real value, int lanes) {
   return value;
 }
 
+// The least of a warp's values. From Ampere on, that is one instruction for each word.
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kFullWarpMask, value);
+#else
+  for (int step = kWarpSize / 2; step > 0; step /= 2)
+    value = min(value, __shfl_xor_sync(kFullWarpMask, value, step));
+  return value;
+#endif
+}
+
+__device__ __forceinline__ uint64_t warp_min(uint64_t value) {
+  const uint32_t high = warp_min(uint32_t(value >> 32));
+  return uint64_t{high} << 32 | warp_min(value >> 32 == high ? uint32_t(value) : UINT32_MAX);
+}
+
 // Sums an Array over a block of kThreads threads, in a fixed order. Thread i gets the sum of all
 // threads' terms.at[i], for i < count. A kernel may call this only once, since its shared memory is
 // not fenced for a second use.

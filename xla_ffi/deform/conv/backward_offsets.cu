@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kThreads<V>, V::kFixed || V::kScoped ? 4 >> kW
         }
 #pragma unroll
         for (int b = 0; b < kGroupPixels; ++b) {
-          const Real sum = sum_corners_over_group(dots[b], thread.lane, tiling.lanes_log2);
+          const Real sum = sum_four_over_group(dots[b], thread.lane, tiling.lanes_log2);
           if (thread.lane < 4) slots[k * kGroupPixels + b].dots.at[thread.lane] = sum;
         }
       };

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 3 : 
       }
       const ChannelVector<V> term = cotangents[k] * patch[k].blend(record[k].image());
       cell.add(record[k].scope(), term);
-      const Real sum = sum_corners_over_group(scope.dots(term), thread.lane, tiling.lanes_log2);
+      const Real sum = sum_four_over_group(scope.dots(term), thread.lane, tiling.lanes_log2);
       if (thread.lane < 4 && begin + step + k < end) dots(entry[k])[thread.lane] = sum;
     }
   }

@@ -31,6 +31,12 @@ JAXOPS_HD Cell<Real> pixel_cell(int row, int col, int height, int width) {
   return {row, col, in_range(row, height) && in_range(col, width) ? 1u : 0u, 0, 0};
 }
 
+// The number of a corner among the pixels of a plane of this width.
+template <typename Real>
+JAXOPS_HD int64_t corner_index(const Cell<Real>& cell, int k, int width) {
+  return int64_t{cell.row + k / 2} * width + cell.col + k % 2;
+}
+
 // One number for each corner of a cell.
 template <typename Real>
 using Corners = Vector<Real, 4>;

@@ -15,6 +15,9 @@
 //   d_mask[o, k]      = sum over j of b_j * dots_j
 //   d_offsets[o, k]   = mask * sum over j of (grad b_j) * dots_j
 //   d_weight[o, k, c] = dy[o, c] * sample[o, k, c]
+//
+// A *volume* has one more axis, its *planes*, before the rows. Its samples are trilinear, over
+// eight corners, and "pixel" then means a voxel. It always has offsets, and never a scope.
 #pragma once
 
 #include "core/ffi/batched.h"
@@ -38,7 +41,7 @@ struct Axis {
   JAXOPS_HD int position(int out, int tap) const { return out * stride - padding + tap * dilation; }
 };
 
-// Shapes are those of one item. K is `taps`, and P is `pixels`.
+// Shapes are those of one item of an image. K is `taps`, and P is `pixels`.
 struct ConvParams {
   Weighting weighting;
   int64_t items;
@@ -63,6 +66,9 @@ struct ConvParams {
   JAXOPS_HD int64_t out_pixel_stride() const {
     return weighting == Weighting::kIm2col ? int64_t{taps} * channels : channels;
   }
+  JAXOPS_HD int64_t out_tap_offset(int tap) const {
+    return weighting == Weighting::kIm2col ? int64_t{tap} * column_width.value() : 0;
+  }
   JAXOPS_HD int64_t out_channel_offset(int channel) const {
     if (weighting != Weighting::kIm2col) return channel;
     return int64_t{column_width.divide(channel)} * (taps - 1) * column_width.value() + channel;
@@ -70,11 +76,30 @@ struct ConvParams {
 
   int64_t kernel_size() const { return int64_t{rows.scope} * cols.scope * channels; }
 
-  JAXOPS_HD int64_t first_pixel(int64_t item) const {
+  JAXOPS_HD int64_t first_pixel(int64_t item, int out_planes = 1) const {
     if (!start) return 0;
-    const int64_t last = int64_t{rows.out_size} * cols.out_size - pixels;
+    const int64_t last = int64_t{rows.out_size} * cols.out_size * out_planes - pixels;
     const int64_t wanted = *start.item<const int32_t>(item);
     return wanted < 0 ? 0 : wanted > last ? last : wanted;
+  }
+
+  static constexpr int kAxes = 2;
+  // One size of each axis, such as &Axis::out_size, and then `last`.
+  Shape shape_of(int Axis::* size, int64_t last) const { return {rows.*size, cols.*size, last}; }
+};
+
+struct VolumeParams : ConvParams {
+  Axis planes;
+  FastDivmod tap_plane;  // divides by rows.taps
+
+  int64_t kernel_size() const { return int64_t{taps} * channels; }
+  JAXOPS_HD int64_t first_pixel(int64_t item) const {
+    return ConvParams::first_pixel(item, planes.out_size);
+  }
+
+  static constexpr int kAxes = 3;
+  Shape shape_of(int Axis::* size, int64_t last) const {
+    return {planes.*size, rows.*size, cols.*size, last};
   }
 };
 
@@ -118,9 +143,15 @@ void forward(const Device& device, const ConvParams& p, const Batched& out);
 void input_gradient(const Device& device, const ConvParams& p, const ConvGradients& g);
 void other_gradients(const Device& device, const ConvParams& p, const ConvGradients& g, Call& call);
 
+void forward(const Device& device, const VolumeParams& p, const Batched& out);
+void input_gradient(const Device& device, const VolumeParams& p, const ConvGradients& g);
+void other_gradients(const Device& device, const VolumeParams& p, const ConvGradients& g,
+                     Call& call);
+
 // `input_gradient`, with the contended pixels of a float32 d_x summed again
 // (core/parallel/float64_resum.h).
-void input_gradient_with_resum(const Device& device, const ConvParams& p, const ConvGradients& g,
+template <typename Params>
+void input_gradient_with_resum(const Device& device, const Params& p, const ConvGradients& g,
                                Call& call);
 
 }  // namespace jaxops::deform

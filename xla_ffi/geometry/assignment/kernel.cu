@@ -10,16 +10,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_min_sync(kFullWarpMask, value);
-#else
-  for (int step = kWarpSize / 2; step > 0; step /= 2)
-    value = min(value, __shfl_xor_sync(kFullWarpMask, value, step));
-  return value;
-#endif
-}
-
 // A `Nearest` as three words that compare as it does, since a warp finds the least word in one
 // instruction. Flipping the sign bit of a positive double, and all bits of a negative one, makes
 // their order that of unsigned integers.

@@ -1,4 +1,4 @@
-// The FFI targets behind voxelize and sparse_tensor.
+// The FFI targets behind voxelize, hard_voxelize and sparse_tensor.
 #include "core/ffi/handler.h"
 
 #include "sparse/arguments.h"
@@ -34,7 +34,29 @@ void merge(const Device& device, Call& call) {
   if (checked("items", call.items()) > 0) merge_sites(device, call, p);
 }
 
+void hard_voxels(const Device& device, Call& call) {
+  call.declare({"cells"}, {"sources", "coords", "counts", "index", "required"});
+  const Buffer cells = call.operand("cells"), sources = call.result("sources");
+  HardVoxelParams p{};
+  p.points = checked("points", cells.item_shape(2)[0]);
+  checked("points in the batch", product({call.items(), p.points}));
+  p.clouds = bounded("the clouds", call.result("required").item_shape(1)[0], 1, kCoordinateLimit);
+  p.max_voxels = call.attribute("max_voxels", 1, INT32_MAX / p.clouds);
+  p.max_points = bounded("max_points", sources.item_shape(2)[1], 1, INT32_MAX / p.rows());
+  for (int a = 0; a < 3; ++a) p.sides[a] = axis_attribute(call, "side", a, 0, kCoordinateLimit);
+  require(product({p.clouds, p.sides[0], p.sides[1], p.sides[2]}) < int64_t{1} << 62,
+          "the grids must have under 2^62 cells in all");
+  p.cells = aligned_view(cells, {p.points, 4});
+  p.sources = sources.view(DType::kInt32, {p.rows(), p.max_points});
+  p.coords = aligned_view(call.result("coords"), {p.rows(), 4});
+  p.counts = call.result("counts").view(DType::kInt32, {p.rows()});
+  p.index = call.result("index").view(DType::kInt32, {p.points});
+  p.required = call.result("required").view(DType::kInt32, {p.clouds});
+  if (call.items() > 0) fill_hard_voxels(device, call, p);
+}
+
 JAXOPS_TARGET("jaxops_sparse_cells_v1", cells);
+JAXOPS_TARGET("jaxops_sparse_hard_voxels_v1", hard_voxels);
 JAXOPS_TARGET("jaxops_sparse_merge_v1", merge);
 
 }  // namespace

@@ -40,6 +40,23 @@ struct CellParams {
   Batched coordinates, cells;
 };
 
+// Hard voxelisation. Each cloud keeps the first `max_voxels` cells that its points reach, in input
+// order, and each of those voxels keeps its first `max_points` points. Voxel v of cloud b is row
+// b * max_voxels + v.
+struct HardVoxelParams {
+  int points, clouds, max_voxels, max_points;
+  int sides[3];
+  Batched cells;     // (points, 4), as sites. A point outside the clouds or the grid is dropped.
+  Batched sources;   // (rows, max_points): the point in each slot, or -1
+  Batched coords;    // (rows, 4), or -1
+  Batched counts;    // (rows)
+  Batched index;     // (points): the row of each, or -1
+  Batched required;  // (clouds): the occupied cells
+
+  int64_t rows() const { return int64_t{clouds} * max_voxels; }
+};
+
+void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p);
 void find_cells(const Device& device, int64_t items, const CellParams& p);
 void merge_sites(const Device& device, Call& call, const MergeParams& p);
 

@@ -159,8 +159,8 @@ __device__ __forceinline__ void scatter(const ConvParams& p, const ConvGradients
         cell.add(records[k], values);
       }
       const Corners<float> dots = patches[k].dots(values);
-      const float sum = sum_corners_over_group(has_channels ? dots : Corners<float>{}, lane,
-                                               ceil_log2(kTileRowVectors));
+      const float sum = sum_four_over_group(has_channels ? dots : Corners<float>{}, lane,
+                                            ceil_log2(kTileRowVectors));
       if (exists && lane < 4) shared.dots[entries[k]].at[lane] += sum;
     }
   }

@@ -1,0 +1,1 @@
+"""Neighbours, sampling and distances of point clouds."""
