@@ -23,7 +23,7 @@ from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
 from jaxops._src.points import pipeline
 from jaxops._src.points.arguments import Cloud, Search
 from jaxops._src.points.pipeline import Found
-from jaxops._src.points.tree import MAX_DIMS, Tree, build_tree
+from jaxops._src.points.tree import MAX_DIMS, Tree, build_tree, sort_scratch
 
 
 def find_neighbors(search: Search, queries: Cloud, points: Cloud) -> Found:
@@ -56,6 +56,10 @@ class _Search(NativeOp[_Operands, Found]):
         slots = (operands.queries.shape[0], self.search.k)
         overflow = None if self.search.radius is None else item_type(slots[:1], np.bool_)
         return Found(item_type(slots, np.int32), item_type(slots, operands.queries.dtype), overflow)
+
+    def scratch_parts(self, platform: Platform, batch: Shape, operands: _Operands) -> ScratchParts:
+        sorts_queries = platform == "cpu" and operands.tree is not None
+        return sort_scratch(platform, math.prod(batch), operands.queries) if sorts_queries else {}
 
 
 def _search(search: Search, queries: Cloud, points: Cloud) -> Found:

@@ -41,12 +41,16 @@ class _Build(NativeOp[Cloud, Tree]):
         )
 
     def scratch_parts(self, platform: Platform, batch: Shape, operands: Cloud) -> ScratchParts:
-        items, points = math.prod(batch), operands.points.shape[0]
-        record_bytes = 4 * operands.points.dtype.itemsize
-        parts = {"records": Part(items, points * record_bytes)}
-        if platform == "cuda":  # the merge sort needs a second copy of the records
-            parts["cub"] = Part(1, items * points * (record_bytes + 1) + CUB_FIXED_BYTES)
-        return parts
+        return sort_scratch(platform, math.prod(batch), operands.points)
+
+
+def sort_scratch(platform: Platform, items: int, points: jax.Array) -> ScratchParts:
+    """For the `SortedPoints` of xla_ffi/points/tree/morton.h."""
+    count, record_bytes = points.shape[0], 4 * points.dtype.itemsize
+    parts = {"records": Part(items, count * record_bytes)}
+    if platform == "cuda":  # the merge sort needs a second copy of the records
+        parts["cub"] = Part(1, items * count * (record_bytes + 1) + CUB_FIXED_BYTES)
+    return parts
 
 
 def build_tree(op: str, cloud: Cloud) -> Tree:

@@ -25,7 +25,11 @@ JAXOPS_HD int highest_bit(Word word) {
 
 template <typename Word>
 JAXOPS_HD int lowest_bit(Word word) {
+#ifdef __CUDA_ARCH__
   return highest_bit<Word>(word & -word);
+#else
+  return __builtin_ctzll(word);
+#endif
 }
 
 }  // namespace jaxops

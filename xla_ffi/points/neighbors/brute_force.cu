@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int j = 0; j < kOwn; ++j) {
           if (can_find[i])
-            lists[i].offer(Candidate<Real>::unless_nan(sums[i].at[j], own_point + j), p.by_index);
+            lists[i].offer(Candidate<Real>::unless_nan(sums[i].at[j], own_point + j));
         }
       }
     }

@@ -3,6 +3,7 @@
 #include "core/math/bits.h"
 #include "core/parallel/for_each.h"
 #include "points/neighbors/selection.h"
+#include "points/tree/morton.h"
 
 namespace jaxops::points {
 namespace {
@@ -46,12 +47,15 @@ class SortedList {
   }
 
  private:
-  void insert(const Entry& added) {
+  // Most of the way, a comparison of the distances alone is enough.
+  void insert(const Entry added) {
     length_ = std::min(length_ + 1, selection.size());
-    int place = length_ - 1;
-    for (; place > 0 && selection.precedes(added, entries_[place - 1]); --place)
-      entries_[place] = entries_[place - 1];
-    entries_[place] = added;
+    Entry* place = entries_ + length_ - 1;
+    if (!selection.is_by_index()) {
+      for (; place > entries_ && added.distance < place[-1].distance; --place) *place = place[-1];
+    }
+    for (; place > entries_ && selection.precedes(added, place[-1]); --place) *place = place[-1];
+    *place = added;
     if (length_ == selection.size()) selection.set_last(entries_[length_ - 1]);
   }
 
@@ -65,37 +69,41 @@ struct Children {
   Real distances[kFanOut];
   const uint32_t* indices;
   uint32_t unopened;  // a bit for each
+  // The order in which to open them, as one number: the distance, most of the index, and the slot.
+  // It affects only the speed, so rounding does no harm.
+  uint64_t keys[kFanOut];
 
   // Takes the best child that the selection still needs, or returns -1.
   int take_best(const Selection<Real>& selection) {
-    unopened &= within(distances, selection.reach());
-    int best = -1;
-    Candidate<Real> leader = Candidate<Real>::none();
-    for (uint32_t bits = unopened; bits; bits &= bits - 1) {
-      const int i = lowest_bit(bits);
-      const Candidate<Real> box{distances[i], indices[i]};
-      if (!selection.must_open(box)) {
-        unopened &= ~(1u << i);
-      } else if (best < 0 || selection.precedes(box, leader)) {
-        best = i, leader = box;
-      }
+    for (unopened &= within(distances, selection.reach()); unopened;) {
+      uint64_t least = UINT64_MAX;
+      for (uint32_t bits = unopened; bits; bits &= bits - 1)
+        least = std::min(least, keys[lowest_bit(bits)]);
+      const int slot = least % kFanOut;
+      unopened &= ~(1u << slot);
+      if (selection.must_open({distances[slot], indices[slot]})) return slot;
     }
-    if (best >= 0) unopened &= ~(1u << best);
-    return best;
+    return -1;
   }
 };
 
 // Depth first, and the best child first.
 template <typename Real>
-void traverse(const Tree& shape, const ItemTree<const Real>& tree, const Point<Real>& query,
+void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Point<Real>& query,
               SortedList<Real>& list) {
+  const Tree& shape = p.tree;
+  const uint32_t rank_mask = p.by_index ? 0 : UINT32_MAX;
   Children<Real> stack[kMaxLevels];
   int level = shape.levels - 1, node = 0;
   const auto measure_children = [&] {
     const int place = shape.first_node[level] + node;
     Children<Real>& own = stack[level];
-#pragma omp simd
-    for (int i = 0; i < kFanOut; ++i) own.distances[i] = tree.box(place, i).distance_to(query);
+    for (int i = 0; i < kFanOut; ++i) {
+      const Box<Real> box = tree.box(place, i);
+      own.distances[i] = box.distance_to(query);
+      const uint64_t rank = bit_cast<uint32_t>(float(own.distances[i])) & rank_mask;
+      own.keys[i] = rank << 32 | (box.lowest_index & -kFanOut) | i;
+    }
     own.indices = tree.box_indices[place];
     own.unopened = UINT32_MAX >> std::max((node + 1) * kFanOut - shape.children(level), 0);
   };
@@ -123,7 +131,7 @@ void search_query(const SearchParams& p, int64_t item, int64_t query) {
   for (int64_t first = 0; first < p.k; first += kListSize) {
     list.start_pass(p.k, first);
     if (can_find)
-      traverse(p.tree, p.tree.of<const Real>(item), p.queries.point<Real>(item, query), list);
+      traverse(p, p.tree.of<const Real>(item), p.queries.point<Real>(item, query), list);
     list.store(p, item, query, first);
     can_find = list.selection.is_full();
   }
@@ -184,10 +192,14 @@ void search_tile_of_queries(const SearchParams& p, int64_t item, int64_t begin, 
 
 }  // namespace
 
-void search_tree(const Device& device, const SearchParams& p) {
+// Queries go in Z-order too, so that each finds most of its nodes and leaves in the cache.
+void search_tree(const Device& device, Call& call, const SearchParams& p) {
   dispatch_real(p.dtype, [&](auto real) {
-    for_each(device, p.items, p.queries.count,
-             [&](int64_t item, int64_t query) { search_query<decltype(real)>(p, item, query); });
+    using Real = decltype(real);
+    const auto sorted = SortedPoints<Real>::of(device, call, p.queries);
+    for_each(device, p.items, p.queries.count, [&](int64_t item, int64_t place) {
+      search_query<Real>(p, item, sorted.index(item, place));
+    });
   });
 }
 

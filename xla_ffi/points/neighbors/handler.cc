@@ -41,7 +41,7 @@ void neighbors(const Device& device, Call& call) {
     });
   }
   if (!p.indices) return;
-  p.tree ? search_tree(device, p) : search_by_brute_force(device, p);
+  p.tree ? search_tree(device, call, p) : search_by_brute_force(device, p);
 }
 
 void neighbors_bwd(const Device& device, Call& call) {

@@ -40,7 +40,7 @@ struct GradientParams {
 };
 
 // Neither search is called without queries.
-void search_tree(const Device& device, const SearchParams& p);
+void search_tree(const Device& device, Call& call, const SearchParams& p);
 void search_by_brute_force(const Device& device, const SearchParams& p);
 void distance_gradients(const Device& device, Call& call, const GradientParams& p);
 

@@ -46,6 +46,7 @@ class Selection {
     seen_ = 0;
   }
 
+  JAXOPS_HD bool is_by_index() const { return by_index_; }
   JAXOPS_HD int size() const { return size_; }
   // Whether a later pass could find anything.
   JAXOPS_HD bool is_full() const { return last_.index != kNoPoint; }

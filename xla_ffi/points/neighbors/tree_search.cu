@@ -37,8 +37,7 @@ __device__ __forceinline__ void traverse(const SearchParams& p, const ItemTree<c
     const int slot = best_lane(own, is_needed, p.by_index), child = node * kFanOut + slot;
     if (lane == slot) own = Entry::none();
     if (level == 0) {
-      list.offer({distance(query, tree.point(child, lane)), tree.leaf_indices[child][lane]},
-                 p.by_index);
+      list.offer({distance(query, tree.point(child, lane)), tree.leaf_indices[child][lane]});
     } else {  // go down
       stack[level--][threadIdx.x] = own;
       node = child;
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void search_tree(const Device& device, const SearchParams& p) {
+void search_tree(const Device& device, Call&, const SearchParams& p) {
   dispatch_list(p, [&](auto real, auto rows) {
     launch(device, tree_search_kernel<decltype(real), decltype(rows)::value>,
            item_grid(ceil_div(p.queries.count, kWarps), p.items), kThreads, 0, p);

@@ -14,7 +14,8 @@ __device__ __forceinline__ Candidate<Real> from_lane(const Candidate<Real>& own,
 
 // Field by field, since a choice between two references would put their array in local memory.
 template <typename Real>
-__device__ __forceinline__ Candidate<Real> either(bool first, Candidate<Real> a, Candidate<Real> b) {
+__device__ __forceinline__ Candidate<Real> either(bool first, Candidate<Real> a,
+                                                  Candidate<Real> b) {
   return {first ? a.distance : b.distance, first ? a.index : b.index};
 }
 
@@ -43,11 +44,11 @@ class WarpList {
   }
 
   // Each lane offers one point. The best goes in first, so that the others mostly need not.
-  __device__ __forceinline__ void offer(const Entry& point, bool by_index) {
+  __device__ __forceinline__ void offer(const Entry& point) {
     bool waits = selection.is_candidate(point);
     selection.count(__popc(__ballot_sync(kFullWarpMask, waits)));
     while (__any_sync(kFullWarpMask, waits = waits && selection.enters_list(point))) {
-      const int source = best_lane(point, waits, by_index);
+      const int source = best_lane(point, waits, selection.is_by_index());
       insert(from_lane(point, source));
       waits = waits && lane() != source;
     }

@@ -30,16 +30,14 @@ struct MakeRecord {
 template <typename Real>
 struct FillLeaf {
   Tree tree;
-  const SortRecord<Real>* records;
-  int count, index_bits;
+  SortedPoints<Real> sorted;
 
   JAXOPS_HD void operator()(int64_t item, int64_t place) const {
     Point<Real> point = filled<Point<Real>>(kInfinity<Real>);
     uint32_t index = kNoPoint;
-    if (place < count) {
-      const SortRecord<Real> record = records[item * count + place];
-      point = bit_cast<Point<Real>>(record.bits);
-      if (is_finite(point.at[0])) index = record.id - (item << index_bits);
+    if (place < sorted.count) {
+      point = sorted.point(item, place);
+      if (is_finite(point.at[0])) index = sorted.index(item, place);
     }
     const auto own = tree.of<Real>(item);
     const int leaf = place / kFanOut, slot = place % kFanOut;
@@ -79,14 +77,8 @@ struct BoundChild {
 template <typename Real>
 void build(const Device& device, Call& call, const Cloud& cloud, const Tree& tree) {
   const int64_t items = call.items();
-  const int index_bits = ceil_log2(cloud.count);
-  require(items <= int64_t{1} << (32 - index_bits), "a batch of ", items, " clouds of ",
-          cloud.count, " points is too large for one call: keep it under 2^31 points in all");
-  auto* const records = call.scratch<SortRecord<Real>>("records", items * cloud.count);
-  for_each(device, items, cloud.count, MakeRecord<Real>{cloud, records, index_bits});
-  if (cloud.count > 1) sort_points(device, call, records, cloud.count, {index_bits});
   for_each(device, items, int64_t{tree.leaves} * kFanOut,
-           FillLeaf<Real>{tree, records, cloud.count, index_bits});
+           FillLeaf<Real>{tree, SortedPoints<Real>::of(device, call, cloud)});
   for (int level = 0; level < tree.levels; ++level) {
     const int end = level + 1 < tree.levels ? tree.first_node[level + 1] : tree.stored_nodes();
     for_each(device, items, int64_t{end - tree.first_node[level]} * kFanOut,
@@ -95,6 +87,21 @@ void build(const Device& device, Call& call, const Cloud& cloud, const Tree& tre
 }
 
 }  // namespace
+
+template <typename Real>
+SortedPoints<Real> SortedPoints<Real>::of(const Device& device, Call& call, const Cloud& cloud) {
+  const int64_t items = call.items();
+  const int index_bits = ceil_log2(cloud.count);
+  require(items <= int64_t{1} << (32 - index_bits), "a batch of ", items, " clouds of ",
+          cloud.count, " points is too large for one call: keep it under 2^31 points in all");
+  auto* const records = call.scratch<SortRecord<Real>>("records", items * cloud.count);
+  for_each(device, items, cloud.count, MakeRecord<Real>{cloud, records, index_bits});
+  if (cloud.count > 1) sort_points(device, call, records, cloud.count, {index_bits});
+  return {records, cloud.count, index_bits};
+}
+
+template struct SortedPoints<float>;
+template struct SortedPoints<double>;
 
 void build_tree(const Device& device, Call& call, const Cloud& cloud, const Tree& tree) {
   dispatch_real(tree.boxes.dtype,

@@ -60,4 +60,20 @@ template <typename Real>
 void sort_points(const Device& device, Call& call, SortRecord<Real>* records, int count,
                  MortonOrder<Real> order);
 
+// Each item's points in Z-order, in scratch memory.
+template <typename Real>
+struct SortedPoints {
+  const SortRecord<Real>* records;
+  int count, index_bits;
+
+  static SortedPoints of(const Device& device, Call& call, const Cloud& cloud);
+
+  JAXOPS_HD Point<Real> point(int64_t item, int64_t place) const {
+    return bit_cast<Point<Real>>(records[item * count + place].bits);
+  }
+  JAXOPS_HD uint32_t index(int64_t item, int64_t place) const {
+    return records[item * count + place].id - (item << index_bits);
+  }
+};
+
 }  // namespace jaxops::points
