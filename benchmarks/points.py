@@ -1,6 +1,5 @@
 """Neighbours, sampling, chamfer distance, interpolation and hard voxelisation, on scans."""
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -32,7 +31,7 @@ def _copies(name: str, size: Size) -> np.ndarray:
 def _drive(size: Size) -> np.ndarray:
     """32 sweeps of a moving lidar, as one cloud."""
     sweep = _scan("lidar", size, most_on_cpu=1000)
-    return np.concatenate([sweep + step * np.float32([0.037, 0.5, 0.003]) for step in range(32)])
+    return np.concatenate([sweep + step * np.array([0.037, 0.5, 0.003], "f") for step in range(32)])
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -168,8 +167,8 @@ _BUILDERS: dict[str, Callable[[Size], Problem]] = {
     "fps_drive": lambda size: _sample(_drive(size), 4096),
     "chamfer": _chamfer,
     "interpolate": _interpolate,
-    "voxels_pillar": functools.partial(_voxels, max_voxels=30_000, max_points=20, **_PILLARS),
-    "voxels_fine": functools.partial(_voxels, max_voxels=120_000, max_points=10, **_FINE),
+    "voxels_pillar": lambda size: _voxels(size, 30_000, max_points=20, **_PILLARS),
+    "voxels_fine": lambda size: _voxels(size, 120_000, max_points=10, **_FINE),
 }
 
 

@@ -2,10 +2,15 @@
 
 import argparse
 import math
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 from matplotlib.figure import Figure
+
+Content = TypeVar("Content")
 
 
 def positive_int(text: str) -> int:
@@ -28,6 +33,32 @@ def picture_path(text: str) -> Path:
     if path.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
         raise argparse.ArgumentTypeError(f"{path} needs a picture's suffix, such as .png")
     return path
+
+
+def beside(picture: Path, ending: str) -> Path:
+    """Where a result goes: for `cloud.png` and "labels.ply", to `cloud.labels.ply`."""
+    return picture.with_name(f"{picture.stem}.{ending}")
+
+
+def refuse_overwriting(
+    parser: argparse.ArgumentParser, picture: Path, *inputs: Path | None
+) -> None:
+    """Stops if the picture, or a result beside it, could replace one of the user's own files."""
+    picture = picture.resolve()
+    for path in (given.resolve() for given in inputs if given):
+        is_result = path.name.startswith(f"{picture.stem}.") and len(path.suffixes) > len(
+            picture.suffixes
+        )
+        if path == picture or (path.parent == picture.parent and is_result):
+            parser.error(f"the results could replace {path}. Choose another name with --output.")
+
+
+def read_or_stop(read: Callable[..., Content], path: Path, *options: object) -> Content:
+    """Calls a reader, and turns its refusal into a message that names the file."""
+    try:
+        return read(path, *options)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot use {path}: {error}")
 
 
 def backend_name() -> str:

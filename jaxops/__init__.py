@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from jaxops import nnx as nnx
     from jaxops import reference as reference
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EXPORT_CHECKS",

@@ -1,10 +1,15 @@
-"""Loads PyTorch state dicts into our layers. It needs the `flax` extra, but not PyTorch.
+"""Loads PyTorch state dicts into layers and models. It needs the `flax` extra, but not PyTorch.
 
 Each `from_*` function takes a layer of `jaxops.linen` or `jaxops.nnx`, built with the original's
 options; a mapping from names to NumPy arrays; and the `prefix` of that layer's keys in a larger
 model. It returns Linen's variables, in the layer's `param_dtype`, and also stores them in an NNX
-layer. Keys that are missing, extra or misshapen raise one `ValueError` that names them all, and
-leave the layer as it was.
+layer.
+
+In place of a layer it takes a whole NNX model whose attribute names are the PyTorch model's. Our
+layers in it follow that function's rules, and Flax's own follow PyTorch's.
+
+Keys that are missing, extra or misshapen raise one `ValueError` that names them all, and leave the
+model as it was.
 """
 
 from jaxops._src.convert.attention import from_deformable_detr, from_transformers

@@ -11,9 +11,16 @@ from flax import nnx
 from matplotlib.figure import Figure
 from tqdm import trange
 
-from examples.command_line import backend_name, picture_path, positive_int
+from examples import writers
+from examples.command_line import (
+    backend_name,
+    picture_path,
+    positive_int,
+    positive_number,
+)
 from examples.denoise import devices, photos, training
 from examples.denoise.unet import LAYERS, PLANES, UNet
+from examples.readers.pictures import files_in
 
 _GPU_DEFAULTS = {"crop": 512, "batch": 4, "steps": 1000}
 _CPU_DEFAULTS = {"crop": 64, "batch": 1, "steps": 300}
@@ -24,6 +31,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m examples.denoise", description=__doc__)
     parser.add_argument("--layer", choices=LAYERS, default="DeformConv", help="the last 3x3 layer")
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="instead of scikit-image's")
+    parser.add_argument("--white", type=positive_number, help="its value, in pictures of floats")
     parser.add_argument("--output", type=picture_path, default="demo.png", help="the picture")
     for name, default in _GPU_DEFAULTS.items():
         text = f"default: {default} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
@@ -43,9 +51,9 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def load_photos(folder: Path | None) -> tuple[list[np.ndarray], np.ndarray]:
+def load_photos(folder: Path | None, white: float | None) -> tuple[list[np.ndarray], np.ndarray]:
     """Returns the photographs to train on, and the middle of the last one, which is held out."""
-    found = photos.read_all(photos.files_in(folder) if folder else photos.bundled_files())
+    found = photos.read_all(files_in(folder) if folder else photos.bundled_files(), white)
     if len(found) < 2:
         sys.exit(
             f"Found {len(found)} readable images in {folder}; one is held out, so two are needed."
@@ -96,7 +104,7 @@ def save_picture(path: Path, images: dict[str, jax.Array], offsets: dict[str, ja
 def main() -> None:
     options = parse_options()
     print(f"Back end: {backend_name()}")
-    images, held_out = load_photos(options.images)
+    images, held_out = load_photos(options.images, options.white)
     print(f"Last layer: {options.layer}; batches of {options.batch} crops, {options.crop} a side.")
 
     clean = jax.numpy.asarray(held_out[None])
@@ -114,7 +122,10 @@ def main() -> None:
 
     panels = {f"Input, {noisy_psnr:.1f} dB": noisy, f"Result, {result_psnr:.1f} dB": result}
     save_picture(options.output, {**panels, "Truth": clean}, nnx.jit(UNet.offsets)(model, noisy))
-    print(f"Saved {options.output}")
+    denoised = writers.as_dtype(65535 * photos.to_rgb(np.asarray(result[0])), np.dtype(np.uint16))
+    print(
+        f"Saved {options.output} and {writers.write_picture(options.output, 'denoised', denoised)}"
+    )
 
 
 if __name__ == "__main__":

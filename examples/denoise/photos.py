@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import cv2
 import numpy as np
 import skimage.data
-from skimage.util import img_as_float32
+
+from examples.readers.pictures import read_photograph
 
 _BUNDLED = (
     "astronaut.png",
@@ -26,29 +26,21 @@ def bundled_files() -> list[Path]:
     return [Path(skimage.data.data_dir) / name for name in _BUNDLED]
 
 
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if not path.is_dir())
-
-
-def read_planes(path: Path) -> np.ndarray:
+def read_planes(path: Path, white: float | None = None) -> np.ndarray:
     """Returns what an RGGB sensor would record: uint16 `(H / 2, W / 2, 4)`, rounding up."""
-    data = np.fromfile(path, np.uint8)
-    bgr = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH) if data.size else None
-    if bgr is None:
-        raise ValueError("not an image in a format that OpenCV reads")
-    bgr = np.nan_to_num(img_as_float32(bgr)).clip(0, 1)
-    bgr = np.pad(bgr, ((0, bgr.shape[0] % 2), (0, bgr.shape[1] % 2), (0, 0)), "edge")
-    planes = [bgr[::2, ::2, 2], bgr[::2, 1::2, 1], bgr[1::2, ::2, 1], bgr[1::2, 1::2, 0]]
+    rgb = read_photograph(path, white)
+    rgb = np.pad(rgb, ((0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)), "edge")
+    planes = [rgb[::2, ::2, 0], rgb[::2, 1::2, 1], rgb[1::2, ::2, 1], rgb[1::2, 1::2, 2]]
     return np.rint(np.stack(planes, -1) * _WHITE).astype(np.uint16)
 
 
-def read_all(paths: Iterable[Path]) -> dict[Path, np.ndarray]:
+def read_all(paths: Iterable[Path], white: float | None) -> dict[Path, np.ndarray]:
     """Reads what it can, and names the rest."""
     photos = {}
     for path in paths:
         try:
-            photos[path] = read_planes(path)
-        except (OSError, ValueError, cv2.error) as error:
+            photos[path] = read_planes(path, white)
+        except (OSError, ValueError) as error:
             print(f"Skipping {path}: {error}", file=sys.stderr)
     return photos
 

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from examples.command_line import backend_name, picture_path, positive_int
+from examples.command_line import backend_name, beside, picture_path, positive_int
 from examples.detection import datasets, evaluation
 from examples.detection.datasets import Dataset
 from examples.detection.loss import batch_loss
@@ -88,7 +88,7 @@ def main() -> None:
     add("--batch", type=positive_int, default=8)
     add("--output", type=picture_path, default="detection.png", help="the JSON goes beside it")
     options = parser.parse_args()
-    results = options.output.with_suffix(".detections.json")
+    results = beside(options.output, "detections.json")
     if options.images and not options.annotations:
         parser.error("--images needs --annotations")
     if options.size < 32:

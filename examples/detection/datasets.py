@@ -12,6 +12,8 @@ import cv2
 import numpy as np
 from pycocotools.coco import COCO
 
+from examples.readers.pictures import read_photograph
+
 Entry = dict[str, Any]  # an image, an annotation or a category, as in COCO's JSON
 _SHAPES = ("disc", "square", "triangle")
 
@@ -116,10 +118,10 @@ def _read_picture(folder: Path, image: Entry, size: int) -> np.ndarray:
     name = image["file_name"].replace("\\", "/")
     spellings = [folder / name, *(folder / unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
     path = next(filter(Path.exists, spellings), spellings[0])
-    data = np.fromfile(path, np.uint8)
-    picture = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB) if data.size else None
-    if picture is None:
-        raise ValueError(f"{path} is not an image in a format that OpenCV reads")
+    try:
+        picture = np.rint(255 * read_photograph(path)).astype(np.uint8)
+    except ValueError as error:
+        raise ValueError(f"of {path}, {error}") from None
     if picture.shape[:2] != (image["height"], image["width"]):
         raise ValueError(
             f"{path} shows as {picture.shape[1]} x {picture.shape[0]}, but was annotated at "

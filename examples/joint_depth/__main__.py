@@ -1,7 +1,8 @@
 """Learns the depth of a real stereo pair from the photometric loss alone, beside a segmentation.
 
-The true depth is used only to print the error. The pair has no class labels, so a rule on colour
-derives three: red, dark and other. "Red" plays the class that may move.
+The pair is yours, rectified and with its calibration, or else scikit-image's motorcycle, whose true
+depth is used only to print the error. A pair has no class labels, so a rule on colour derives
+three: red, dark and other. "Red" plays the class that may move.
 """
 
 import argparse
@@ -17,9 +18,16 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 import jaxops
-from examples.command_line import backend_name, picture_path, positive_int
+from examples import writers
+from examples.command_line import (
+    backend_name,
+    picture_path,
+    positive_int,
+    read_or_stop,
+    refuse_overwriting,
+)
 from examples.joint_depth import losses, stereo
-from examples.joint_depth.network import Network
+from examples.joint_depth.network import FIRST_LOGIT, Network
 
 MOVING_CLASSES = (stereo.CLASSES.index("red"),)
 IOU_THRESHOLD = 0.5  # SGDepth takes it from a quantile of the last epoch's values
@@ -57,19 +65,25 @@ def predict(model: Network, images: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def report(when: str, model: Network, pair: stereo.Pair, labels: jax.Array) -> None:
     depth, classes = predict(model, pair.left)
-    error = np.nanmean(np.abs(depth - pair.depth) / pair.depth)
+    if pair.depth is None:
+        errors = pair.right.error(pair.left, depth, pair.intrinsics, jaxops, masked=False)
+        error = f"photometric error {errors.mean():.3f}"
+    else:
+        error = f"relative depth error {np.nanmean(np.abs(depth - pair.depth) / pair.depth):.3f}"
     accuracy = (classes == labels).sum() / (labels != stereo.IGNORED).sum()
-    print(f"{when} training: relative depth error {error:.3f}, label accuracy {accuracy:.3f}")
+    print(f"{when} training: {error}, label accuracy {accuracy:.3f}")
 
 
-def save_picture(path: Path, model: Network, pair: stereo.Pair) -> None:
-    depth, classes = predict(model, pair.left)
-    metres: dict[str, Any] = {"cmap": "turbo_r", "vmin": 2, "vmax": 5}
+def save_picture(path: Path, pair: stereo.Pair, depth: jax.Array, classes: jax.Array) -> None:
+    near, far = np.nanpercentile(depth if pair.depth is None else pair.depth, [1, 99])
+    metres: dict[str, Any] = {"cmap": "turbo_r", "vmin": near, "vmax": far}
     panels = [
         ("Left picture", pair.left.clip(0, 1), {}),
         ("Predicted classes", classes, {"cmap": "Set1", "vmin": 0, "vmax": 8}),
-        ("Learnt depth, 2 to 5 m", depth, metres),
-        ("True depth", pair.depth, metres),
+        (f"Learnt depth, {near:.3g} to {far:.3g} m", depth, metres),
+        ("Right picture", pair.right.image.clip(0, 1), {})
+        if pair.depth is None
+        else ("True depth", pair.depth, metres),
     ]
     figure = Figure(figsize=(10, 7.2), layout="constrained")
     for axes, (title, image, style) in zip(figure.subplots(2, 2).flat, panels, strict=True):
@@ -80,13 +94,28 @@ def save_picture(path: Path, model: Network, pair: stereo.Pair) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.joint_depth", description=__doc__)
-    parser.add_argument("--steps", type=positive_int, default=1000)
-    parser.add_argument("--height", type=int, choices=(32, 64, 128, 256, 512), default=128)
-    parser.add_argument("--output", type=picture_path, default="depth.png")
+    add = parser.add_argument
+    add("--pair", nargs=2, type=Path, metavar=("LEFT", "RIGHT"), help="rectified pictures")
+    add("--calibration", type=Path, metavar="FILE", help="of the pair, as Middlebury's or KITTI's")
+    add("--steps", type=positive_int, default=1000)
+    add("--height", type=int, choices=(32, 64, 128, 256, 512), default=128)
+    add("--output", type=picture_path, default="depth.png", help="the depth map goes beside it")
     options = parser.parse_args()
+    if bool(options.pair) != bool(options.calibration):
+        parser.error("--pair and --calibration go together")
+    refuse_overwriting(parser, options.output, *options.pair or ())
 
     print(f"Back end: {backend_name()}")
-    pair = stereo.load((options.height, options.height * 3 // 2))
+    scene, unit = stereo.motorcycle(), 1.0
+    if options.pair:
+        scene = read_or_stop(stereo.read, *options.pair, options.calibration)
+        # Lengths are measured in a unit at which the fresh network sees the scene's usual depth.
+        usual = read_or_stop(lambda _: scene.usual_depth(), options.pair[0])
+        unit = usual / float(losses.to_depth(nnx.sigmoid(FIRST_LOGIT)))
+    height, width = scene.left.shape[:2]
+    pair = scene.resized(
+        options.height, 16 * max(round(options.height * width / height / 16), 1), unit
+    )
     labels, right_labels = map(stereo.derive_labels, (pair.left, pair.right.image))
     model = Network(len(stereo.CLASSES), nnx.Rngs(0))
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, options.steps // 10, options.steps)
@@ -96,8 +125,11 @@ def main() -> None:
     for _ in trange(options.steps, desc="Training", unit="step"):
         step(model, optimizer, pair._replace(depth=None), labels, right_labels)
     report("After", model, pair, labels)
-    save_picture(options.output, model, pair)
-    print(f"Saved {options.output}")
+    depth, classes = predict(model, pair.left)
+    save_picture(options.output, pair, unit * depth, classes)
+    metres = np.asarray(jax.image.resize(unit * depth[0], (height, width), "bilinear"), np.float32)
+    result = writers.write_picture(options.output, "metres", metres[..., None])
+    print(f"Saved {options.output} and {result}")
 
 
 if __name__ == "__main__":

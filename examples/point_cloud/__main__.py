@@ -22,9 +22,18 @@ from matplotlib.patches import Patch
 from tqdm import trange
 
 import jaxops
-from examples.command_line import backend_name, picture_path, positive_int, positive_number
+from examples import writers
+from examples.command_line import (
+    backend_name,
+    picture_path,
+    positive_int,
+    positive_number,
+    read_or_stop,
+    refuse_overwriting,
+)
 from examples.point_cloud import clouds
 from examples.point_cloud.clouds import CLASSES, IGNORED, Cloud
+from examples.readers import clouds as readers
 
 
 def voxelize(cloud: Cloud, voxel_size: float, capacity: int | None = None) -> jaxops.SparseTensor:
@@ -106,7 +115,7 @@ def save_picture(path: Path, cloud: Cloud, found: np.ndarray) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.point_cloud", description=__doc__)
     on_cpu = jax.default_backend() == "cpu"
-    parser.add_argument("--scan", type=Path, help="KITTI .bin, nuScenes .pcd.bin or .npy; z is up")
+    readers.add_options(parser)
     parser.add_argument("--points", type=positive_int, default=20_000 if on_cpu else 150_000)
     parser.add_argument("--voxel-size", type=positive_number, help="by default the points' spacing")
     parser.add_argument("--width", type=float, choices=(0.25, 0.5, 1), default=0.25)
@@ -114,16 +123,17 @@ def main() -> None:
     parser.add_argument("--steps", type=positive_int, default=200)
     parser.add_argument("--output", type=picture_path, default="cloud.png")
     options = parser.parse_args()
-    try:
-        points = clouds.read(options.scan) if options.scan else clouds.from_stereo_pair()
-    except (OSError, EOFError, ValueError) as error:
-        parser.error(f"cannot read {options.scan}: {error}")
+    refuse_overwriting(parser, options.output, options.scan)
+    if options.scan:
+        points = read_or_stop(readers.read_cloud, options.scan, options.columns, options.dtype)
+        distinct = read_or_stop(lambda _: clouds.distinct(points), options.scan)
+    else:
+        distinct = points = clouds.from_stereo_pair()
 
     print(f"Back end: {backend_name()}")
     rng = np.random.default_rng(0)
-    cloud, spacing = clouds.labelled(
-        rng.permutation(points)[: max(options.points, clouds.NEIGHBOURS)]
-    )
+    chosen = rng.permutation(distinct)[: max(options.points, clouds.NEIGHBOURS)]
+    cloud, spacing = clouds.labelled(chosen)
     model = Segmenter(options.voxel_size or spacing, options.width, nnx.Rngs(0))
     schedule = optax.cosine_decay_schedule(0.01, options.steps)
     optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
@@ -137,8 +147,12 @@ def main() -> None:
     for _ in trange(options.steps, desc="Training", unit="step"):
         part = clouds.random_part(cloud, rng)
         stop_if(step(model, optimizer, part, capacities), model, part)
-    save_picture(options.output, cloud, segment("After training", model, cloud, capacities))
-    print(f"Saved {options.output}")
+    found = segment("After training", model, cloud, capacities)
+    save_picture(options.output, cloud, found)
+    # Every point of the scan takes the label of the nearest one that was segmented.
+    labels = found[np.asarray(jaxops.knn(points, chosen, k=1).indices[:, 0])]
+    result = writers.write_labelled_cloud(options.output, points, labels)
+    print(f"Saved {options.output} and {result}, whose labels count through {', '.join(CLASSES)}")
 
 
 if __name__ == "__main__":

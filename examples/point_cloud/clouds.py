@@ -1,11 +1,10 @@
 """Point clouds with z up, and labels that a rule derives from their shape."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
 
+import jaxops
 from examples.joint_depth import stereo
 
 CLASSES, IGNORED = ("level", "upright", "rough"), 255
@@ -27,22 +26,9 @@ def from_stereo_pair() -> np.ndarray:
     return np.stack([ahead, -right, -down], 1)
 
 
-def read(path: Path) -> np.ndarray:
-    """The finite points of a nuScenes .pcd.bin, a KITTI .bin, or a .npy of shape (P, 3 or more)."""
-    if path.suffix == ".npy":
-        rows = np.load(path)
-        if rows.ndim != 2 or rows.shape[1] < 3 or rows.dtype.kind not in "fiu":
-            raise ValueError(f"expected numbers of shape (P, 3), got {rows.dtype} {rows.shape}")
-    elif path.suffix == ".bin":
-        columns = 5 if path.name.endswith(".pcd.bin") else 4
-        if path.stat().st_size % (4 * columns):
-            raise ValueError(
-                f"it is not rows of {columns} floats; nuScenes' .pcd.bin has 5, and KITTI's .bin 4"
-            )
-        rows = np.fromfile(path, "<f4").reshape(-1, columns)
-    else:
-        raise ValueError("expected a .bin or .npy file")
-    points = np.unique(rows[np.isfinite(rows[:, :3]).all(1), :3], axis=0)
+def distinct(points: np.ndarray) -> np.ndarray:
+    """Sensors put all the beams that had no echo at one place."""
+    points = np.unique(points, axis=0)
     if len(points) < NEIGHBOURS:
         raise ValueError(f"it has {len(points)} distinct finite points, and needs {NEIGHBOURS}")
     return points
@@ -51,12 +37,12 @@ def read(path: Path) -> np.ndarray:
 def labelled(points: np.ndarray) -> tuple[Cloud, float]:
     """Labels each point by the plane through its neighbours. Also returns the points' spacing."""
     points = (points - np.median(points, 0)).astype(np.float32)
-    distances, nearest = KDTree(points).query(points, NEIGHBOURS)
+    nearest, squared_distances = map(np.asarray, jaxops.knn(points, points, k=NEIGHBOURS))
     around = points[nearest] - points[nearest].mean(1, keepdims=True)
     spreads, axes = np.linalg.eigh(around.mT @ around)
     is_rough, upness = spreads[:, 0] > 0.05 * spreads.sum(1), np.abs(axes[:, 2, 0])
     labels = np.select([is_rough, upness > 0.8, upness < 0.5], [2, 0, 1], IGNORED)
-    spacing = float(np.median(distances[:, 4]))
+    spacing = float(np.sqrt(np.median(squared_distances[:, 4])))
     return Cloud(points, np.uint8(labels), np.ones(len(points), bool)), spacing
 
 

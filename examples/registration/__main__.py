@@ -10,10 +10,16 @@ import numpy as np
 import optax
 import scipy.ndimage
 from matplotlib.figure import Figure
-from nibabel.filebasedimages import ImageFileError
 
 import jaxops
-from examples.command_line import backend_name, picture_path, positive_int, positive_number
+from examples.command_line import (
+    backend_name,
+    picture_path,
+    positive_int,
+    positive_number,
+    read_or_stop,
+    refuse_overwriting,
+)
 from examples.registration import images
 from examples.registration.transform import Transform
 
@@ -78,15 +84,11 @@ def draw(fixed: np.ndarray, views: dict[str, jax.Array], grid: jax.Array, path: 
     figure.savefig(path)
 
 
-def read_pair(paths: list[Path]) -> list[np.ndarray]:
-    pair = []
-    for path in paths:
-        try:
-            pair.append(images.read(path))
-        except (OSError, ValueError, EOFError, ImageFileError) as error:
-            sys.exit(f"Cannot use {path}: {error}")
-    if pair[0].ndim != pair[1].ndim:
-        sys.exit(f"Cannot register shape {pair[1].shape} to {pair[0].shape}: only one is a volume.")
+def read_pair(paths: list[Path]) -> list[images.Image]:
+    fixed, moving = pair = [read_or_stop(images.read, path) for path in paths]
+    if fixed.values.ndim != moving.values.ndim:
+        shapes = f"{moving.values.shape} to {fixed.values.shape}"
+        sys.exit(f"Cannot register shape {shapes}: only one is a volume.")
     return pair
 
 
@@ -109,11 +111,15 @@ def main() -> None:
     add("--steps", type=positive_int, default=100, help="at each of three scales")
     add("--output", type=picture_path, default="registration.png", help="the picture")
     options = parser.parse_args()
+    refuse_overwriting(parser, options.output, *options.pair or ())
     print(f"Back end: {backend_name()}")
 
-    pair = read_pair(options.pair) if options.pair else images.example_pair(2 + options.volume)
-    size = options.size or (256 if pair[0].ndim == 2 else 64)
-    fixed, moving = (images.standardised(image, size) for image in pair)
+    if options.pair:
+        pair = read_pair(options.pair)
+    else:
+        pair = [images.Image(a, a.dtype, None) for a in images.example_pair(2 + options.volume)]
+    size = options.size or (256 if pair[0].values.ndim == 2 else 64)
+    fixed, moving = (images.standardised(image.values, size) for image in pair)
     transform = register(fixed, moving, options.controls, options.stiffness, options.steps)
 
     unmoved = Transform.identity(transform.controls.shape[:-1])
@@ -124,7 +130,10 @@ def main() -> None:
     for name, image in views.items():
         print(f"{name}: rms difference {np.sqrt(np.mean(np.square(image - fixed))):.3f}")
     draw(fixed, views, transform.grid(fixed.shape), options.output)
-    print(f"Saved {options.output}")
+    full_size = jax.jit(warp, static_argnums=2)(pair[1].values, transform, pair[0].values.shape)
+    print(
+        f"Saved {options.output} and {images.write(options.output, np.asarray(full_size), *pair)}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,34 +1,59 @@
 """The pairs of images or volumes to register."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-import nibabel
 import numpy as np
 import scipy.ndimage
 import skimage.data
 import skimage.transform
-from PIL import Image, ImageOps
+
+from examples import writers
+from examples.command_line import beside
+from examples.readers import pictures, volumes
+from examples.readers.decoding import decoding
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def read(path: Path) -> np.ndarray:
+class Image(NamedTuple):
+    values: np.ndarray  # float32, with two or three axes
+    dtype: np.dtype  # of the file
+    volume: volumes.Volume | None  # if it is a NIfTI file
+
+
+def read(path: Path) -> Image:
     """A picture as it is shown, in grey, or a NIfTI or NumPy array of two or three axes."""
-    if path.name.lower().endswith((".nii", ".nii.gz")):
-        # Scanners store their axes in different orders and directions.
-        array = np.asanyarray(nibabel.as_closest_canonical(nibabel.load(path)).dataobj)
+    volume = None
+    if volumes.is_volume(path):
+        volume = volumes.read_volume(path, like=np.eye(4))
+        stored = array = volume.values
     elif path.suffix.lower() == ".npy":
-        array = np.load(path)
+        with decoding("a NumPy array"):
+            stored = array = np.load(path)
     else:
-        with Image.open(path) as picture:
-            if getattr(picture, "n_frames", 1) > 1 and picture.format != "MPO":
-                raise ValueError("it has several pages; save a volume as NIfTI or .npy")
-            array = np.asarray(ImageOps.exif_transpose(picture).convert("F"))
+        stored = pictures.read_picture(path).values
+        array = stored @ _LUMA if stored.shape[2] == len(_LUMA) else stored
     array = array.squeeze().astype(np.float32)
     if array.ndim not in (2, 3) or min(array.shape) < 8:
         raise ValueError(f"expected 2 or 3 axes of 8 or more grey values, got shape {array.shape}")
     is_known = np.isfinite(array)
     if not is_known.any() or np.ptp(array[is_known]) == 0:
         raise ValueError("it has no contrast")
-    return np.where(is_known, array, array[is_known].min())  # masked scans have NaN for background
+    # Masked scans have NaN for their background.
+    return Image(np.where(is_known, array, array[is_known].min()), stored.dtype, volume)
+
+
+def write(output: Path, values: np.ndarray, fixed: Image, moving: Image) -> Path:
+    """The registered image, on the fixed one's grid and in the moving one's units."""
+    if fixed.volume:
+        values = values.reshape(fixed.volume.values.shape[:3])
+        return writers.write_volume(output, "registered", values, fixed.volume)
+    if values.ndim == 2:
+        values = writers.as_dtype(values[..., None], moving.dtype)
+        return writers.write_picture(output, "registered", values)
+    np.save(path := beside(output, "registered.npy"), values)
+    return path
 
 
 def standardised(image: np.ndarray, longest_side: int) -> np.ndarray:

@@ -18,9 +18,9 @@ def test_every_fault_is_named_at_once(framework):
     with pytest.raises(ValueError, match="from_mmcv: the state dict does not fit") as error:
         convert.from_mmcv(build_layer(framework, "DeformConv", 4, 5, 3), state, "stage.1")
     assert [line.strip() for line in str(error.value).splitlines()[1:]] == [
-        "'stage.1.bias' is missing",
+        "'stage.1.bias' is missing; the nearest key is 'stage.1.gamma'",
         "'stage.1.conv_offset.bias' has shape (27,), not (18,)",
-        "'stage.1.gamma' is extra",
+        "'stage.1.gamma' is extra; the model's nearest is 'stage.1.bias'",
     ]
 
 

@@ -186,6 +186,40 @@ def test_spconv_s_taps(size, strides):
     np.testing.assert_array_equal(layer.kernel[...], expected)
 
 
+def spconv_state(layout, **kernels):
+    """From kernels of ours, `(x, y, z, inputs, outputs)`."""
+    return {f"{name}.weight": np.einsum(f"xyzio->{layout}", k) for name, k in kernels.items()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "version"), [("xyzio", "1.x"), ("xyzoi", "2.1-native"), ("oxyzi", "2.3")]
+)
+def test_spconv_s_layouts(layout, version):
+    kernels = normal(wide=(3, 3, 3, 4, 5), square=(3, 3, 3, 3, 3))
+    model = nnx.Dict(
+        {
+            name: build_layer("nnx", "SparseConv3d", *kernel.shape[3:], 3, use_bias=False)
+            for name, kernel in kernels.items()
+        }
+    )
+    state = spconv_state(layout, **kernels)
+    with pytest.raises(ValueError, match=r"several of spconv's layouts.*version='2.3' or .*'1.x'"):
+        convert.from_spconv(model["square"], state, "square")
+    convert.from_spconv(model["square"], state, "square", version=version)
+    np.testing.assert_array_equal(model["square"].kernel[...], kernels["square"])
+
+    # In a whole model the other layer tells, except that 2.1 may mix two layouts.
+    model["square"].kernel[...] *= 0
+    convert.from_spconv(model, state, version=version if "native" in version else None)
+    assert_close({name: model[name].kernel[...] for name in kernels}, kernels, 0)
+    linen = build_layer("linen", "SparseConv3d", 4, 5, 3, use_bias=False)
+    assert_close(
+        convert.from_spconv(linen, state, "wide", version=version)["params"]["kernel"],
+        kernels["wide"],
+        0,
+    )
+
+
 def norm_state(channels):
     state = normal(weight=channels, bias=channels, running_mean=channels, running_var=channels)
     return state | {"running_var": 1 + state["running_var"] ** 2, "num_batches_tracked": 7}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxops._src.convert import state_dict
+from jaxops._src.convert import loading
 from jaxops._src.convert.state_dict import Layer, Reader, StateDict, Variables
 from jaxops._src.deform.attention.layer import Attention, AttentionLayer
 
@@ -20,8 +20,7 @@ def read_attention(layer: AttentionLayer, reader: Reader) -> Variables:
     }
     points = np.repeat(attention.points, attention.points)
     scales = {key: reader.read(key, points.shape) for key in _POINT_SCALES if key in reader.keys}
-    reader.finish()
-    for key, scale in scales.items():
+    for key, scale in scales.items() if reader.is_intact else ():
         reader.require(
             np.allclose(scale * points, 1, rtol=0, atol=0.01),
             f"{key} is {scale.round(3).tolist()}, which is not 1 / the number of points on each "
@@ -37,7 +36,7 @@ def from_deformable_detr(layer: Layer, state: StateDict, prefix: str = "") -> Va
     padding mask.
     """
     rules = {"DeformAttention": read_attention}
-    return state_dict.convert("from_deformable_detr", rules, layer, state, prefix)
+    return loading.convert("from_deformable_detr", rules, layer, state, prefix)
 
 
 def from_transformers(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
@@ -48,4 +47,4 @@ def from_transformers(layer: Layer, state: StateDict, prefix: str = "") -> Varia
     embeddings to `query` yourself.
     """
     rules = {"DeformAttention": read_attention}
-    return state_dict.convert("from_transformers", rules, layer, state, prefix)
+    return loading.convert("from_transformers", rules, layer, state, prefix)

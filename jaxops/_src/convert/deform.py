@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._src.convert import state_dict
+from jaxops._src.convert import loading, state_dict
 from jaxops._src.convert.attention import read_attention
 from jaxops._src.convert.state_dict import Layer, Reader, Rule, StateDict, Variables
 from jaxops._src.core import checks
@@ -27,8 +27,7 @@ def _window(layer: layers.ConvLayer, reader: Reader, key: str) -> layers.Window:
 
 def _convolution(reader: Reader, module: str, shape: tuple[int, ...], *, bias: bool) -> Parameters:
     """`shape` is ours, `(*window, C / G, F)`."""
-    weight = reader.read(f"{module}weight", (shape[-1], shape[-2], *shape[:-2]))
-    kernel = {"kernel": np.moveaxis(weight, (0, 1), (-1, -2))}
+    kernel = {"kernel": state_dict.read_kernel(reader, f"{module}weight", shape)}
     return kernel | {"bias": reader.read(f"{module}bias", shape[-1:])} if bias else kernel
 
 
@@ -57,12 +56,20 @@ def _deform_conv(layer: layers.DeformConvLayer, reader: Reader) -> Variables:
     return {"params": params}
 
 
+def _given_offsets(layer: layers.DeformConvLayer, reader: Reader) -> Variables:
+    reader.require(
+        not layer.predict_offsets,
+        "their layer is given its offsets, so pass predict_offsets=False.",
+    )
+    return _deform_conv(layer, reader)
+
+
 def from_torchvision(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
-    """Loads `torchvision.ops.DeformConv2d` into a `DeformConv` with `predict_offsets=False`."""
-    op = "from_torchvision"
-    if getattr(layer, "predict_offsets", False):
-        raise ValueError(f"{op}: their layer is given its offsets, so pass predict_offsets=False.")
-    return state_dict.convert(op, {"DeformConv": _deform_conv}, layer, state, prefix)
+    """Loads `torchvision.ops.DeformConv2d` into a `DeformConv` with `predict_offsets=False`.
+
+    It is also the function for a model that has only Flax's layers.
+    """
+    return loading.convert("from_torchvision", {"DeformConv": _given_offsets}, layer, state, prefix)
 
 
 def from_mmcv(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
@@ -76,7 +83,7 @@ def from_mmcv(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
     is their `embed_dims * value_proj_ratio`.
     """
     rules: dict[str, Rule] = {"DeformConv": _deform_conv, "DeformAttention": read_attention}
-    return state_dict.convert("from_mmcv", rules, layer, state, prefix)
+    return loading.convert("from_mmcv", rules, layer, state, prefix)
 
 
 def channel_order(channels: int, groups: int) -> np.ndarray:
@@ -209,4 +216,4 @@ def from_deformable_kernels(
         "DeformKernel": functools.partial(_deform_kernel, permuted=permuted),
         "CondConv": _cond_conv,
     }
-    return state_dict.convert("from_deformable_kernels", rules, layer, state, prefix)
+    return loading.convert("from_deformable_kernels", rules, layer, state, prefix)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxops._src.convert import state_dict
+from jaxops._src.convert import loading
 from jaxops._src.convert.state_dict import Layer, Reader, StateDict, Variables
 from jaxops._src.filtering import arguments, layers
 
@@ -18,7 +18,8 @@ def _bilateral(layer: layers.BilateralLayer, reader: Reader) -> Variables:
         )
     spatial = np.stack([reader.read(f"sigma_{axis}", ()) for axis in "xyz"])[: shape[0]]
     colour = reader.read("sigma_color", ())
-    reader.finish()
+    if not reader.is_intact:
+        return {"params": initial}
     sigmas = np.abs([*spatial, colour])  # training may flip a sign, which only the window feels
     if not (np.isfinite(sigmas) & (sigmas > 0)).all():
         raise ValueError(f"{op}: the sigmas must be finite and not 0, got {sigmas}.")
@@ -43,4 +44,4 @@ def from_monai(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
     The layer needs a `spatial_sigma` for each axis. Their window follows the trained sigmas, while
     ours is static, so the error names the `kernel_size` to pass if the two differ.
     """
-    return state_dict.convert("from_monai", {"BilateralFilter": _bilateral}, layer, state, prefix)
+    return loading.convert("from_monai", {"BilateralFilter": _bilateral}, layer, state, prefix)

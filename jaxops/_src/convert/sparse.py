@@ -7,11 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._src.convert import state_dict
+from jaxops._src.convert import loading, state_dict
 from jaxops._src.convert.state_dict import Layer, Reader, Rule, StateDict, Variables
+from jaxops._src.core import checks
 from jaxops._src.core.types import Shape
 from jaxops._src.models.backbones import BackboneLayer
 from jaxops._src.sparse import layers, map_plan
+
+# The layouts of spconv's weights: for each of their axes, that of our (Kx, Ky, Kz, Cin, Cout).
+_INPUTS = 3
+_RSCK, _RSKC, _KRSC = (0, 1, 2, 3, 4), (0, 1, 2, 4, 3), (4, 0, 1, 2, 3)
+# In 2.1 each algorithm has its own. Its native one serves the CPU, and kernels of over 32 taps.
+_SPCONV_LAYOUTS = {
+    "2.3": (_KRSC,),
+    "2.1": (_KRSC, _RSKC),
+    "2.1-native": (_RSKC,),
+    "1.x": (_RSCK,),
+}
 
 
 def _torchsparse_kernel(reader: Reader, key: str, shape: Shape) -> np.ndarray:
@@ -116,7 +128,9 @@ def _check_torchsparse(own: _Options, reader: Reader, *, generative: bool) -> No
 def _torchsparse_convolution(
     layer: layers.ConvLayer, reader: Reader, *, generative: bool
 ) -> np.ndarray:
-    _check_torchsparse(_Options.of(layer, reader), reader, generative=generative)
+    own = _Options.of(layer, reader)
+    generative = generative and (own.is_generative or not reader.is_nested)
+    _check_torchsparse(own, reader, generative=generative)
     kernel = _torchsparse_kernel(reader, "kernel", _kernel_shape(layer, reader, "kernel", -2))
     return kernel[::-1, ::-1, ::-1] if generative else kernel
 
@@ -146,15 +160,27 @@ def _check_spconv(own: _Options, reader: Reader) -> None:
     )
 
 
-def _spconv_convolution(layer: layers.ConvLayer, reader: Reader) -> np.ndarray:
+def _spconv_convolution(layer: layers.ConvLayer, reader: Reader, *, version: str) -> np.ndarray:
     own = _Options.of(layer, reader)
     _check_spconv(own, reader)
     reader.skip("max_num_voxels_during_training")
-    shape = _kernel_shape(layer, reader, "weight", -1)
-    weight = reader.read("weight", (shape[4], *shape[:4]))
-    # It multiplies by such a weight's memory as (Cin, Cout), whatever the shape says.
-    is_pointwise = math.prod((*own.size, *own.strides)) == 1
-    return weight.reshape(shape) if is_pointwise else np.moveaxis(weight, 0, -1)
+    # For each layout, the likeliest first: our kernel's shape, as the weight would give it.
+    layouts = _SPCONV_LAYOUTS[version][:: -1 if math.prod(own.size) > 32 else 1]
+    shapes = {x: _kernel_shape(layer, reader, "weight", x.index(_INPUTS)) for x in layouts}
+    stored = {x: tuple(shapes[x][axis] for axis in x) for x in layouts}
+    layout = next((x for x in layouts if stored[x] == reader.shape("weight")), layouts[0])
+    weight = reader.read("weight", stored[layout])
+    if math.prod(own.size) > 1:
+        return weight.transpose(np.argsort(layout))
+    if not own.is_strided:
+        # It multiplies by such a weight's memory as (Cin, Cout), whatever the shape says.
+        return weight.reshape(shapes[layout])
+    reader.require(
+        version != "1.x" or not reader.is_intact,
+        "spconv 1.x ignores the stride of a kernel of size 1, so leave strides out. For another "
+        "release, pass version=.",
+    )
+    return weight.transpose(np.argsort(layout))
 
 
 def _kernel_shape(layer: layers.ConvLayer, reader: Reader, key: str, axis: int) -> Shape:
@@ -166,7 +192,6 @@ def _norm(reader: Reader, module: str, channels: int) -> Variables:
     def read(name: str) -> np.ndarray:
         return reader.read(module + name, (channels,))
 
-    reader.skip(f"{module}num_batches_tracked")
     return {
         "params": {"scale": read("weight"), "bias": read("bias")},
         "batch_stats": {"mean": read("running_mean"), "var": read("running_var")},
@@ -219,17 +244,41 @@ def from_torchsparse(
 
     Args:
         generative: Whether their layer has `generative=True`. It mirrors its kernel, which is
-            therefore flipped here.
+            therefore flipped here. In a whole model it applies to each transposed layer that has a
+            `capacity`.
     """
     rules = _rules(functools.partial(_torchsparse_convolution, generative=generative))
     rules |= {"SparseResNet21D": _backbone, "MinkUNet": _backbone}
-    return state_dict.convert("from_torchsparse", rules, layer, state, prefix)
+    return loading.convert("from_torchsparse", rules, layer, state, prefix)
 
 
-def from_spconv(layer: Layer, state: StateDict, prefix: str = "") -> Variables:
-    """Loads a 3-D convolution of spconv 2.3, or the `BatchNorm1d` that follows it.
+def from_spconv(
+    layer: Layer, state: StateDict, prefix: str = "", *, version: str | None = None
+) -> Variables:
+    """Loads a 3-D convolution of spconv or mmcv, or the `BatchNorm1d` that follows it.
 
     The kernel's axes are those of their coordinates, in the same order. A strided layer with a
     kernel of size 1 must be built with its `strides`, since they store its weight differently.
+
+    Args:
+        version: The spconv that saved the weights, since their layouts differ: "1.x", which is
+            also mmcv's; "2.1"; "2.1-native", for its CPU build or `ConvAlgo.Native`; or "2.3",
+            which is also 2.2's. By default the shapes decide, and if they cannot, an error asks.
     """
-    return state_dict.convert("from_spconv", _rules(_spconv_convolution), layer, state, prefix)
+    op, versions = "from_spconv", tuple(_SPCONV_LAYOUTS)
+    fits, misfits = dict[str, loading.Loaded](), list[state_dict.MisfitError]()
+    for tried in versions if version is None else [checks.choice(op, "version", version, versions)]:
+        rules = _rules(functools.partial(_spconv_convolution, version=tried))
+        try:
+            fits[tried] = loading.read(op, rules, layer, state, prefix)
+        except state_dict.MisfitError as error:
+            misfits.append(error)
+    if not fits:
+        raise min(misfits, key=lambda error: error.faults)
+    first, *others = fits.values()
+    if not all(map(first.equals, others)):
+        raise ValueError(
+            f"{op}: the shapes fit several of spconv's layouts, which give different kernels. Pass "
+            f"the one that saved these weights, as version={' or '.join(map(repr, fits))}."
+        )
+    return first.store()

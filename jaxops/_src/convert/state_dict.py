@@ -1,15 +1,15 @@
-"""Reads a PyTorch state dict for one of our layers, and names whatever does not fit."""
+"""Reads a PyTorch state dict, and names whatever does not fit."""
 
+import copy
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.types import Shape
 
 if TYPE_CHECKING:  # Loading weights must not import a framework that the user does not use.
     from flax import linen, nnx
@@ -19,10 +19,35 @@ StateDict: TypeAlias = Mapping[str, Any]  # its values are whatever `np.asarray`
 Variables: TypeAlias = dict[str, Any]  # a tree of arrays for each collection, as in Linen
 
 
-def _classes(layer: object, framework: str = "(linen|nnx)") -> list[str]:
+def our_classes(layer: object, framework: str = "(linen|nnx)") -> list[str]:
     """Those of ours that the layer derives from. By name, since this file knows no family."""
     pattern = rf"jaxops\._src\.[\w.]+\.{framework}"
     return [kind.__name__ for kind in type(layer).__mro__ if re.fullmatch(pattern, kind.__module__)]
+
+
+class MisfitError(ValueError):
+    """The keys or the shapes of a state dict are not those of the model."""
+
+    faults = 0
+
+
+class _Fault(NamedTuple):
+    name: str
+    wanted: Shape
+    found: Shape | None  # or the key is missing
+
+
+def _nearest(name: str, others: Iterable[str]) -> str | None:
+    """The name that shares the most runs of three letters, which is quick among thousands."""
+
+    def runs(text: str) -> set[str]:
+        return {f".{text}."[i : i + 3] for i in range(len(text))}
+
+    def likeness(other: str) -> float:
+        return len(own & (theirs := runs(other))) / max(len(own | theirs), 1)
+
+    own = runs(name)
+    return max((other for other in others if other != name), key=likeness, default=None)
 
 
 class Reader:
@@ -34,71 +59,116 @@ class Reader:
                 f"{op}: expected a mapping from names to arrays and a str prefix, got "
                 f"{type(state).__name__} and {type(prefix).__name__}."
             )
-        self.op, self._state = op, state
+        self.op, self.is_nested = op, False
+        self._function, self._state = op, state
         self._prefix = prefix and f"{prefix.removesuffix('.')}."
-        self.keys = [
-            str(key).removeprefix(self._prefix)
-            for key in state
-            if str(key).startswith(self._prefix)
-        ]
-        if not self.keys:
+        self._names = {
+            key.removeprefix(self._prefix): key
+            for key in map(str, state)
+            if key.startswith(self._prefix)
+        }
+        if not self._names:
             raise ValueError(
                 f"{op}: no key starts with {self._prefix!r}. The first are {list(state)[:5]}."
             )
-        self._names = {key: self._prefix + key for key in self.keys}
-        self._unread, self._faults = set(self.keys), list[str]()
+        # A reader shares these with the readers of its parts.
+        self._unread = dict.fromkeys(self._names.values())
+        self._wanted, self._faults = list[str](), list[_Fault]()
+
+    def within(self, part: str) -> "Reader":
+        """A reader for one part of the model. Its messages name that part."""
+        inner, start = copy.copy(self), f"{part}."
+        inner.op, inner.is_nested = f"{self._function}: at {self._prefix + part!r}", True
+        inner._prefix = self._prefix + start
+        inner._names = {
+            k.removeprefix(start): v for k, v in self._names.items() if k.startswith(start)
+        }
+        return inner
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether all that was read here is real, and no stand-in for a faulty key."""
+        return not any(fault.name.startswith(self._prefix) for fault in self._faults)
+
+    def name(self, key: str) -> str:
+        return self._names.get(key, self._prefix + key)
 
     def adopt(self, key: str, suffix: str) -> None:
         """Reads a missing key from beside the layer: from its own name followed by `suffix`."""
         name = self._prefix.removesuffix(".") + suffix
-        if key not in self.keys and name in self._state:
-            self.keys.append(key)
-            self._names[key] = name
+        if name in self._state:
+            self._names.setdefault(key, name)
 
     def require(self, condition: object, remedy: str) -> None:
         """Refuses a layer whose options give other results than the original's."""
         if not condition:
             raise ValueError(f"{self.op}: {remedy}")
 
-    def shape(self, key: str) -> tuple[int, ...]:
-        return np.shape(self._state[self._names[key]]) if key in self.keys else ()
+    def shape(self, key: str) -> Shape:
+        return tuple(np.shape(self._state[self._names[key]])) if key in self._names else ()
 
     def in_features(self, layer: object, key: str, axis: int, groups: int = 1) -> int:
         """That of an NNX layer. A Linen layer has none yet, so an axis of a weight says."""
-        if _classes(layer, "nnx"):
+        if our_classes(layer, "nnx"):
             return _first_attribute(layer, "in_features", "num_features")
         shape = self.shape(key)
         return groups * max(shape[axis] if -len(shape) <= axis < len(shape) else 1, 1)
 
-    def read(self, key: str, shape: tuple[int, ...], *also: tuple[int, ...]) -> np.ndarray:
+    def read_any(self, key: str, shape: Shape, *also: Shape) -> np.ndarray:
         """The array, which may `also` have other shapes of that size. After a fault, ones."""
-        name = repr(self._names.get(key, self._prefix + key))
-        self._unread.discard(key)
-        if key not in self.keys:
-            self._faults.append(f"{name} is missing")
-            return np.ones(shape)
-        array = np.asarray(self._state[self._names[key]])
+        name = self.name(key)
+        self.skip(key)
+        self._wanted.append(name)
+        array = np.asarray(self._state[name]) if key in self._names else None
+        if array is None or array.shape not in (shape, *also):
+            self._faults.append(_Fault(name, shape, None if array is None else array.shape))
+            return np.ones(shape, np.float32)
+        return array.reshape(shape)
+
+    def read(self, key: str, shape: Shape, *also: Shape) -> np.ndarray:
+        """The same for an array that must be floating."""
+        array = self.read_any(key, shape, *also)
         if not jnp.issubdtype(array.dtype, jnp.floating):
-            raise TypeError(f"{self.op}: {name} must be floating, got {array.dtype}.")
-        if array.shape not in (shape, *also):
-            self._faults.append(f"{name} has shape {array.shape}, not {shape}")
-            return np.ones(shape)
-        return array.reshape(shape).astype(checks.accumulator(array.dtype))
+            raise TypeError(f"{self.op}: {self.name(key)!r} must be floating, got {array.dtype}.")
+        return array.astype(checks.accumulator(array.dtype), copy=False)
 
     def skip(self, key: str) -> None:
-        self._unread.discard(key)
+        self._unread.pop(self.name(key), None)
 
     def finish(self) -> None:
-        extra = [f"{self._prefix + key!r} is extra" for key in self.keys if key in self._unread]
-        if faults := [*self._faults, *extra]:
-            raise ValueError(
-                f"{self.op}: the state dict does not fit the layer. Check the layer's options and "
-                "the prefix." + "".join(f"\n  {fault}" for fault in faults)
+        extra = [name for name in self._unread if name.rpartition(".")[2] != "num_batches_tracked"]
+        if not self._faults and not extra:
+            return
+        # A renamed key is both missing and extra, so those are the first to be compared.
+        missing = [fault.name for fault in self._faults if fault.found is None]
+        lines = [self._describe(fault, extra or self._names.values()) for fault in self._faults]
+        for name in extra:
+            nearest = _nearest(name, missing or self._wanted)
+            lines.append(
+                f"{name!r} is extra" + f"; the model's nearest is {nearest!r}" * bool(nearest)
             )
+        error = MisfitError(
+            f"{self.op}: the state dict does not fit the model. Check the model's names and "
+            "options, and the prefix." + "".join(f"\n  {line}" for line in lines)
+        )
+        error.faults = len(lines)
+        raise error
 
-
-class _HasParameters(Protocol):
-    param_dtype: DTypeLike
+    def _describe(self, fault: _Fault, candidates: Iterable[str]) -> str:
+        if fault.found is None:
+            nearest = _nearest(fault.name, candidates)
+            return f"{fault.name!r} is missing" + f"; the nearest key is {nearest!r}" * bool(
+                nearest
+            )
+        fitting = [other.name for other in self._faults if other.found == fault.wanted]
+        fitting += [name for name in self._unread if np.shape(self._state[name]) == fault.wanted]
+        nearest = _nearest(fault.name, fitting)
+        hint = f"; the nearest key of that shape is {nearest!r}" * bool(nearest)
+        return f"{fault.name!r} has shape {fault.found}, not {fault.wanted}{hint}"
 
 
 # Reads the variables of one class of layer.
@@ -114,33 +184,6 @@ def _first_attribute(layer: object, *names: str) -> int:
     return next(int(getattr(layer, name)) for name in names if hasattr(layer, name))
 
 
-def _assign(module: object, tree: Variables) -> None:
-    """Writes a Linen tree into the variables of an NNX module."""
-    for name, value in tree.items():
-        listed = re.fullmatch(r"(\w+)_(\d+)", name)  # Linen's convs_3 is NNX's convs[3]
-        part = getattr(module, listed[1])[int(listed[2])] if listed else getattr(module, name)
-        if isinstance(value, dict):
-            _assign(part, value)
-        else:
-            part[...] = value
-
-
-def convert(
-    op: str, rules: Mapping[str, Rule], layer: Layer, state: StateDict, prefix: str
-) -> Variables:
-    """Applies the rule for the layer's class. An NNX layer changes only if all is well."""
-    rule = next((rules[name] for name in _classes(layer) if name in rules), None)
-    if rule is None:
-        raise TypeError(
-            f"{op}: layer must be an instance of {' or '.join(rules)}, from jaxops.linen or "
-            f"jaxops.nnx, got {type(layer).__module__}.{type(layer).__name__}."
-        )
-    reader = Reader(op, state, prefix)
-    variables = rule(layer, reader)
-    reader.finish()
-    dtypes = {"params": cast(_HasParameters, layer).param_dtype, "batch_stats": np.float32}
-    for name, tree in variables.items():
-        variables[name] = jax.tree.map(lambda a, name=name: jnp.asarray(a, dtypes[name]), tree)
-        if _classes(layer, "nnx"):
-            _assign(layer, variables[name])
-    return variables
+def read_kernel(reader: Reader, key: str, shape: Shape) -> np.ndarray:
+    """PyTorch's weight `(outputs, inputs, *window)` as a kernel of `(*window, inputs, outputs)`."""
+    return np.moveaxis(reader.read(key, (shape[-1], shape[-2], *shape[:-2])), (0, 1), (-1, -2))

@@ -6,23 +6,23 @@ logits are made from those labels. Training uses patches of one hemisphere, and 
 the other; the template is symmetric, so only the noise there is new.
 """
 
-import argparse
 import importlib.metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import nibabel
 import numpy as np
 import optax
 from flax import nnx
-from matplotlib.figure import Figure
+from nibabel import affines
 from scipy import ndimage
 from tqdm import trange
 
 import jaxops
-from examples.command_line import backend_name, picture_path, positive_int
+from examples import writers
+from examples.brain_crf.drawing import save_picture
+from examples.readers.volumes import Volume, read_volume
 
 TISSUES = ("other", "grey", "white")
 PATCH = 32  # voxels a side, for training
@@ -37,18 +37,21 @@ class Scan(NamedTuple):
         return Scan._make(array[:, *slices] for array in self)
 
 
-def load_scan() -> Scan:
-    def read(name: str) -> np.ndarray:
-        file = f"nilearn/datasets/data/mni_icbm152_{name}_tal_nlin_sym_09a_converted.nii.gz"
-        path = importlib.metadata.distribution("nilearn").locate_file(file)
-        return np.asarray(nibabel.load(str(path)).dataobj.get_unscaled(), np.float32)
+def template(name: str) -> Volume:
+    file = f"nilearn/datasets/data/mni_icbm152_{name}_tal_nlin_sym_09a_converted.nii.gz"
+    return read_volume(Path(str(importlib.metadata.distribution("nilearn").locate_file(file))))
 
-    grey, white = read("gm") / 255, read("wm") / 255
+
+def load_scan(t1: Volume) -> Scan:
+    def shares(volume: Volume) -> np.ndarray:
+        return (volume.values[..., 0] / volume.values.max()).astype(np.float32)
+
+    grey, white = shares(template("gm")), shares(template("wm"))
     labels = np.argmax([1 - grey - white, grey, white], 0).astype(np.uint8)
     noise = np.random.default_rng(0).standard_normal((*labels.shape, len(TISSUES)), np.float32)
     noise = ndimage.gaussian_filter(noise, 1, axes=(0, 1, 2))  # a network errs in blotches
     logits = 1.5 * np.eye(len(TISSUES), dtype=np.float32)[labels] + noise / noise.std()
-    return Scan(logits[None], read("t1")[None, ..., None], labels[None])
+    return Scan(logits[None], 255 * shares(t1)[None, ..., None], labels[None])
 
 
 def random_patch(scan: Scan, side: int, rng: np.random.Generator) -> Scan:
@@ -80,42 +83,14 @@ def report(title: str, found: np.ndarray, labels: np.ndarray) -> None:
     print(f"Dice, {title}: grey {dice[0]:.3f}, white {dice[1]:.3f}, mean {np.mean(dice):.3f}")
 
 
-def save_picture(path: Path, scan: Scan, refined: np.ndarray) -> None:
-    volumes = {
-        "T1": scan.image[..., 0],
-        "Noisy": scan.logits.argmax(-1),
-        "Refined": refined,
-        "Labels": scan.labels,
-    }
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    for column, (title, volume) in zip(figure.subplots(2, 4).T, volumes.items(), strict=True):
-        column[0].set_title(title)
-        for axes, axis in zip(column, (2, 0), strict=True):
-            plane = volume[0].take(volume.shape[1 + axis] // 2, axis)
-            axes.imshow(plane.T, cmap="gray", origin="lower", vmin=0, vmax=volume.max())
-            axes.set_axis_off()
-    figure.savefig(path)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m examples.brain_crf", description=__doc__)
-    parser.add_argument("--steps", type=positive_int, default=150)
-    parser.add_argument(
-        "--crop",
-        type=positive_int,
-        help="voxels a side to refine; by default 64 on a CPU, and all on a GPU",
-    )
-    parser.add_argument("--output", type=picture_path, default="brain.png")
-    options = parser.parse_args()
-
-    print(f"Back end: {backend_name()}")
-    scan = load_scan()
+def train_and_refine(output: Path, steps: int, crop: int | None) -> Path:
+    """Refines the middle `crop` voxels of each axis, or all. Returns the file of their labels."""
+    t1 = template("t1")
+    scan = load_scan(t1)
     middle = scan.labels.shape[1] // 2
     training, scored = scan.part(slice(middle)), scan.part(slice(middle, None))
-    if crop := options.crop or (64 if jax.default_backend() == "cpu" else None):
-        scored = scored.part(
-            *(slice(max(n - crop, 0) // 2, (n + crop) // 2) for n in scored.labels.shape[1:])
-        )
+    starts = [max(side - (crop or side), 0) // 2 for side in scored.labels.shape[1:]]
+    scored = scored.part(*(slice(start, crop and start + crop) for start in starts))
 
     # Training shrinks the sigmas, and so multiplies the vertices. A voxel never needs over five.
     capacity = 5 * max(scored.labels.size, PATCH**3)
@@ -124,18 +99,18 @@ def main() -> None:
         len(TISSUES), initial_params=initial, capacity=capacity, return_logits=True
     )
     optimizer = nnx.Optimizer(
-        crf, optax.adam(optax.cosine_decay_schedule(0.1, options.steps)), wrt=nnx.Param
+        crf, optax.adam(optax.cosine_decay_schedule(0.1, steps)), wrt=nnx.Param
     )
     report("noisy", scored.logits.argmax(-1), scored.labels)
     report("untrained CRF", refine(crf, scored), scored.labels)
     rng = np.random.default_rng(0)
-    for _ in trange(options.steps, desc="Training", unit="step"):
+    for _ in trange(steps, desc="Training", unit="step"):
         step(crf, optimizer, random_patch(training, PATCH, rng))
     refined = refine(crf, scored)
     report("trained CRF", refined, scored.labels)
-    save_picture(options.output, scored, refined)
-    print(f"Saved {options.output}")
-
-
-if __name__ == "__main__":
-    main()
+    labels = {"Noisy": scored.logits.argmax(-1), "Refined": refined, "Labels": scored.labels}
+    save_picture(output, scored.image[0], {title: array[0] for title, array in labels.items()})
+    moved = t1.affine @ affines.from_matvec(np.eye(3), np.add(starts, (middle, 0, 0)))
+    return writers.write_volume(
+        output, "labels", refined[0].astype(np.uint8), t1._replace(affine=moved)
+    )

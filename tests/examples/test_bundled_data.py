@@ -10,7 +10,6 @@ from flax import nnx
 from examples.denoise import photos
 from examples.denoise.unet import LAYERS, UNet
 from examples.joint_depth import losses
-from examples.point_cloud import clouds
 from examples.registration import images
 from tests.helpers import run_python
 from tests.photographs import save_small_photographs
@@ -117,13 +116,14 @@ def test_registration_aligns_two_pictures_of_different_sizes(tmp_path):
     assert done.returncode == 0, done.stderr
     before, after = map(float, re.findall(r"difference ([\d.]+)", done.stdout))
     assert after < 0.5 * before
+    assert np.abs(cv2.imread(str(tmp_path / "result.registered.png"), 0) - fixed).mean() < 10
     assert cv2.imread(str(picture)).std() > 10
 
 
 def test_a_scan_reads_alike_in_any_orientation(tmp_path):
     volume = np.random.default_rng(0).random((8, 9, 10), np.float32)
     nibabel.save(nibabel.Nifti1Image(volume[::-1], np.diag([-1, 1, 1, 1])), tmp_path / "a.nii.gz")
-    np.testing.assert_array_equal(images.read(tmp_path / "a.nii.gz"), volume)
+    np.testing.assert_array_equal(images.read(tmp_path / "a.nii.gz").values, volume)
 
 
 def test_a_folder_without_photographs_is_refused(tmp_path):
@@ -151,14 +151,3 @@ def test_an_overflow_stops_the_segmentation_and_names_the_need(tmp_path):
     assert done.returncode == 1
     (needs,) = re.findall(r"need capacities of (\(.*?\))", done.stdout)
     assert f"Overflow: a cloud needs {needs}" in done.stderr
-
-
-@pytest.mark.parametrize(("name", "columns"), [("a.bin", 4), ("a.pcd.bin", 5), ("a.npy", 6)])
-def test_scans_are_read_without_their_bad_points(tmp_path, name, columns):
-    rows = np.arange(41 * columns, dtype=np.float32).reshape(41, columns)
-    rows[0, 1] = np.nan
-    np.save(tmp_path / name, rows) if name == "a.npy" else rows.tofile(tmp_path / name)
-    np.testing.assert_array_equal(clouds.read(tmp_path / name), rows[1:, :3])
-    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-4])
-    with pytest.raises(ValueError, match=r"not rows of|Failed to read|cannot reshape"):
-        clouds.read(tmp_path / name)

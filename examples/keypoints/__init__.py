@@ -1,0 +1,1 @@
+"""ALIKED, a trained keypoint network with deformable convolutions."""

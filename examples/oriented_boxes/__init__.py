@@ -1,0 +1,1 @@
+"""A point-set head that learns oriented boxes."""
