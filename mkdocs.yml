@@ -24,8 +24,9 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - examples.md
   - conventions.md
-  - Families: [deform.md, attention.md, detection.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md]
+  - Families: [deform.md, attention.md, detection.md, geometry.md, sampling.md, losses.md, filtering.md, sparse.md, points.md]
   - Guides: [derivatives.md, migration.md, devices.md, saving.md, troubleshooting.md]
   - API:
       - api/deform.md
@@ -36,6 +37,7 @@ nav:
       - api/losses.md
       - api/filtering.md
       - api/sparse.md
+      - api/points.md
       - api/common.md
   - Evidence: [safety.md, figures.md, performance.md]
   - Development: [architecture.md, development.md, extending.md]

@@ -67,10 +67,8 @@ def save_picture(path: Path, photos: list[np.ndarray], matches: np.ndarray) -> N
         panel.imshow(
             photo, extent=(left - 0.5, left + photo.shape[1] - 0.5, photo.shape[0] - 0.5, -0.5)
         )
-    lines = np.random.default_rng(0).permutation(matches)[:150, :4].reshape(-1, 2, 2) + [
-        [0, 0],
-        [width, 0],
-    ]
+    shown = np.random.default_rng(0).permutation(matches)[:150, :4]
+    lines = np.add(shown, (0, 0, width, 0)).reshape(-1, 2, 2)
     panel.add_collection(LineCollection([*lines], colors="lime", linewidths=0.5))
     panel.set(xlim=(0, width + other_width), ylim=(max(height, other_height), 0))
     panel.set_title(f"{len(lines)} of {len(matches)} matches")

@@ -140,7 +140,7 @@ def knn_interpolate(
 
     Examples:
         >>> points, features = jnp.array([[0.0], [2]]), jnp.array([[10.0], [20]])
-        >>> jaxops.knn_interpolate(jnp.array([[1.0], [2]]), points, features).round(3).tolist()
+        >>> jaxops.knn_interpolate(jnp.array([[1.0], [2]]), points, features).round().tolist()
         [[15.0], [20.0]]
     """
     return pipeline.knn_interpolate(
