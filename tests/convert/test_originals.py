@@ -230,6 +230,31 @@ def test_a_whole_spconv_backbone(torch):
     assert_close(jaxops.sparse_to_dense(x, batch_size=2), expected)
 
 
+def test_torchsparse_s_whole_unet(torch, monkeypatch):
+    """2.0 is the last release that runs on a CPU. It puts the batch index last, and counts the
+    coordinates of every level in the finest voxels."""
+    torchsparse = pytest.importorskip(
+        "torchsparse", reason="docs/development.md says how to add it"
+    )
+    backbones = importlib.import_module("torchsparse.backbones")
+    # Its CPU build lacks this function, whose two masks only its CUDA kernels read.
+    monkeypatch.setattr(
+        torchsparse.backend, "build_mask_from_kmap", lambda *_: (None, None), raising=False
+    )
+    theirs = trained(torch, backbones.SparseResUNet42(width_multiplier=0.25))
+    ours = build_layer("nnx", "MinkUNet", 4, width_multiplier=0.25, capacities=(6000,) * 4)
+    convert.from_torchsparse(ours, arrays(theirs))
+
+    dense = torch.randn(2, 40, 35, 20, 4) * (torch.rand(2, 40, 35, 20, 1) < 0.1)
+    coords = dense[..., 0].nonzero()
+    x = torchsparse.SparseTensor(dense[tuple(coords.T)], coords.roll(-1, 1).int())
+    levels = ours(jaxops.sparse_from_dense(dense.numpy(), capacity=6000), True)
+    for got, level in zip(levels, theirs(x), strict=True):
+        cells = (level.coords.roll(1, 1) // torch.tensor([1, *level.stride])).numpy()
+        assert got.count == len(cells)
+        assert_close(jaxops.sparse_to_dense(got, batch_size=2)[tuple(cells.T)], level.feats.numpy())
+
+
 def test_a_checkpoint_file_of_pytorch_s(torch, tmp_path):
     from examples.readers.weights import read_state_dict
 
