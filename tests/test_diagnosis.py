@@ -22,7 +22,7 @@ def test_it_describes_the_installation_and_runs_each_family():
     assert re.search(f"Back ends +{', '.join(jaxops.backends())}\n", done.stdout)
     assert bool(re.search(r"Architectures +\d", done.stdout)) == ("cuda" in jaxops.backends())
     gpus = jax.device_count() if jax.default_backend() == "gpu" else 0
-    assert done.stdout.count(" ok\n") == 6 * (1 + gpus)
+    assert done.stdout.count(" ok\n") == 7 * (1 + gpus)
 
 
 def test_a_wrong_result_or_an_error_fails_it(monkeypatch, capsys):
