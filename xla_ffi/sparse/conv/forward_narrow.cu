@@ -44,7 +44,7 @@ struct StepList {
   alignas(uint32_t) uint8_t at[kMaxStretches + kStepsAtOnce];
 
   // Returns how many bits of `steps` are set.
-  [[maybe_unused]] __device__ int fill(uint64_t steps) {
+  __device__ int fill(uint64_t steps) {
     const int lane = threadIdx.x % kWarpSize;
     int count = 0;
 #pragma unroll

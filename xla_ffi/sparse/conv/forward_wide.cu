@@ -56,8 +56,7 @@ struct Round {
             layout.tap_vectors.divide(first_stretch * layout.stretch_steps * kTileRowVectors)),
         taps(min(kMaxMapTaps, p.taps - first_tap)) {}
 
-  [[maybe_unused]] __device__ uint64_t stretches_of(const Layout& layout,
-                                                    unsigned some_taps) const {
+  __device__ uint64_t stretches_of(const Layout& layout, unsigned some_taps) const {
     const Stretches all{first_stretch, layout.round_stretches,
                         layout.stretch_steps * kTileRowVectors, first_tap};
     return all.touching(layout, some_taps);
@@ -168,7 +167,7 @@ struct TileScheduler {
   __device__ __forceinline__ explicit TileScheduler(const Layout& layout)
       : layout(layout), previous_tile(0), tile(blockIdx.x), drawn(draw()) {}
 
-  [[maybe_unused]] __device__ __forceinline__ void advance(unsigned next_tile) {
+  __device__ __forceinline__ void advance(unsigned next_tile) {
     drawn = draw();
     previous_tile = tile, tile = next_tile;
   }

@@ -9,6 +9,11 @@
 #include "sparse/conv/epilogue.cuh"
 #include "sparse/conv/map_tile.cuh"
 
+// Turing never runs these two kernels, so there they are empty, and their helpers go unused.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#pragma nv_diag_suppress declared_but_not_referenced
+#endif
+
 namespace jaxops::sparse {
 
 // The A operand, and the norm that follows.
