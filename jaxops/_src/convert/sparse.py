@@ -15,7 +15,8 @@ from jaxops._src.models.backbones import BackboneLayer
 from jaxops._src.sparse import layers, map_plan
 
 # The layouts of spconv's weights: for each of their axes, that of our (Kx, Ky, Kz, Cin, Cout).
-_INPUTS = 3
+# In spconv's names for them, RS is the window, C the input channels and K the output channels.
+_INPUTS = 3  # our axis Cin
 _RSCK, _RSKC, _KRSC = (0, 1, 2, 3, 4), (0, 1, 2, 4, 3), (4, 0, 1, 2, 3)
 # In 2.1 each algorithm has its own. Its native one serves the CPU, and kernels of over 32 taps.
 _SPCONV_LAYOUTS = {

@@ -38,16 +38,22 @@ class _Fault(NamedTuple):
 
 
 def _nearest(name: str, others: Iterable[str]) -> str | None:
-    """The name that shares the most runs of three letters, which is quick among thousands."""
+    """The name with the most similar trigrams, by Jaccard's index. It is quick among thousands."""
 
-    def runs(text: str) -> set[str]:
+    def trigrams(text: str) -> set[str]:
         return {f".{text}."[i : i + 3] for i in range(len(text))}
 
     def likeness(other: str) -> float:
-        return len(own & (theirs := runs(other))) / max(len(own | theirs), 1)
+        return len(own & (theirs := trigrams(other))) / max(len(own | theirs), 1)
 
-    own = runs(name)
+    own = trigrams(name)
     return max((other for other in others if other != name), key=likeness, default=None)
+
+
+def _hint(label: str, name: str, candidates: Iterable[str]) -> str:
+    """The end of a message that suggests the nearest candidate, or "" if there is none."""
+    nearest = _nearest(name, candidates)
+    return f"; {label} is {nearest!r}" if nearest else ""
 
 
 class Reader:
@@ -147,10 +153,8 @@ class Reader:
         missing = [fault.name for fault in self._faults if fault.found is None]
         lines = [self._describe(fault, extra or self._names.values()) for fault in self._faults]
         for name in extra:
-            nearest = _nearest(name, missing or self._wanted)
-            lines.append(
-                f"{name!r} is extra" + f"; the model's nearest is {nearest!r}" * bool(nearest)
-            )
+            hint = _hint("the model's nearest", name, missing or self._wanted)
+            lines.append(f"{name!r} is extra{hint}")
         error = MisfitError(
             f"{self.op}: the state dict does not fit the model. Check the model's names and "
             "options, and the prefix." + "".join(f"\n  {line}" for line in lines)
@@ -160,14 +164,10 @@ class Reader:
 
     def _describe(self, fault: _Fault, candidates: Iterable[str]) -> str:
         if fault.found is None:
-            nearest = _nearest(fault.name, candidates)
-            return f"{fault.name!r} is missing" + f"; the nearest key is {nearest!r}" * bool(
-                nearest
-            )
+            return f"{fault.name!r} is missing{_hint('the nearest key', fault.name, candidates)}"
         fitting = [other.name for other in self._faults if other.found == fault.wanted]
         fitting += [name for name in self._unread if np.shape(self._state[name]) == fault.wanted]
-        nearest = _nearest(fault.name, fitting)
-        hint = f"; the nearest key of that shape is {nearest!r}" * bool(nearest)
+        hint = _hint("the nearest key of that shape", fault.name, fitting)
         return f"{fault.name!r} has shape {fault.found}, not {fault.wanted}{hint}"
 
 

@@ -79,7 +79,7 @@ def ball_query(
 
 
 def _lengths(distances: jax.Array, *, squared: bool) -> jax.Array:
-    """The slope of the root at 0 counts as 0."""
+    """The slope of the root at 0 is_counted as 0."""
     if squared:
         return distances
     return jnp.where(distances == 0, 0, jnp.sqrt(jnp.where(distances == 0, 1, distances)))
@@ -102,10 +102,10 @@ def chamfer_distance(
 
     def mean_length(near: Cloud, among: Cloud) -> jax.Array:
         distances = find(Search(op, k=1), near, among).squared_distances[..., 0]
-        counts = near.unmasked & among.unmasked.any(-1, keepdims=True)
-        lengths = _lengths(jnp.where(counts, distances, 0), squared=squared)
+        is_counted = near.unmasked & among.unmasked.any(-1, keepdims=True)
+        lengths = _lengths(jnp.where(is_counted, distances, 0), squared=squared)
         # Each is divided first, so that the sum of finite lengths is finite.
-        return (lengths / jnp.maximum(counts.sum(-1, lengths.dtype, keepdims=True), 1)).sum(-1)
+        return (lengths / jnp.maximum(is_counted.sum(-1, lengths.dtype, keepdims=True), 1)).sum(-1)
 
     return without_added_axis(mean_length(first, second) + mean_length(second, first), leading)
 
@@ -135,8 +135,8 @@ def knn_interpolate(
     # The weights are taken relative to the nearest point's, which is then 1. The slope of
     # 1 / (e + epsilon) itself would overflow for a query on a point.
     has_weight = jnp.isfinite(distances)
-    reaches = _lengths(jnp.where(has_weight, distances, 0), squared=squared) + epsilon
-    ratios = jnp.where(has_weight, reaches / jax.lax.stop_gradient(reaches[..., :1]), 1)
+    divisors = _lengths(jnp.where(has_weight, distances, 0), squared=squared) + epsilon
+    ratios = jnp.where(has_weight, divisors / jax.lax.stop_gradient(divisors[..., :1]), 1)
     weights = jnp.where(has_weight, 1 / ratios, 0)
     weights /= jnp.where(has_weight[..., :1], weights.sum(-1, keepdims=True), 1)
     wide = features.astype(checks.accumulator(features.dtype))

@@ -16,7 +16,9 @@ from jaxops._src.core.scratch import CUB_FIXED_BYTES, Part, ScratchParts
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.points.arguments import Cloud
 
-MAX_DIMS, FAN_OUT, _MAX_LEVELS = 3, 32, 6
+MAX_DIMS = 3  # beyond which a search measures every pair
+FAN_OUT = 32  # the points of a leaf, and the children of a node: one for each lane of a warp
+_MAX_LEVELS = 6  # of nodes above the leaves, which is enough for 2**31 points
 
 
 class Tree(NamedTuple):
