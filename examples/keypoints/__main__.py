@@ -5,6 +5,7 @@ yours, it matches the two views of scikit-image's stereo pair.
 """
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 
 import cv2
@@ -31,17 +32,26 @@ from examples.readers.weights import read_state_dict
 LEAST_SCORE, LEAST_SIMILARITY = 0.2, 0.75
 
 
-def describe(weights: Path, photo: np.ndarray, longest: int, count: int) -> tuple[np.ndarray, ...]:
+def describe(
+    state: Mapping[str, np.ndarray], photo: np.ndarray, longest: int, count: int
+) -> tuple[np.ndarray, ...]:
     """The keypoints, in the pixels of the whole photograph, and their descriptors."""
     size = np.array(photo.shape[1::-1])
     shrunk = np.maximum(
         np.rint(size * min(longest / size.max(), 1)), 2 * network.RADIUS + 1
     ).astype(int)
-    model = network.load(read_state_dict(weights), int(shrunk.max()))
+    model = network.load(state, int(shrunk.max()))
     image = cv2.resize(photo, shrunk.tolist(), interpolation=cv2.INTER_AREA)
     found = jax.device_get(nnx.jit(network.ALIKED.__call__, static_argnums=2)(model, image, count))
     is_kept = found.scores > LEAST_SCORE
     return (found.places[is_kept] + 0.5) * size / shrunk - 0.5, found.descriptors[is_kept]
+
+
+def describe_each(
+    weights: Path, photos: list[np.ndarray], longest: int, count: int
+) -> list[tuple[np.ndarray, ...]]:
+    state = read_state_dict(weights)
+    return [describe(state, photo, longest, count) for photo in photos]
 
 
 def match(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -91,9 +101,8 @@ def main() -> None:
         photos = [read_or_stop(read_photograph, path) for path in options.pair]
     else:
         photos = [view.astype(np.float32) / 255 for view in skimage.data.stereo_motorcycle()[:2]]
-    (places, descriptors), (other_places, other_descriptors) = (
-        read_or_stop(describe, options.weights, photo, options.size, options.keypoints)
-        for photo in photos
+    (places, descriptors), (other_places, other_descriptors) = read_or_stop(
+        describe_each, options.weights, photos, options.size, options.keypoints
     )
     rows, other_rows, cosines = match(descriptors, other_descriptors)
     matches = np.column_stack([places[rows], other_places[other_rows], cosines])
