@@ -103,6 +103,7 @@ def calls(batch):
         ),
         "dense_crf": only(scene, "logits", "image", "bilateral_spatial_sigma"),
         "dense_crf_binary": only(crf((batch, 4, 3, 2)), "logits", "image", "compatibility"),
+        "dense_crf_multiclass": only(crf((batch, 4, 3, 3)), "logits", "image", "compatibility"),
         "dense_crf_num_vertices": CrfCase(
             "dense_crf_num_vertices", {"image": 5 * scene.arrays["image"]}
         ),

@@ -95,6 +95,16 @@ def test_saving_memory_changes_no_result(name):
         assert_close(case.run(), expected, ORDER)
 
 
+@pytest.mark.hostile
+@pytest.mark.parametrize("sigma", [0.437, 0.013], ids=["saved tables", "saved probabilities"])
+def test_saving_memory_changes_no_result_of_many_fused_classes(sigma):
+    case = tight(cases.crf((2, 40, 41, 6), 2, num_iterations=3), sigma)
+    expected = case.run()
+    with cases.short_of_memory(2**19):  # which one table fits into, and three do not
+        assert "saved_rows=410" in str(jax.make_jaxpr(case.function())(case.arrays))
+        assert_close(case.run(), expected, ORDER)
+
+
 def crf_temporaries(logits, image, with_gradient, **options):
     def loss(logits, params, image):
         return (jaxops.dense_crf(logits, image, params, **options) ** 2).sum()

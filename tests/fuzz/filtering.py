@@ -77,9 +77,15 @@ def _with_params(op):
     return call
 
 
-def _crf(dice):
-    is_fused = dice.chance(0.4)
-    dtype, classes = _dtype(dice), 2 if is_fused else dice.pick(2, 3, 4, 5, 9, 21, dice.size(70, 2))
+def _crf(dice, *, multiclass=False):
+    """With `multiclass`, it is always one for the fused op on more than two classes."""
+    is_fused = multiclass or dice.chance(0.4)
+    dtype = dice.pick("float32", "float32", "bfloat16") if multiclass else _dtype(dice)
+    classes = (
+        2
+        if is_fused and not multiclass
+        else dice.pick(2 + multiclass, 3, 4, 5, 9, 21, dice.size(70, 2 + multiclass))
+    )
     scene = _scene(dice, dtype, dice.between(1 + is_fused, 3), dice.between(1, 4 - is_fused))
     own = scene["gaussian_spatial_sigma"].dtype
 
@@ -142,6 +148,7 @@ OPS = {
     "permutohedral_filter_frugal": functools.partial(_frugal, _filter),
     "dense_crf": _crf,
     "dense_crf_frugal": functools.partial(_frugal, _crf),
+    "dense_crf_multiclass": functools.partial(_crf, multiclass=True),
     "dense_crf_num_vertices": _vertices,
     "bilateral_filter": _bilateral,
 }

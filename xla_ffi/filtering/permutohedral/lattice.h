@@ -8,10 +8,10 @@
 // vertices. An *entry* is one corner of one point of a tile. The entries of a tile that have the
 // same vertex form a *segment*, and the lattice stores one vertex number for each segment. There
 // are two forms:
-//   - Sorted, for the general filter. `order` lists a tile's entries segment by segment. The splat
+//   - Sorted, which is the usual one. `order` lists a tile's entries segment by segment. The splat
 //     is then a segmented sum, and a point's vertices are found by undoing the sort.
-//   - Unsorted, for the fused CRF. `order` has each entry's segment, and `starts` has each tile's
-//     number of segments.
+//   - Unsorted, for the fused CRF of two classes. `order` has each entry's segment, and `starts`
+//     has each tile's number of segments.
 //
 // Nothing that is read from a lattice is trusted as an index, since a caller may have changed it.
 // And XLA may build a lattice twice and mix the arrays of the two copies, so every number in them

@@ -4,6 +4,7 @@
 
 #include "core/cuda/warp.cuh"
 #include "filtering/permutohedral/filter/slice.h"
+#include "filtering/permutohedral/sorted_chunk.cuh"
 
 namespace jaxops::filtering {
 
@@ -16,29 +17,6 @@ template <typename D>
 struct TileWork {
   static constexpr int kPoints = kTilePoints<D>, kPointsPerThread = kPoints / kTileThreads;
   static constexpr int kRounds = ceil_div((D::kMax + 1) * kPoints / kChunk, kTileThreads);
-
-  // Eight sorted entries, and the segment of the first. Both are clamped, and so are safe as
-  // indices. Each word holds two 16-bit entries.
-  struct Chunk {
-    uint32_t flags[kChunk / 2], entries[kChunk / 2];  // in pairs
-    unsigned segment;
-
-    __device__ unsigned entry(int i) const {
-      return i % 2 ? entries[i / 2] >> 16 : entries[i / 2] & 0xffff;
-    }
-    __device__ bool ends(int i) const { return flags[i / 2] & kEndsSegment << i % 2 * 16; }
-    __device__ int segments_ended() const {
-      uint32_t all = 0;
-#pragma unroll
-      for (int i = 0; i < kChunk / 2; ++i) all |= (flags[i] & kEndsSegment * 0x10001) >> i;
-      return __popc(all);
-    }
-  };
-
-  struct StoredChunk {
-    uint4 order;
-    uint16_t start;
-  };
 
   int number, group, size;
   D dims;
@@ -74,17 +52,6 @@ struct TileWork {
     return {__ldg(order + round * kTileThreads), __ldg(starts + round * kTileThreads)};
   }
 
-  __device__ Chunk unpack(const StoredChunk& stored) const {
-    Chunk chunk{{stored.order.x, stored.order.y, stored.order.z, stored.order.w},
-                {},
-                min(unsigned{stored.start}, entries() - kChunk)};
-#pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i)
-      chunk.entries[i] =
-          __vminu2(chunk.flags[i] & (kEndsSegment - 1) * 0x10001, (entries() - 1) * 0x10001);
-    return chunk;
-  }
-
   // Fills `found`, in shared memory, with the vertex of each entry. It ends with a barrier.
   __device__ void unsort(int* found) const {
     StoredChunk stored[kRounds];
@@ -93,13 +60,8 @@ struct TileWork {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (!has_chunk(round)) continue;
-      Chunk chunk = unpack(stored[round]);
-      int own[kChunk];
-#pragma unroll
-      for (int i = 0; i < kChunk; chunk.segment += chunk.ends(i++))
-        own[i] = __ldg(vertices + chunk.segment);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) found[chunk.entry(i)] = own[i];
+      const SortedChunk chunk(stored[round], entries());
+      chunk.for_each_vertex(vertices, [&](unsigned entry, int vertex) { found[entry] = vertex; });
     }
     __syncthreads();
   }

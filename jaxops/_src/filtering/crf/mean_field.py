@@ -1,4 +1,4 @@
-"""Mean-field inference. Two classes take the fused kernel, and others a filter and an update."""
+"""Mean-field inference. A call that the fused op cannot take runs two filters and an update."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxops._src.core.invalid import mark_invalid
 from jaxops._src.filtering.arguments import Scene
 from jaxops._src.filtering.crf import fused
+from jaxops._src.filtering.crf.fused_inference import infer_fused
 from jaxops._src.filtering.crf.update import Update, UpdateOperands, apply_update
 from jaxops._src.filtering.permutohedral.filter import Filter, symmetric_factor, unnormalised
 from jaxops._src.filtering.permutohedral.lattice import build_lattice, invalid_points
@@ -132,9 +133,9 @@ def infer(
     if normalization == "row" and (
         op := fused.plan(_OP, logits, scene, iterations, softmax=softmax)
     ):
-        unsorted = scene._replace(bilateral=op.bilateral.layout, gaussian=op.gaussian.layout)
-        lattices = build_lattices(_OP, unsorted)
-        result = fused.infer(op, logits, scene, lattices)
+        planned = scene._replace(bilateral=op.bilateral.layout, gaussian=op.gaussian.layout)
+        lattices = build_lattices(_OP, planned)
+        result = infer_fused(op, logits, scene, lattices)
     else:
         lattices = build_lattices(_OP, scene)
         result = _infer_any(

@@ -5,7 +5,8 @@ capacity would be large, the ops trade time for memory, and only if the vertices
 
 - Neighbour lists have room for half the vertices. A lattice with more keeps one-way links in them.
 - A filter takes its channels in several passes, and its backward pass splats the values again.
-- The fused CRF saves an iteration's tables only if they are small, and otherwise its logits.
+- The fused CRF saves an iteration's tables only if they are small, and otherwise its states.
+- A CRF of many classes is not fused, and so takes its filters' passes.
 """
 
 import math
@@ -46,9 +47,14 @@ def packs_per_pass(packs: int, pack_bytes: int) -> int | None:
     return None if packs <= most else math.ceil(packs / math.ceil(packs / most))
 
 
-def saved_rows(layouts: Sequence[Layout], iterations: int) -> int | None:
+def holds_all_classes(layouts: Sequence[Layout], points: int, row_bytes: int) -> bool:
+    """Whether the fused CRF may have rows of this size, for every vertex and for every point."""
+    return row_bytes * max(points, *(layout.capacity for layout in layouts)) <= LARGE_BYTES
+
+
+def saved_rows(layouts: Sequence[Layout], iterations: int, row_bytes: int) -> int | None:
     """The most vertices whose tables the fused CRF saves, or `None` if it saves them whole."""
     points, rows = math.prod(layouts[0].shape), sum(layout.capacity for layout in layouts)
-    is_large = 4 * (iterations + 1) * rows > LARGE_BYTES and rows > 2 * points and iterations > 1
+    is_large = row_bytes * (iterations + 1) * rows > LARGE_BYTES
     # The benchmark's volume has a vertex for every 30 voxels, and a photograph one for every 10.
-    return max(points // 4, 1) if is_large else None
+    return max(points // 4, 1) if is_large and rows > 2 * points and iterations > 1 else None

@@ -15,45 +15,58 @@ class Blur {
   JAXOPS_HD Blur(const FilterParams& p, BlurAxes axes, int64_t item, const Row* from, int size)
       : axes_(axes),
         from_(from),
+        stride_(p.row_vectors),
         size_(size),
         is_one_way_(p.lattice.is_one_way(size)),
         pairs_per_axis_(p.lattice.pairs),
         pairs_(p.lattice.neighbours.item<const Pair>(item)) {}
 
-  // A call for each vertex writes each row of `to` once. One-way links allow only one axis a pass.
-  JAXOPS_HD void operator()(int vertex, Row* to) const {
+  // A call for each vector of each vertex writes all of `to` once. One-way links allow only one
+  // axis a pass.
+  JAXOPS_HD void operator()(int vertex, int vector, Row* to) const {
+    const Column<const Row> source{from_, stride_, unsigned(vector)};
+    const Column<Row> target{to, stride_, unsigned(vector)};
     if (axes_.first == kNoAxis) {
-      to[vertex] = from_[vertex];
+      target[vertex] = source[vertex];
     } else if (is_one_way_) {
-      follow_links(vertex, to);
+      follow_links(vertex, source, target);
     } else {
       const auto once = [&](int v) {
-        return along(axes_.first, v, [&](int other) { return from_[other]; });
+        return along(axes_.first, v, [&](int other) { return source[other]; });
       };
-      to[vertex] = axes_.second == kNoAxis ? once(vertex) : along(axes_.second, vertex, once);
+      target[vertex] = axes_.second == kNoAxis ? once(vertex) : along(axes_.second, vertex, once);
     }
   }
 
  private:
   using Pair = Vector<int, 2>;
 
+  // One vector of every vertex.
+  template <typename Element>
+  struct Column {
+    Element* rows;
+    unsigned stride, vector;
+
+    JAXOPS_HD Element& operator[](int vertex) const { return rows[vertex * stride + vector]; }
+  };
+
   // A vertex does not know its previous neighbour, but it is that of its next one, whose row it
   // therefore works out. A vertex that has no previous neighbour works out its own row too.
-  JAXOPS_HD void follow_links(int vertex, Row* to) const {
+  JAXOPS_HD void follow_links(int vertex, Column<const Row> from, Column<Row> to) const {
     const unsigned* const links =
         reinterpret_cast<const unsigned*>(pairs_ + axes_.first * pairs_per_axis_);
     const unsigned link = links[vertex];
     const int next = link & kNoNext;
-    const Row own = from_[vertex];
+    const Row own = from[vertex];
     Row own_sum = {};
     multiply_add(own_sum, 0.5f, own);
     if (next < size_) {
       const int third = links[next] & kNoNext;
-      const Row middle = from_[next];
+      const Row middle = from[next];
       Row sum = {};
       multiply_add(own_sum, 0.25f, middle);
       multiply_add(sum, 0.5f, middle);
-      if (third < size_) multiply_add(sum, 0.25f, from_[third]);
+      if (third < size_) multiply_add(sum, 0.25f, from[third]);
       multiply_add(sum, 0.25f, own);
       to[next] = sum;
     }
@@ -77,6 +90,7 @@ class Blur {
 
   const BlurAxes axes_;
   const Row* const from_;
+  const unsigned stride_;
   const int size_;
   const bool is_one_way_;
   const int64_t pairs_per_axis_;

@@ -4,6 +4,7 @@
 #include "core/parallel/for_each.h"
 #include "filtering/permutohedral/filter/blur.h"
 #include "filtering/permutohedral/filter/slice.h"
+#include "filtering/permutohedral/sorted_tile_cpu.h"
 
 namespace jaxops::filtering {
 namespace {
@@ -24,19 +25,6 @@ void over_vertices(const Device& device, const FilterParams& p, const Body& body
                  });
 }
 
-// Calls on_entry(entry, vertex) for a tile's sorted entries, and on_end(vertex) after each segment.
-template <typename OnEntry, typename OnEnd>
-void walk_tile(const Lattice& lattice, int64_t item, int tile, const OnEntry& on_entry,
-               const OnEnd& on_end) {
-  const int64_t first = int64_t{tile} * lattice.entries;
-  const uint16_t* const order = lattice.order.item<const uint16_t>(item) + first;
-  const int* vertex = lattice.vertices.item<const int>(item) + first;
-  for (int i = 0; i < lattice.entries; ++i) {
-    on_entry(std::min<int>(order[i] % kEndsSegment, lattice.entries - 1), *vertex);
-    if (order[i] >= kEndsSegment) on_end(*vertex++);
-  }
-}
-
 // Calls body(point, unscaled features, vertices) for the real points of a tile.
 template <typename Real, typename D, typename Body>
 void over_points(const Lattice& lattice, const Features<Real, D>& features, int64_t item,
@@ -55,21 +43,14 @@ void over_points(const Lattice& lattice, const Features<Real, D>& features, int6
 // A task owns some packs, or else some of the vertices, and goes through the tiles that have them.
 template <typename Real, typename D, int kWidth>
 void splat_part(const FilterParams& p, const Batched& values, const Batched& tables, int64_t item,
-                int first_pack, int end_pack, int first_vertex, int owned) {
+                int first_pack, int end_pack, const VertexRange& own) {
   using Row = Vector<Real, kWidth>;
   constexpr int kPoints = kTilePoints<D>;
   const Tiling& tiling = p.lattice.cloud.tiling;
   const Elevation<Real> elevation;
   const Features<Real, D> features(p.lattice.cloud, elevation, item);
-  const auto is_own = [&](int vertex) { return unsigned(vertex) - first_vertex < unsigned(owned); };
   for (int tile = 0; tile < tiling.tiles; ++tile) {
-    const uint16_t* const order =
-        p.lattice.order.item<const uint16_t>(item) + int64_t{tile} * p.lattice.entries;
-    const int* const vertices =
-        p.lattice.vertices.item<const int>(item) + int64_t{tile} * p.lattice.entries;
-    int segments = 0;
-    for (int i = 0; i < p.lattice.entries; ++i) segments += order[i] >= kEndsSegment;
-    if (std::none_of(vertices, vertices + segments, is_own)) continue;
+    if (!own.meets(p.lattice, item, tile)) continue;
 
     Real weights[(D::kMax + 1) * kPoints];
     Point points[kPoints];
@@ -88,7 +69,7 @@ void splat_part(const FilterParams& p, const Batched& values, const Batched& tab
           p.lattice, item, tile,
           [&](int entry, int) { multiply_add(sum, weights[entry], rows[entry % kPoints]); },
           [&](int vertex) {
-            if (is_own(vertex)) multiply_add(table[vertex], 1, sum);
+            if (own.has(vertex)) multiply_add(table[vertex], 1, sum);
             sum = {};
           });
     }
@@ -132,7 +113,8 @@ void clear(const Device& device, const FilterParams& p, const Batched& table) {
   all.min_vertices = 0, all.max_vertices = INT32_MAX;
   dispatch_row(p, [&](auto row) {
     over_vertices(device, all, [&](int64_t item, int pack, int begin, int end, int) {
-      std::fill_n(p.own_pack<decltype(row)>(table, item, pack) + begin, end - begin, row);
+      std::fill_n(p.own_pack<decltype(row)>(table, item, pack) + begin * p.row_vectors,
+                  (end - begin) * p.row_vectors, row);
     });
   });
 }
@@ -144,7 +126,9 @@ void blur(const Device& device, const FilterParams& p, BlurAxes axes, const Batc
     over_vertices(device, p, [&](int64_t item, int pack, int begin, int end, int size) {
       const Blur<Row> pass(p, axes, item, p.pack<Row>(from, item, pack), size);
       Row* const rows = p.own_pack<Row>(to, item, pack);
-      for (int vertex = begin; vertex < end; ++vertex) pass(vertex, rows);
+      for (int vertex = begin; vertex < end; ++vertex) {
+        for (int vector = 0; vector < p.row_vectors; ++vector) pass(vertex, vector, rows);
+      }
     });
   });
 }
@@ -157,12 +141,10 @@ void splat(const Device& device, const FilterParams& p, const Batched& values,
   dispatch_filter(p, [&](auto real, auto dims, auto width) {
     for_each_range(
         device, items, pack_parts * vertex_parts, 1, [&](int64_t item, int64_t part, int64_t) {
-          const int64_t size = std::max(p.lattice.size(item), 0), i = part % pack_parts,
-                        j = part / pack_parts;
-          const int first = j * size / vertex_parts;
+          const int64_t i = part % pack_parts;
           splat_part<decltype(real), decltype(dims), decltype(width)::value>(
               p, values, table, item, i * p.packs / pack_parts, (i + 1) * p.packs / pack_parts,
-              first, (j + 1) * size / vertex_parts - first);
+              {p.lattice, item, part / pack_parts, vertex_parts});
         });
   });
 }

@@ -20,6 +20,9 @@ namespace jaxops::filtering {
 struct FilterParams {
   Lattice lattice;
   int channels, width, packs;
+  // The fused CRF's tables may have rows of several vectors of `width`, in a single pack. Only
+  // `clear` and `blur` take more than one.
+  int row_vectors = 1;
   double alpha;           // scales the result to that of a Gaussian filter whose peak is 1
   Batched values, table;  // the table is the values' splat, blurred
   Batched out;            // the filter; backward, the values' gradient

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kTileThreads)
   JAXOPS_NO_UNROLL
   for (int round = 0, left = work.entries() / kChunk - warp * kWarpSize; left > 0;
        ++round, left -= kTileThreads) {
-    auto chunk = work.unpack(next);
+    SortedChunk chunk(next, work.entries());
     next = work.load_chunk(round + 1);
     // The warp's last entry ends its part of a segment.
     const unsigned last_lane = D::kIsKnown ? kWarpSize - 1 : min(left, kWarpSize) - 1;

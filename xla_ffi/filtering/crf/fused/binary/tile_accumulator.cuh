@@ -1,4 +1,4 @@
-// The fused CRF's tile accumulators on CUDA, which hold a tile's vertices in shared memory.
+// The tile accumulators for two classes on CUDA, which hold a tile's vertices in shared memory.
 //
 // Shared memory has fast atomics only for integers, so a tile is splatted in fixed point, with 22
 // bits for its largest term. Each sum has several copies, since lanes that add to the same address
@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/cuda/async_copy.cuh"
-#include "filtering/crf/fused/math.h"
+#include "filtering/crf/fused/binary/math.h"
 #include "filtering/permutohedral/tile.cuh"
 
 namespace jaxops::filtering {

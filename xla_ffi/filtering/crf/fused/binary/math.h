@@ -1,4 +1,4 @@
-// What a step of the fused CRF does for one voxel, on either back end. params.h has the forward
+// What a step on two classes does for one voxel, on either back end. ../params.h has the forward
 // formulas.
 //
 // The backward steps run from the last to the first. In lattice l, let w_k be the voxel's
@@ -22,7 +22,7 @@
 #pragma once
 
 #include "core/math/fast_math.h"
-#include "filtering/crf/fused/item.h"
+#include "filtering/crf/fused/binary/item.h"
 #include "filtering/permutohedral/filter/slice.h"
 
 namespace jaxops::filtering {
@@ -90,7 +90,7 @@ struct Embedding {
 template <int kAxes, int kColours, bool kBackward>
 class TileStep {
  public:
-  static constexpr int kDims = kAxes + kColours, kTerms = kCoefficients + kDims + kAxes;
+  static constexpr int kDims = kAxes + kColours, kTerms = kBinaryCoefficients + kDims + kAxes;
   using Sums = Array<float, kTerms>;
 
   // A voxel's own inputs. A GPU loads them early, to hide their latency.
@@ -110,7 +110,7 @@ class TileStep {
     for (int j = 0; j < kDims; ++j)
       scales_[0][j] = arrays.scales[0][j], scales_[1][j] = arrays.scales[1][j];
     JAXOPS_UNROLL
-    for (int i = 0; i < kCoefficients; ++i) coefficients_[i] = arrays.coefficients[i];
+    for (int i = 0; i < kBinaryCoefficients; ++i) coefficients_[i] = arrays.coefficients[i];
   }
 
   template <typename Read>
@@ -147,7 +147,7 @@ class TileStep {
     const float d = logit_difference(v, p_.step, v.bilateral.filter, v.gaussian.filter),
                 q = Logistic(d).value;
     const bool is_far = Accumulators::kHasFarVoxels && p_.step > 0 && v.is_far();
-    if ((p_.stores_all_differences || (is_far && p_.differences)) && v.point.is_real)
+    if ((p_.stores_all_states || (is_far && p_.states)) && v.point.is_real)
       at_voxel(arrays_.differences, v.point) = d;
     splat(accumulators, v, {{{q, 1}, {q, 1}}});
     return q;
@@ -204,7 +204,7 @@ class TileStep {
     }
     at_voxel(arrays_.d_unary, v.point) = d_unary;
     // From each d F to d V, d M and the features.
-    float* const d_scales = sums.at + kCoefficients;
+    float* const d_scales = sums.at + kBinaryCoefficients;
     return {
         filter_backward(v.bilateral, 0, v, q, d_filters.at[0], d_masses.at[0], d_scales),
         filter_backward(v.gaussian, 1, v, q, d_filters.at[1], d_masses.at[1], d_scales + kDims)};
@@ -271,9 +271,9 @@ class TileStep {
     if (!Accumulators::kHasFarVoxels || !v.is_far()) return;
     // It is its own only neighbour, so no table has its last probability.
     float q =
-        Logistic(p_.last_differences ? at_voxel(arrays_.last_differences, v.point) : v.unary).value;
+        Logistic(p_.last_states ? at_voxel(arrays_.last_differences, v.point) : v.unary).value;
     JAXOPS_NO_UNROLL
-    for (int step = 1; !p_.last_differences && step < p_.step; ++step) {
+    for (int step = 1; !p_.last_states && step < p_.step; ++step) {
       q = Logistic(logit_difference(
                        v, step, v.bilateral.earlier_filter(arrays_.lattices[0], number_, step, q),
                        v.gaussian.earlier_filter(arrays_.lattices[1], number_, step, q)))
@@ -337,7 +337,7 @@ class TileStep {
   const ItemArrays& arrays_;
   const int number_;
   const Tile<Dims<kDims>> tile_;
-  float scales_[kLattices][kDims], coefficients_[kCoefficients];
+  float scales_[kLattices][kDims], coefficients_[kBinaryCoefficients];
 };
 
 }  // namespace jaxops::filtering

@@ -1,13 +1,10 @@
-// One batch item of a step of the fused CRF. A block resolves its addresses once, into shared
-// memory.
+// One batch item of a step on two classes. A block resolves its addresses once, into shared memory.
 #pragma once
 
 #include "core/vector.h"
 #include "filtering/crf/fused/params.h"
 
 namespace jaxops::filtering {
-
-constexpr int kStepPoints = kTilePoints<Dims<1>>;
 
 // What a step reads of a vertex: V and M, and in the backward pass V' and M' (see math.h). In place
 // of its mass, an absent vertex has its sentinel.
@@ -85,17 +82,17 @@ struct ItemArrays {
   const float *colours, *unary, *last_differences;
   Vector<float, 2>* result;
   float *differences, *d_masses_so_far, *d_unary, *d_colours;
-  float scales[kLattices][kMaxKnownDims], origins[kMaxKnownDims], coefficients[kCoefficients];
+  float scales[kLattices][kMaxKnownDims], origins[kMaxKnownDims], coefficients[kBinaryCoefficients];
 
   ItemArrays() = default;
   JAXOPS_HD ItemArrays(const StepParams& p, int64_t item)
       : lattices{{p, 0, item}, {p, 1, item}},
         colours(p.lattices[0].cloud.colour.item<const float>(item)),
         unary(p.unary.item<const float>(item)),
-        last_differences(p.last_differences.item<const float>(item)),
+        last_differences(p.last_states.item<const float>(item)),
         result(p.result.item<Vector<float, 2>>(item)),
-        differences(p.differences.contiguous_item<float>(item)),
-        d_masses_so_far(p.d_masses_so_far.contiguous_item<float>(item)),
+        differences(p.states.contiguous_item<float>(item)),
+        d_masses_so_far(p.carried.contiguous_item<float>(item)),
         d_unary(p.d_unary.contiguous_item<float>(item)),
         d_colours(p.d_colour.contiguous_item<float>(item)) {
     JAXOPS_UNROLL
@@ -112,7 +109,7 @@ struct ItemArrays {
       origins[j] = origin && j < bilateral.dims ? origin[j] : 0;
     const float* const given = p.coefficients.item<const float>(item);
     JAXOPS_UNROLL
-    for (int i = 0; i < kCoefficients; ++i) coefficients[i] = given[i];
+    for (int i = 0; i < kBinaryCoefficients; ++i) coefficients[i] = given[i];
   }
 };
 

@@ -1,11 +1,11 @@
-// One step of the fused CRF on CUDA. The kernel is persistent: a block takes one tile after
-// another, and a thread takes four of a tile's voxels.
+// One step of the fused CRF on two classes, on CUDA. The kernel is persistent: a block takes one
+// tile after another, and a thread takes four of a tile's voxels.
 //
 // For each tile, the block loads the rows of its vertices into shared memory. Each thread slices
 // them for its voxels, updates these, and splats into the accumulators in shared memory, which are
 // then flushed to the tables. A tile is *plain* if it fits in shared memory and has no voxel that
 // is too far. Nearly all are, and the others take a slower general path.
-#include "filtering/crf/fused/tile_accumulator.cuh"
+#include "filtering/crf/fused/binary/tile_accumulator.cuh"
 
 namespace jaxops::filtering {
 namespace {
@@ -224,7 +224,7 @@ __global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
 
 }  // namespace
 
-void run_step(const Device& device, const StepParams& p) {
+void run_binary_step(const Device& device, const StepParams& p) {
   const Cloud& cloud = p.lattices[0].cloud;
   dispatch_axes_and_colours(p, [&](auto axes, auto colours) {
     constexpr int kAxes = decltype(axes)::value, kColours = decltype(colours)::value;

@@ -1,7 +1,7 @@
-// One step of the fused CRF on the CPU. Tiles sum their segments in parallel, and those sums then
-// go to the vertices in a fixed order.
+// One step of the fused CRF on two classes, on the CPU. Tiles sum their segments in parallel, and
+// those sums then go to the vertices in a fixed order.
 #include "core/parallel/for_each.h"
-#include "filtering/crf/fused/math.h"
+#include "filtering/crf/fused/binary/math.h"
 
 namespace jaxops::filtering {
 namespace {
@@ -96,7 +96,7 @@ void add_segments(const StepParams& p, int l, int64_t item) {
 
 }  // namespace
 
-void run_step(const Device& device, const StepParams& p) {
+void run_binary_step(const Device& device, const StepParams& p) {
   constexpr int kTilesPerTask = 4;
   const Cloud& cloud = p.lattices[0].cloud;
   const int64_t tiles_per_task =

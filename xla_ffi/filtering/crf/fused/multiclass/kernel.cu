@@ -1,0 +1,202 @@
+// One step of the fused CRF on more than two classes, on CUDA. A block takes one tile.
+//
+// It first puts the weight and the vertex of every corner in shared memory, with a thread for each
+// voxel. A lane group for each voxel then slices the tables through L1, and stores the row that the
+// voxel must splat. Those rows are still in L1 for the splat, which is a segmented sum over the
+// tile's sorted entries, with a lane group for each range of them.
+#include "filtering/crf/fused/multiclass/math.h"
+#include "filtering/permutohedral/sorted_chunk.cuh"
+
+namespace jaxops::filtering {
+namespace {
+
+// Two blocks to a multiprocessor leave L1 room for their rows. The backward pass needs more
+// registers, and so has fewer threads.
+template <bool kBackward>
+constexpr int kThreads = kBackward ? 256 : 512;
+constexpr int kResidentBlocks = 2;
+
+// A tile's sorted entries in one lattice.
+template <int kCorners>
+struct SortedEntries {
+  static constexpr int kEntries = kCorners * kStepPoints, kChunks = kEntries / kChunk;
+  const uint4* order;
+  const uint16_t* starts;
+  const int* vertices;
+
+  __device__ SortedEntries(const Lattice& lattice, int64_t item, int tile)
+      : order(lattice.order.item<const uint4>(item) + tile * kChunks),
+        starts(lattice.starts.item<const uint16_t>(item) + tile * kChunks),
+        vertices(lattice.vertices.item<const int>(item) + tile * kEntries) {}
+
+  __device__ SortedChunk chunk(int number) const {
+    return {{__ldg(order + number), __ldg(starts + number)}, kEntries};
+  }
+};
+
+// Gives each corner of the tile its weight, and `with_vertices` its vertex, by undoing the sort.
+template <int kDims>
+__device__ __forceinline__ void locate_corners(const Lattice& lattice,
+                                               const Elevation<float>& elevation, int64_t item,
+                                               bool with_vertices, Corner* corners) {
+  const SortedEntries<kDims + 1> entries(lattice, item, blockIdx.x);
+  JAXOPS_NO_UNROLL
+  for (int number = threadIdx.x; with_vertices && number < entries.kChunks; number += blockDim.x) {
+    entries.chunk(number).for_each_vertex(
+        entries.vertices, [&](unsigned entry, int vertex) { corners[entry].vertex = vertex; });
+  }
+  const TileSimplices<kDims> simplices(lattice.cloud, elevation, item, blockIdx.x);
+  JAXOPS_NO_UNROLL
+  for (int place = threadIdx.x; place < kStepPoints; place += blockDim.x)
+    simplices.weigh(place, corners);
+}
+
+// targets[vertex] += weight * row, over the tile's entries in lattice l.
+template <int kCorners>
+__device__ __forceinline__ void splat(const StepParams& p, int l, int64_t item,
+                                      const TileArrays& arrays, const Classes& classes,
+                                      int lanes_log2, const Corner* corners) {
+  constexpr unsigned kNoSegment = UINT32_MAX;
+  const SortedEntries<kCorners> entries(p.lattices[l], item, blockIdx.x);
+  const float* const rows = arrays.splatted(p, l);
+  float* const targets = arrays.lattices[l].targets;
+  const int size = max(arrays.lattices[l].size, 0);
+  Pack sum = {};
+  const auto flush = [&](unsigned segment) {
+    const int vertex = __ldg(entries.vertices + segment);
+    atomic_add_vector(classes.address(targets, vertex, 0), sum,
+                      in_range(vertex, size) && classes.has(0));
+    sum = {};
+  };
+
+  // The main loop, over this lane group's chunks.
+  const int each = ((entries.kChunks << lanes_log2) + blockDim.x - 1) / blockDim.x;
+  const int first = (threadIdx.x >> lanes_log2) * each;
+  unsigned open_segment = kNoSegment;
+  JAXOPS_NO_UNROLL
+  for (int number = first; number < min(first + each, int{entries.kChunks}); ++number) {
+    SortedChunk chunk = entries.chunk(number);
+    Pack own[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) own[i] = classes.reload(rows, chunk.entry(i) % kStepPoints, 0);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      multiply_add(sum, corners[chunk.entry(i)].weight, own[i]);
+      if (chunk.ends(i)) flush(chunk.segment++);
+    }
+    open_segment = chunk.ends(kChunk - 1) ? kNoSegment : chunk.segment;
+  }
+
+  // The warp's groups add up what they hold of one segment, in the first of them. A vertex that
+  // millions of voxels share then takes few atomics, whose rounding would add up.
+  const int lanes = 1 << lanes_log2, lane = threadIdx.x % kWarpSize;
+  for (int step = lanes; step < kWarpSize; step *= 2) {
+    const Pack later =
+        pack_of([&](int c) { return __shfl_down_sync(kFullWarpMask, sum.at[c], step); });
+    const unsigned later_segment = __shfl_down_sync(kFullWarpMask, open_segment, step);
+    if (lane + step < kWarpSize && later_segment == open_segment) sum += later;
+  }
+  const unsigned earlier_segment = __shfl_up_sync(kFullWarpMask, open_segment, lanes);
+  if (open_segment != kNoSegment && (lane < lanes || earlier_segment != open_segment))
+    flush(open_segment);
+}
+
+// Adds a warp's sums for the gradient of one lattice's coefficients to the tile's.
+__device__ __forceinline__ void add_coefficient_sums(const Classes& classes, int lanes, Pack own,
+                                                     float* sums) {
+  for (int step = lanes; step < kWarpSize; step *= 2)
+    own += pack_of([&](int c) { return __shfl_xor_sync(kFullWarpMask, own.at[c], step); });
+  if (threadIdx.x % kWarpSize >= lanes || !classes.has(0)) return;
+#pragma unroll
+  for (int c = 0; c < kPackClasses; ++c) atomicAdd(sums + classes.first_class(0) + c, own.at[c]);
+}
+
+// From the corners' d w to the gradients of one lattice's scales and colours.
+template <int kDims>
+__device__ __forceinline__ void add_feature_gradients(const StepParams& p, int l,
+                                                      const Elevation<float>& elevation,
+                                                      int64_t item, const Corner* corners,
+                                                      float* d_scales) {
+  const TileSimplices<kDims> simplices(p.lattices[l].cloud, elevation, item, blockIdx.x);
+  typename TileSimplices<kDims>::Values own = {};
+  JAXOPS_NO_UNROLL
+  for (int place = threadIdx.x; place < kStepPoints; place += blockDim.x) {
+    simplices.backward(place, corners, own, p.d_colour.contiguous_item<float>(item),
+                       p.step == p.iterations);
+  }
+#pragma unroll
+  for (int j = 0; j < kDims; ++j) {
+    const float sum = lane_group_sum(own.at[j], kWarpSize);
+    if (threadIdx.x % kWarpSize == 0) atomicAdd(d_scales + j, sum);
+  }
+}
+
+template <int kAxes, int kColours, bool kBackward>
+__global__ void __launch_bounds__(kThreads<kBackward>, kResidentBlocks)
+    multiclass_kernel(const __grid_constant__ StepParams p,
+                      const __grid_constant__ Elevation<float> elevation, const int lanes_log2) {
+  using Step = MulticlassStep<kAxes, kColours>;
+  constexpr int kDims = kAxes + kColours;
+  __shared__ TileArrays arrays;
+  const int64_t item = grid_item();
+  if (item >= p.lattices[0].cloud.items || p.skips(item)) return;
+  Corner* const bilateral = dynamic_shared<Corner>();
+  Corner* const gaussian = Step::corners_of(1, bilateral);
+
+  // The prologue.
+  if (threadIdx.x == kThreads<kBackward> - 1) arrays = {p, item, int(blockIdx.x)};
+  const bool slices = kBackward || p.step > 0;
+  locate_corners<kDims>(p.lattices[0], elevation, item, slices, bilateral);
+  locate_corners<kAxes>(p.lattices[1], elevation, item, slices, gaussian);
+  __syncthreads();
+
+  // The main loop, over the voxels.
+  const Classes classes(p, 1 << lanes_log2);
+  const Step step(p, classes, arrays, blockIdx.x, bilateral);
+  [[maybe_unused]] Classes::Row d_coefficients[kLattices] = {};
+  JAXOPS_NO_UNROLL
+  for (int first = 0; first < kStepPoints && !p.is_repeat;
+       first += kThreads<kBackward> >> lanes_log2) {
+    const int place = first + (threadIdx.x >> lanes_log2);
+    if constexpr (kBackward) {
+      step.backward(place, d_coefficients);
+    } else {
+      step.forward(place);
+    }
+  }
+  __syncthreads();
+
+  // The epilogue.
+  if constexpr (kBackward) {
+#pragma unroll
+    for (int l = 0; l < kLattices; ++l)
+      add_coefficient_sums(classes, 1 << lanes_log2, d_coefficients[l].at[0],
+                           arrays.sums + l * p.width);
+    if (p.with_features) {
+      float* const d_scales = arrays.sums + p.coefficient_count();
+      add_feature_gradients<kDims>(p, 0, elevation, item, bilateral, d_scales);
+      add_feature_gradients<kAxes>(p, 1, elevation, item, gaussian, d_scales + kDims);
+    }
+  }
+  if (p.fields == 0) return;
+  splat<kDims + 1>(p, 0, item, arrays, classes, lanes_log2, bilateral);
+  splat<kAxes + 1>(p, 1, item, arrays, classes, lanes_log2, gaussian);
+}
+
+}  // namespace
+
+void run_multiclass_step(const Device& device, const StepParams& p) {
+  const Cloud& cloud = p.lattices[0].cloud;
+  dispatch_axes_and_colours(p, [&](auto axes, auto colours) {
+    constexpr int kAxes = decltype(axes)::value, kColours = decltype(colours)::value;
+    launch(device,
+           p.is_backward ? multiclass_kernel<kAxes, kColours, true>
+                         : multiclass_kernel<kAxes, kColours, false>,
+           item_grid(cloud.tiling.tiles, cloud.items),
+           p.is_backward ? kThreads<true> : kThreads<false>,
+           MulticlassStep<kAxes, kColours>::kEntries * sizeof(Corner), p, Elevation<float>(),
+           ceil_log2(p.width / kPackClasses));
+  });
+}
+
+}  // namespace jaxops::filtering
