@@ -27,6 +27,11 @@ def test_it_is_exact(name, count):
     assert_exact(HARD_CLOUDS[name](count), num_samples=40)
 
 
+@pytest.mark.parametrize("count", [100_000, 200_000, 400_000])
+def test_clouds_that_two_four_and_eight_blocks_share(count):
+    assert_exact(on_grid(count, 3, side=40), some(count, share=0.9), num_samples=25)
+
+
 @pytest.mark.hostile
 @pytest.mark.parametrize("module", [jaxops, jaxops.reference], ids=["native", "reference"])
 @pytest.mark.parametrize("shape", [(90, 1), (9000, 7), (5000, 2)], ids=str)

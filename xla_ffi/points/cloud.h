@@ -23,23 +23,26 @@ constexpr int kSpaceDims = 3;
 template <typename Real>
 using Point = Array<Real, kSpaceDims>;
 
-// sum + x * x, with both steps rounded. The CPU build gets that from a compiler flag.
+// A product and a sum that are each rounded, and never fused. The CPU build gets that from a
+// compiler flag.
 template <typename Real>
-JAXOPS_HD Real add_square(Real sum, Real x) {
+JAXOPS_HD Real square(Real x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(Real) == 4) {
-    return __fadd_rn(sum, __fmul_rn(x, x));
-  } else {
-    return __dadd_rn(sum, __dmul_rn(x, x));
-  }
+  if constexpr (sizeof(Real) == 4) return __fmul_rn(x, x);
+  if constexpr (sizeof(Real) == 8) return __dmul_rn(x, x);
 #else
-  return sum + x * x;
+  return x * x;
 #endif
 }
 
 template <typename Real>
+JAXOPS_HD Real add_square(Real sum, Real x) {
+  return sum + square(x);
+}
+
+template <typename Real>
 JAXOPS_HD Real squared_length(Real x, Real y, Real z) {
-  return add_square(add_square(add_square(Real{0}, x), y), z);
+  return add_square(add_square(square(x), y), z);
 }
 
 // Here and throughout, a *distance* is the squared Euclidean one.
@@ -71,20 +74,35 @@ struct Cloud {
     return finite;
   }
 
-  // A coordinate, or NaN if it keeps its point from being live. Every distance to such a point is
-  // then NaN, which no distance between live points can be.
-  template <typename Real>
-  JAXOPS_HD Real coordinate_or_nan(int64_t item, int64_t index, int c) const {
-    const Real value = is_unmasked(item, index) ? row<Real>(item, index)[c] : kNaN<Real>;
-    return is_finite(value) ? value : kNaN<Real>;
-  }
-
   // For a cloud of up to three dimensions.
   template <typename Real>
   JAXOPS_HD Point<Real> point(int64_t item, int64_t index) const {
     const Real* const own = row<Real>(item, index);
     return {{own[0], dims > 1 ? own[1] : 0, dims > 2 ? own[2] : 0}};
   }
+};
+
+// One item of a cloud, for a search by brute force.
+template <typename Real>
+class ItemCloud {
+ public:
+  JAXOPS_HD ItemCloud(const Cloud& cloud, int64_t item)
+      : cloud_(cloud),
+        rows_(cloud.row<Real>(item, 0)),
+        mask_(cloud.mask.item<const uint8_t>(item)) {}
+
+  // A coordinate, or NaN if it keeps its point from being live. Every distance to such a point is
+  // then NaN, which no distance between live points can be.
+  JAXOPS_HD Real coordinate_or_nan(uint32_t index, int c) const {
+    if (index >= uint32_t(cloud_.count) || (mask_ && !mask_[index])) return kNaN<Real>;
+    const Real value = read_only(rows_ + uint64_t{index} * uint32_t(cloud_.dims) + c);
+    return is_finite(value) ? value : kNaN<Real>;
+  }
+
+ private:
+  const Cloud& cloud_;
+  const Real* const rows_;
+  const uint8_t* const mask_;
 };
 
 // Calls `body` with a float or a double.

@@ -79,7 +79,7 @@ def ball_query(
 
 
 def _lengths(distances: jax.Array, *, squared: bool) -> jax.Array:
-    """The slope of the root at 0 is_counted as 0."""
+    """The slope of the root at 0 counts as 0."""
     if squared:
         return distances
     return jnp.where(distances == 0, 0, jnp.sqrt(jnp.where(distances == 0, 1, distances)))

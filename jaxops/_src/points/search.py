@@ -58,8 +58,11 @@ class _Search(NativeOp[_Operands, Found]):
         return Found(item_type(slots, np.int32), item_type(slots, operands.queries.dtype), overflow)
 
     def scratch_parts(self, platform: Platform, batch: Shape, operands: _Operands) -> ScratchParts:
-        sorts_queries = platform == "cpu" and operands.tree is not None
-        return sort_scratch(platform, math.prod(batch), operands.queries) if sorts_queries else {}
+        if operands.tree is None:
+            return {}
+        if platform == "cpu":  # it takes the queries in Z-order
+            return sort_scratch(platform, math.prod(batch), operands.queries)
+        return {"homes": Part(math.prod(batch), 4 * operands.queries.shape[0])}
 
 
 def _search(search: Search, queries: Cloud, points: Cloud) -> Found:

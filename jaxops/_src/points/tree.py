@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops._src.core.op import NativeOp, item_type
 from jaxops._src.core.primitive import call
-from jaxops._src.core.scratch import CUB_FIXED_BYTES, Part, ScratchParts
+from jaxops._src.core.scratch import Part, ScratchParts
 from jaxops._src.core.types import Platform, Shape
 from jaxops._src.points.arguments import Cloud
 
@@ -51,7 +51,7 @@ def sort_scratch(platform: Platform, items: int, points: jax.Array) -> ScratchPa
     count, record_bytes = points.shape[0], 4 * points.dtype.itemsize
     parts = {"records": Part(items, count * record_bytes)}
     if platform == "cuda":  # the merge sort needs a second copy of the records
-        parts["cub"] = Part(1, items * count * (record_bytes + 1) + CUB_FIXED_BYTES)
+        parts["spare_records"] = parts["records"]
     return parts
 
 

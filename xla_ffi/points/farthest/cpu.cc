@@ -76,15 +76,16 @@ void sample_buckets(const FarthestParams& p, int64_t item, Real* __restrict near
   for (int64_t i = 0; i < p.slots(); ++i)
     nearest[i] = indices[i] != kNoPoint ? kInfinity<Real> : kRetired<Real>;
   Buckets<Real> buckets;
-  const int count = ceil_div(p.tree.leaves, LeafRange(p.tree, 0).end);
+  const int bucket_leaves = ceil_div(p.tree.leaves, kMaxBuckets);
+  const int count = ceil_div(p.tree.leaves, bucket_leaves);
   for (int b = 0; b < count; ++b) {
-    const Bucket<Real> bucket = Bucket<Real>::of(tree, LeafRange(p.tree, b));
+    const Bucket<Real> bucket = Bucket<Real>::of(tree, LeafRange(p.tree, b, bucket_leaves));
     buckets.set_box(b, bucket.box);
     buckets.set_farthest(b, bucket.farthest);
   }
 
   const auto update_bucket = [&](int b, const Point<Real>& point, uint32_t pick) {
-    const LeafRange leaves(p.tree, b);
+    const LeafRange leaves(p.tree, b, bucket_leaves);
     for (int leaf = leaves.begin; leaf < leaves.end; ++leaf) {
       Real* const own = nearest + int64_t{leaf} * kFanOut;
       for (int i = 0; i < kFanOut; ++i) {

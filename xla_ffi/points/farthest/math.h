@@ -5,7 +5,7 @@
 
 namespace jaxops::points {
 
-constexpr int kMaxBuckets = 1024;  // one for each thread of a block
+constexpr int kMaxBuckets = 1024;  // of a CPU thread or a GPU block, which has one for each thread
 
 // The `nearest` of a point that is not live, or has been picked.
 template <typename Real>
@@ -46,12 +46,11 @@ JAXOPS_HD uint32_t first_pick(const FarthestParams& p, int64_t item, uint32_t fi
   return start >= 0 && p.cloud.is_live<Real>(item, start) ? start : first_live;
 }
 
-// The leaves of bucket number `bucket`.
+// The leaves of bucket number `bucket`, where each has so many.
 struct LeafRange {
   int begin, end;
 
-  JAXOPS_HD LeafRange(const Tree& tree, int bucket) {
-    const int leaves = ceil_div(tree.leaves, kMaxBuckets);
+  JAXOPS_HD LeafRange(const Tree& tree, int bucket, int leaves) {
     begin = std::min(bucket * leaves, tree.leaves);
     end = std::min(begin + leaves, tree.leaves);
   }

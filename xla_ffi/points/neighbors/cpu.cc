@@ -2,8 +2,8 @@
 // boxes at a time.
 #include "core/math/bits.h"
 #include "core/parallel/for_each.h"
+#include "points/neighbors/home.h"
 #include "points/neighbors/selection.h"
-#include "points/tree/morton.h"
 
 namespace jaxops::points {
 namespace {
@@ -34,9 +34,9 @@ class SortedList {
     for (uint32_t bits = within(distances, selection.reach()); bits; bits &= bits - 1) {
       const int i = lowest_bit(bits);
       const Entry point{distances[i], index_of(i)};
-      if (!selection.is_candidate(point)) continue;
+      if (!selection.accepts(point)) continue;
       selection.count(1);
-      if (selection.enters_list(point)) insert(point);
+      if (selection.needs(point)) insert(point);
     }
   }
 
@@ -81,13 +81,13 @@ struct Children {
         least = std::min(least, keys[lowest_bit(bits)]);
       const int slot = least % kFanOut;
       unopened &= ~(1u << slot);
-      if (selection.must_open({distances[slot], indices[slot]})) return slot;
+      if (selection.needs({distances[slot], indices[slot]})) return slot;
     }
     return -1;
   }
 };
 
-// Depth first, and the best child first.
+// After the query's home, it goes depth first, and takes the best child first.
 template <typename Real>
 void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Point<Real>& query,
               SortedList<Real>& list) {
@@ -108,6 +108,14 @@ void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Poi
     own.unopened = UINT32_MAX >> std::max((node + 1) * kFanOut - shape.children(level), 0);
   };
 
+  const auto offer_leaf = [&](int leaf) {
+    Real distances[kFanOut];
+    for (int i = 0; i < kFanOut; ++i) distances[i] = distance(query, tree.point(leaf, i));
+    list.offer(distances, [&](int i) { return tree.leaf_indices[leaf][i]; });
+  };
+
+  const int home = home_leaf(p, tree, query);
+  if (home != kNoHome) offer_leaf(home);
   for (measure_children(); level < shape.levels;) {
     const int slot = stack[level].take_best(list.selection), child = node * kFanOut + slot;
     if (slot < 0) {
@@ -115,10 +123,8 @@ void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Poi
     } else if (level > 0) {
       --level, node = child;
       measure_children();
-    } else {
-      Real distances[kFanOut];
-      for (int i = 0; i < kFanOut; ++i) distances[i] = distance(query, tree.point(child, i));
-      list.offer(distances, [&](int i) { return tree.leaf_indices[child][i]; });
+    } else if (child != home) {
+      offer_leaf(child);
     }
   }
 }
@@ -126,7 +132,7 @@ void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Poi
 template <typename Real>
 void search_query(const SearchParams& p, int64_t item, int64_t query) {
   SortedList<Real> list;
-  list.selection = Selection<Real>(p, query);
+  list.selection = Selection<Real>(p, query, p.by_index);
   bool can_find = p.queries.is_live<Real>(item, query);
   for (int64_t first = 0; first < p.k; first += kListSize) {
     list.start_pass(p.k, first);
@@ -144,12 +150,13 @@ constexpr int kTileQueries = 64, kTileDims = 64;
 template <typename Real>
 void measure_tile(const SearchParams& p, int64_t item, int64_t begin, int queries,
                   int64_t first_point, Real (*sums)[kFanOut]) {
+  const ItemCloud<Real> points(p.points, item);
   Real tile[kTileDims][kFanOut];
   for (int first_dim = 0; first_dim < p.points.dims; first_dim += kTileDims) {
     const int dims = std::min(kTileDims, p.points.dims - first_dim);
     for (int i = 0; i < kFanOut; ++i) {
       for (int c = 0; c < dims; ++c)
-        tile[c][i] = p.points.coordinate_or_nan<Real>(item, first_point + i, first_dim + c);
+        tile[c][i] = points.coordinate_or_nan(first_point + i, first_dim + c);
     }
     for (int q = 0; q < queries; ++q) {
       const Real* const query = p.queries.row<Real>(item, begin + q) + first_dim;
@@ -169,7 +176,7 @@ void search_tile_of_queries(const SearchParams& p, int64_t item, int64_t begin, 
   SortedList<Real> lists[kTileQueries];
   bool can_find[kTileQueries];
   for (int q = 0; q < queries; ++q) {
-    lists[q].selection = Selection<Real>(p, begin + q);
+    lists[q].selection = Selection<Real>(p, begin + q, p.by_index);
     can_find[q] = p.queries.is_live<Real>(item, begin + q);
   }
   for (int64_t first = 0; first < p.k; first += kListSize) {

@@ -17,11 +17,6 @@ struct Candidate {
   uint32_t index;
 
   static JAXOPS_HD Candidate none() { return {kInfinity<Real>, kNoPoint}; }
-
-  // In a search by brute force, the distance to a point that is not live is NaN.
-  static JAXOPS_HD Candidate unless_nan(Real distance, uint32_t index) {
-    return distance == distance ? Candidate{distance, index} : none();
-  }
 };
 
 // The state of one query's search, apart from the list itself.
@@ -31,19 +26,19 @@ class Selection {
   using Entry = Candidate<Real>;
 
   Selection() = default;
-  JAXOPS_HD Selection(const SearchParams& p, int64_t query)
-      : by_index_(p.by_index),
+  // `by_index` is that of `p`. A GPU kernel passes a constant.
+  JAXOPS_HD Selection(const SearchParams& p, int64_t query, bool by_index)
+      : by_index_(by_index),
         has_radius_(p.has_radius),
         squared_radius_(p.squared_radius),
         excluded_(p.excludes_self ? uint32_t(query) : kNoPoint) {}
 
   // Starts the pass for the slots from `first` on. The list must be emptied too.
   JAXOPS_HD void start_pass(int k, int first) {
-    is_first_pass_ = first == 0;
     size_ = std::min(k - first, int{kListSize});
-    after_ = last_;
-    last_ = Entry::none();
+    least_ = first == 0 ? Entry{0, 0} : Entry{last_.distance, last_.index + 1};
     seen_ = 0;
+    set_last(Entry::none());
   }
 
   JAXOPS_HD bool is_by_index() const { return by_index_; }
@@ -52,43 +47,53 @@ class Selection {
   JAXOPS_HD bool is_full() const { return last_.index != kNoPoint; }
   JAXOPS_HD bool overflows() const { return seen_ > size_; }
 
+  // A NaN distance, which brute force finds to a point that is not live, precedes nothing.
   JAXOPS_HD bool precedes(const Entry& a, const Entry& b) const {
-    return by_index_ || a.distance == b.distance ? a.index < b.index : a.distance < b.distance;
+    if (by_index_) return a.index < b.index;
+    if constexpr (sizeof(Real) == 4) {
+      const auto key = [](const Entry& entry) {
+        return uint64_t{bit_cast<uint32_t>(entry.distance)} << 32 | entry.index;
+      };
+      return key(a) < key(b);
+    } else {
+      return a.distance == b.distance ? a.index < b.index : a.distance < b.distance;
+    }
   }
 
-  // Whether a point counts in this pass.
-  JAXOPS_HD bool is_candidate(const Entry& point) const {
-    return is_in_reach(point) && point.index != excluded_ &&
-           (is_first_pass_ || precedes(after_, point));
+  // Whether a point, or anything in a box, could still change the result.
+  JAXOPS_HD bool needs(const Entry& entry) const {
+    return precedes(entry, limit_) & (!by_index_ | (entry.distance < squared_radius_));
   }
-  JAXOPS_HD bool enters_list(const Entry& candidate) const { return precedes(candidate, last_); }
+  // Whether a point is needed, and belongs to this pass.
+  JAXOPS_HD bool accepts(const Entry& point) const {
+    return needs(point) & (point.index != excluded_) & !precedes(point, least_);
+  }
+  // No point or box beyond this distance is needed.
+  JAXOPS_HD Real reach() const { return by_index_ ? squared_radius_ : limit_.distance; }
 
-  // Until a ball is known to overflow, all its points must be counted, even those that rank late.
-  JAXOPS_HD bool must_open(const Entry& box) const {
-    return is_in_reach(box) && (enters_list(box) || is_counting());
+  // Before their insertion: so many points were accepted.
+  JAXOPS_HD void count(int points) {
+    seen_ = std::min(seen_ + points, kListSize + 1);
+    set_last(last_);
   }
 
-  // No point or box beyond this distance matters any longer.
-  JAXOPS_HD Real reach() const {
-    return by_index_ || is_counting() ? squared_radius_ : last_.distance;
+  // After each insertion: the entry at the end of the list, or none if it is not yet full. Until a
+  // ball is known to overflow, all its points must be counted, even those that rank after that.
+  JAXOPS_HD void set_last(Entry last) {
+    const bool is_counting = has_radius_ & !overflows();
+    last_ = last;
+    limit_ = {is_counting ? squared_radius_ : last.distance, !is_counting ? last.index
+                                                             : by_index_  ? kNoPoint
+                                                                          : 0};
   }
-
-  JAXOPS_HD void count(int candidates) { seen_ = std::min(seen_ + candidates, kListSize + 1); }
-  // After each insertion: the entry at the end of the list, or none if it is not yet full.
-  JAXOPS_HD void set_last(const Entry& last) { last_ = last; }
 
  private:
-  JAXOPS_HD bool is_in_reach(const Entry& entry) const {
-    return entry.index != kNoPoint && (!has_radius_ || entry.distance < squared_radius_);
-  }
-  JAXOPS_HD bool is_counting() const { return has_radius_ && !overflows(); }
-
   bool by_index_, has_radius_;
   Real squared_radius_;
   uint32_t excluded_;
-  bool is_first_pass_ = true;
   int size_ = 0, seen_ = 0;
-  Entry after_ = Entry::none(), last_ = Entry::none();
+  Entry last_ = Entry::none();
+  Entry least_, limit_;  // this pass wants the entries from the first, and before the second
 };
 
 template <typename Real>

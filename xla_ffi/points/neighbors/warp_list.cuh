@@ -19,15 +19,15 @@ __device__ __forceinline__ Candidate<Real> either(bool first, Candidate<Real> a,
   return {first ? a.distance : b.distance, first ? a.index : b.index};
 }
 
-// The lane whose entry ranks first, among those that are `chosen`, of which there must be one.
-// This order affects only the speed, so a distance may be rounded to 31 bits, which keeps it below
-// the rank of a lane that is not chosen.
+constexpr uint32_t kNoLane = UINT32_MAX;
+
+// The lane whose entry ranks first among those that are `chosen`, in the lowest five bits, or
+// kNoLane. This order affects only the speed, so the rank's own lowest bits may be dropped.
 template <typename Real>
-__device__ __forceinline__ int best_lane(const Candidate<Real>& own, bool chosen, bool by_index) {
-  const uint32_t rank = !chosen ? UINT32_MAX : by_index ? 0 : __float_as_uint(own.distance) >> 1;
-  const uint32_t index = rank == warp_min(rank) ? own.index : kNoPoint;
-  const bool is_best = index == warp_min(index);
-  return __ffs(__ballot_sync(kFullWarpMask, chosen && is_best)) - 1;
+__device__ __forceinline__ uint32_t best_lane(const Candidate<Real>& own, bool chosen,
+                                              bool by_index) {
+  const uint32_t rank = by_index ? own.index : __float_as_uint(own.distance);
+  return warp_min(chosen ? rank / kWarpSize * kWarpSize | threadIdx.x % kWarpSize : kNoLane);
 }
 
 // With kRows = 1, k must be at most 32. All lanes of the warp make each call together.
@@ -43,15 +43,23 @@ class WarpList {
     for (Entry& entry : entries_) entry = Entry::none();
   }
 
-  // Each lane offers one point. The best goes in first, so that the others mostly need not.
+  // Each lane offers one point. If few can enter the list, the best goes in first, so that the
+  // others mostly need not.
   __device__ __forceinline__ void offer(const Entry& point) {
-    bool waits = selection.is_candidate(point);
-    selection.count(__popc(__ballot_sync(kFullWarpMask, waits)));
-    while (__any_sync(kFullWarpMask, waits = waits && selection.enters_list(point))) {
-      const int source = best_lane(point, waits, selection.is_by_index());
-      insert(from_lane(point, source));
-      waits = waits && lane() != source;
-    }
+    constexpr int kMostInsertions = 6;  // which cost about as much as a sort and a merge
+    bool waits = selection.accepts(point);
+    const int accepted = __popc(__ballot_sync(kFullWarpMask, waits));
+    if (accepted == 0) return;
+    selection.count(accepted);
+    if (min(accepted, selection.size()) > kMostInsertions)
+      return merge(either(waits, point, Entry::none()));
+    uint32_t best = best_lane(point, waits, selection.is_by_index());
+    JAXOPS_NO_UNROLL
+    do {
+      insert(from_lane(point, best % kWarpSize));
+      waits &= (lane() != best % kWarpSize) & selection.needs(point);
+      best = best_lane(point, waits, selection.is_by_index());
+    } while (best != kNoLane);
   }
 
   __device__ __forceinline__ void store(const SearchParams& p, int64_t item, int64_t query,
@@ -79,6 +87,50 @@ class WarpList {
       const Entry moved = either(selection.precedes(added, previous), previous, added);
       entries_[row] = either(selection.precedes(added, entries_[row]), moved, entries_[row]);
     }
+    report_last();
+  }
+
+  enum class Order { kAscending, kDescending };
+
+  // A stage of a bitonic network. Each lane compares with lane ^ partner, and `upper` is the bit
+  // that tells the higher of the two.
+  __device__ __forceinline__ void exchange(Entry& own, int partner, int upper, Order order) const {
+    const Entry other{__shfl_xor_sync(kFullWarpMask, own.distance, partner),
+                      __shfl_xor_sync(kFullWarpMask, own.index, partner)};
+    const bool keeps_later = bool(lane() & upper) == (order == Order::kAscending);
+    own = either(selection.precedes(other, own) != keeps_later, other, own);
+  }
+
+  // Sorts each run of `length` lanes, whose entries must be bitonic.
+  __device__ __forceinline__ void sort_bitonic(Entry& own, int length, Order order) const {
+#pragma unroll
+    for (int step = kWarpSize / 2; step > 0; step /= 2) {
+      if (step < length) exchange(own, step, step, order);
+    }
+  }
+
+  // Adds one entry of each lane. Taking the earlier of an ascending and a descending entry in each
+  // lane gives the first half of them all, as a bitonic sequence.
+  __device__ __forceinline__ void merge(Entry added) {
+#pragma unroll
+    for (int length = 2; length <= kWarpSize; length *= 2) {
+      exchange(added, length - 1, length / 2, Order::kDescending);
+      sort_bitonic(added, length / 2, Order::kDescending);
+    }
+    Entry& last_row = entries_[kRows - 1];
+    last_row = either(selection.precedes(added, last_row), added, last_row);
+    if constexpr (kRows == 2) {
+      sort_bitonic(last_row, kWarpSize, Order::kDescending);
+      const Entry first = entries_[0], second = last_row;
+      const bool swaps = selection.precedes(second, first);
+      entries_[0] = either(swaps, second, first), last_row = either(swaps, first, second);
+    }
+#pragma unroll
+    for (Entry& row : entries_) sort_bitonic(row, kWarpSize, Order::kAscending);
+    report_last();
+  }
+
+  __device__ __forceinline__ void report_last() {
     const int last = selection.size() - 1;
     selection.set_last(from_lane(either(last < kWarpSize, entries_[0], entries_[kRows - 1]), last));
   }
@@ -87,12 +139,25 @@ class WarpList {
   Entry entries_[kRows];
 };
 
-// Calls body(real, rows), where the second is an integral constant.
+// Calls body(first slot) for each pass. A list of one row needs only one.
+template <int kRows, typename Body>
+__device__ __forceinline__ void for_each_pass(int k, const Body& body) {
+  if constexpr (kRows == 1) {
+    body(0);
+  } else {
+    for (int64_t first = 0; first < k; first += kListSize) body(first);
+  }
+}
+
+// Calls body(real, rows, by_index), where the last two are integral constants.
 template <typename Body>
 void dispatch_list(const SearchParams& p, const Body& body) {
   dispatch_real(p.dtype, [&](auto real) {
-    if (p.k <= kWarpSize) return body(real, std::integral_constant<int, 1>{});
-    body(real, std::integral_constant<int, kListSize / kWarpSize>{});
+    const auto with_rows = [&](auto rows) {
+      p.by_index ? body(real, rows, std::true_type{}) : body(real, rows, std::false_type{});
+    };
+    if (p.k <= kWarpSize) return with_rows(std::integral_constant<int, 1>{});
+    with_rows(std::integral_constant<int, kListSize / kWarpSize>{});
   });
 }
 

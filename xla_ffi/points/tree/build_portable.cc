@@ -12,16 +12,10 @@ template <typename Real>
 struct MakeRecord {
   Cloud cloud;
   SortRecord<Real>* records;
-  int index_bits;
 
   JAXOPS_HD void operator()(int64_t item, int64_t index) const {
-    Point<Real> point = filled<Point<Real>>(kInfinity<Real>);
-    if (cloud.is_live<Real>(item, index)) point = cloud.point<Real>(item, index);
-    SortRecord<Real> record{{}, uint32_t(item << index_bits | index)};
-    // Adding 0 turns -0 into +0, or the two would lie at opposite ends of the curve.
-    JAXOPS_UNROLL
-    for (int a = 0; a < kSpaceDims; ++a)
-      record.bits.at[a] = bit_cast<Bits<Real>>(point.at[a] + Real{0});
+    SortRecord<Real> record = SortRecord<Real>::not_live(index);
+    if (cloud.is_live<Real>(item, index)) record.bits = bits_of(cloud.point<Real>(item, index));
     records[item * cloud.count + index] = record;
   }
 };
@@ -57,12 +51,14 @@ struct BoundChild {
   JAXOPS_HD void operator()(int64_t item, int64_t child) const {
     const auto own = tree.of<Real>(item);
     Box<Real> box = Box<Real>::empty();
-    for (int i = 0; i < kFanOut && child < tree.children(level); ++i) {
-      if (level > 0) {
-        box.include(own.box(tree.first_node[level - 1] + child, i));
-      } else {
+    // Unrolled, so that a GPU has many of the loads in flight.
+    if (child < tree.children(level) && level > 0) {
+      JAXOPS_UNROLL_ON_GPU
+      for (int i = 0; i < kFanOut; ++i) box.include(own.box(tree.first_node[level - 1] + child, i));
+    } else if (child < tree.children(level)) {
+      JAXOPS_UNROLL_ON_GPU
+      for (int i = 0; i < kFanOut; ++i)
         box.include({own.point(child, i), own.point(child, i), own.leaf_indices[child][i]});
-      }
     }
     const int node = tree.first_node[level] + child / kFanOut, slot = child % kFanOut;
     JAXOPS_UNROLL
@@ -91,13 +87,10 @@ void build(const Device& device, Call& call, const Cloud& cloud, const Tree& tre
 template <typename Real>
 SortedPoints<Real> SortedPoints<Real>::of(const Device& device, Call& call, const Cloud& cloud) {
   const int64_t items = call.items();
-  const int index_bits = ceil_log2(cloud.count);
-  require(items <= int64_t{1} << (32 - index_bits), "a batch of ", items, " clouds of ",
-          cloud.count, " points is too large for one call: keep it under 2^31 points in all");
   auto* const records = call.scratch<SortRecord<Real>>("records", items * cloud.count);
-  for_each(device, items, cloud.count, MakeRecord<Real>{cloud, records, index_bits});
-  if (cloud.count > 1) sort_points(device, call, records, cloud.count, {index_bits});
-  return {records, cloud.count, index_bits};
+  for_each(device, items, cloud.count, MakeRecord<Real>{cloud, records});
+  if (cloud.count > 1) sort_points(device, call, records, cloud.count);
+  return {records, cloud.count};
 }
 
 template struct SortedPoints<float>;

@@ -26,45 +26,64 @@ JAXOPS_HD int highest_difference(Bits<Real> a, Bits<Real> b) {
   return a == b ? -1 : bit == kSignBit ? INT32_MAX : place;
 }
 
+template <typename Real>
+using PointBits = Array<Bits<Real>, kSpaceDims>;
+
+// Adding 0 turns -0 into +0, or the two would lie at opposite ends of the curve.
+template <typename Real>
+JAXOPS_HD PointBits<Real> bits_of(const Point<Real>& point) {
+  PointBits<Real> bits;
+  JAXOPS_UNROLL
+  for (int a = 0; a < kSpaceDims; ++a) bits.at[a] = bit_cast<Bits<Real>>(point.at[a] + Real{0});
+  return bits;
+}
+
+// Whether `a` comes before `b` on the curve, or `if_equal` if they are at one place.
+template <typename Real>
+JAXOPS_HD bool comes_before(const PointBits<Real>& a, const PointBits<Real>& b, bool if_equal) {
+  Bits<Real> first = 0, second = 0;
+  int highest = -1;
+  JAXOPS_UNROLL
+  for (int axis = 0; axis < kSpaceDims; ++axis) {
+    const int place = highest_difference<Real>(a.at[axis], b.at[axis]);
+    const bool decides = place > highest;
+    first = decides ? a.at[axis] : first;
+    second = decides ? b.at[axis] : second;
+    highest = decides ? place : highest;
+  }
+  // A negative number among the two reverses the order of their bits.
+  const bool is_less = (first < second) != bool((first | second) >> (8 * sizeof(Real) - 1));
+  return highest < 0 ? if_equal : is_less;
+}
+
 // A point to be sorted. One that is not live is given infinite coordinates, and so sorts last.
 template <typename Real>
 struct alignas(16) SortRecord {
-  Array<Bits<Real>, kSpaceDims> bits;
-  uint32_t id;  // the item, and below it the index
-};
+  PointBits<Real> bits;
+  uint32_t index;
 
-// By item, then in Z-order, then by index.
-template <typename Real>
-struct MortonOrder {
-  int index_bits;
-
-  JAXOPS_HD bool operator()(const SortRecord<Real>& a, const SortRecord<Real>& b) const {
-    Bits<Real> first = 0, second = 0;
-    int highest = -1;
-    JAXOPS_UNROLL
-    for (int axis = 0; axis < kSpaceDims; ++axis) {
-      const int place = highest_difference<Real>(a.bits.at[axis], b.bits.at[axis]);
-      const bool decides = place > highest;
-      first = decides ? a.bits.at[axis] : first;
-      second = decides ? b.bits.at[axis] : second;
-      highest = decides ? place : highest;
-    }
-    if (highest < 0 || (a.id ^ b.id) >> index_bits) return a.id < b.id;
-    // A negative number among the two reverses the order of their bits.
-    return (first < second) != bool((first | second) >> (8 * sizeof(Real) - 1));
+  static JAXOPS_HD SortRecord not_live(uint32_t index) {
+    return {bits_of(filled<Point<Real>>(kInfinity<Real>)), index};
   }
 };
 
-// Sorts `count` records of each item: by CUB's merge sort on CUDA, and by std::sort on the CPU.
+// In Z-order, and then by index.
+struct MortonOrder {
+  template <typename Real>
+  JAXOPS_HD bool operator()(const SortRecord<Real>& a, const SortRecord<Real>& b) const {
+    return comes_before<Real>(a.bits, b.bits, a.index < b.index);
+  }
+};
+
+// Sorts the `count` records of each item.
 template <typename Real>
-void sort_points(const Device& device, Call& call, SortRecord<Real>* records, int count,
-                 MortonOrder<Real> order);
+void sort_points(const Device& device, Call& call, SortRecord<Real>* records, int count);
 
 // Each item's points in Z-order, in scratch memory.
 template <typename Real>
 struct SortedPoints {
   const SortRecord<Real>* records;
-  int count, index_bits;
+  int count;
 
   static SortedPoints of(const Device& device, Call& call, const Cloud& cloud);
 
@@ -72,7 +91,7 @@ struct SortedPoints {
     return bit_cast<Point<Real>>(records[item * count + place].bits);
   }
   JAXOPS_HD uint32_t index(int64_t item, int64_t place) const {
-    return records[item * count + place].id - (item << index_bits);
+    return records[item * count + place].index;
   }
 };
 

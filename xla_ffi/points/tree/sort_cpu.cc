@@ -8,8 +8,8 @@ namespace jaxops::points {
 // If there are more threads than items, each item is first split at medians, and its parts are
 // sorted apart.
 template <typename Real>
-void sort_points(const Device& device, Call& call, SortRecord<Real>* records, int count,
-                 MortonOrder<Real> order) {
+void sort_points(const Device& device, Call& call, SortRecord<Real>* records, int count) {
+  constexpr MortonOrder order;
   constexpr int kLeastPart = 4096;
   const int64_t items = call.items();
   int64_t parts = 1;
@@ -25,7 +25,7 @@ void sort_points(const Device& device, Call& call, SortRecord<Real>* records, in
   });
 }
 
-template void sort_points(const Device&, Call&, SortRecord<float>*, int, MortonOrder<float>);
-template void sort_points(const Device&, Call&, SortRecord<double>*, int, MortonOrder<double>);
+template void sort_points(const Device&, Call&, SortRecord<float>*, int);
+template void sort_points(const Device&, Call&, SortRecord<double>*, int);
 
 }  // namespace jaxops::points

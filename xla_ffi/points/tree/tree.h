@@ -26,11 +26,11 @@ struct Box {
   }
 
   JAXOPS_HD void include(const Box& other) {
-    if (other.lowest_index == kNoPoint) return;
+    const bool is_empty = other.lowest_index == kNoPoint;
     JAXOPS_UNROLL
     for (int a = 0; a < kSpaceDims; ++a) {
-      low.at[a] = std::min(low.at[a], other.low.at[a]);
-      high.at[a] = std::max(high.at[a], other.high.at[a]);
+      low.at[a] = !is_empty & (other.low.at[a] < low.at[a]) ? other.low.at[a] : low.at[a];
+      high.at[a] = !is_empty & (other.high.at[a] > high.at[a]) ? other.high.at[a] : high.at[a];
     }
     lowest_index = std::min(lowest_index, other.lowest_index);
   }
@@ -40,8 +40,12 @@ struct Box {
   JAXOPS_HD Real distance_to(const Point<Real>& point) const {
     const auto gap = [&](int a) {
       const Real below = low.at[a] - point.at[a], above = point.at[a] - high.at[a];
+#ifdef __CUDA_ARCH__
+      return fmax(fmax(below, above), Real{0});
+#else
       const Real outside = below > above ? below : above;
       return outside > 0 ? outside : 0;
+#endif
     };
     return squared_length(gap(0), gap(1), gap(2));
   }

@@ -7,6 +7,7 @@
 // All items of the call are sorted together. A point's *id* counts through all of them, so the
 // points of one cell in several items lie item after item, and each item's part is a run of its
 // own.
+#include "core/math/fast_divmod.h"
 #include "core/parallel/for_each.h"
 #include "sparse/sort_pairs.h"
 #include "sparse/voxelize/params.h"
@@ -18,12 +19,14 @@ namespace {
 struct Runs {
   const uint64_t* keys;
   const int* ids;
-  int count, points_per_item;
+  int count;
+  FastDivmod points_per_item;
 
   // Whether the point at `other` is in the run of the point at `place`.
   JAXOPS_HD bool share_run(int place, int64_t other) const {
     return 0 <= other && other < count && keys[other] == keys[place] &&
-           ids[other] / points_per_item == ids[place] / points_per_item;
+           (count == points_per_item.value() ||
+            points_per_item.divide(ids[other]) == points_per_item.divide(ids[place]));
   }
 
   // Gallops backwards and then bisects, so that a long run costs each point only its logarithm.
@@ -71,7 +74,7 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
     points.values[id] = id;
   });
   sort_pairs(device, call, points, spare, count, ceil_log2(dropped + 1));
-  const Runs runs{points.keys, points.values, count, p.points};
+  const Runs runs{points.keys, points.values, count, FastDivmod(std::max(p.points, 1))};
 
   // Sort the heads by item and cloud. The other points go after an item's last cloud.
   const uint64_t keys_per_item = p.clouds + 1;
