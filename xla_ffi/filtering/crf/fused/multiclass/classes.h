@@ -26,7 +26,8 @@ JAXOPS_COLLECTIVE Pack pack_of(const Element& element) {
   return {{element(0), element(1), element(2), element(3)}};
 }
 
-// A thread counts its own packs from 0.
+// A thread counts its own packs from 0. A spare lane of a group reads the last pack again, stores
+// nothing, and has no part in any sum.
 class Classes {
  public:
 #ifdef __CUDACC__
@@ -39,33 +40,49 @@ class Classes {
 
   __device__ int packs() const { return 1; }
   __device__ int first_class(int) const { return lane_ * kPackClasses; }
-  // Over the threads that share the voxel.
-  __device__ float total(float own) const { return lane_group_sum(own, lanes_); }
-  __device__ float greatest(float own) const { return lane_group_max(own, lanes_); }
-  // The barrier orders the store after the group's reads of that place.
-  __device__ void store_total(float& place, float own) const {
-    const float sum = total(own);
-    __syncwarp();
-    if (lane_ == 0) place = sum;
+  __device__ bool is_spare() const { return first_class(0) >= width_; }
+  __device__ bool is_first_thread() const { return lane_ == 0; }
+
+  // Adds up each of the first `count` sums over the threads that share the voxel.
+  template <int kSums>
+  __device__ __forceinline__ void total(float (&sums)[kSums], int count = kSums) const {
+#pragma unroll
+    for (float& sum : sums) sum = is_spare() ? 0 : sum;
+    butterfly([&](int step) {
+#pragma unroll
+      for (int j = 0; j < kSums; ++j) {
+        if (j < count) sums[j] += __shfl_xor_sync(kFullWarpMask, sums[j], step);
+      }
+    });
   }
+  __device__ float greatest(float own) const {
+    butterfly([&](int step) { own = fmaxf(own, __shfl_xor_sync(kFullWarpMask, own, step)); });
+    return own;
+  }
+  __device__ void synchronise() const { __syncwarp(); }
   // Any thread's pack of a row.
   __device__ Pack any_pack(const Row& row, int pack) const {
     return pack_of(
         [&](int c) { return __shfl_sync(kFullWarpMask, row.at[0].at[c], pack, lanes_); });
   }
 
-  // Pack i of row `number`, or zeros if not `enabled`. The kernel must not write to these rows.
-  __device__ Pack load(const float* rows, unsigned number, int i, bool enabled = true) const {
-    return load_vector<kPackClasses>(address(rows, number, i), enabled && has(i));
+  // Pack i of row `number`. The kernel must not write to these rows.
+  __device__ Pack load(const float* rows, unsigned number, int i) const {
+    return bit_cast<Pack>(__ldg(reinterpret_cast<const uint4*>(address(rows, number, i))));
   }
   // The same for rows that it does write to.
-  __device__ Pack reload(const float* rows, unsigned number, int i, bool enabled = true) const {
-    uint4 bits = {};
-    load_early_if(bits, address(rows, number, i), enabled && has(i));
-    return bit_cast<Pack>(bits);
+  __device__ Pack reload(const float* rows, unsigned number, int i) const {
+    __builtin_assume(__isGlobal(rows));
+    return *reinterpret_cast<const Pack*>(address(rows, number, i));
   }
   __device__ void store(float* rows, unsigned number, const Row& row) const {
-    if (has(0)) store_vector(address(rows, number, 0), row.at[0]);
+    if (!is_spare()) store_vector(address(rows, number, 0), row.at[0]);
+  }
+
+  template <typename Float>
+  __device__ Float* address(Float* rows, unsigned number, int) const {
+    return opaque(rows + min(first_class(0), width_ - kPackClasses)) +
+           uint64_t{number} * unsigned(width_);
   }
 #else
   struct Row {
@@ -76,31 +93,28 @@ class Classes {
 
   int packs() const { return width_ / kPackClasses; }
   int first_class(int i) const { return i * kPackClasses; }
-  float total(float own) const { return own; }
+  bool is_first_thread() const { return true; }
+
+  template <int kSums>
+  void total(float (&)[kSums], int = kSums) const {}
   float greatest(float own) const { return own; }
-  void store_total(float& place, float own) const { place = own; }
+  void synchronise() const {}
   Pack any_pack(const Row& row, int pack) const { return row.at[pack]; }
 
-  Pack load(const float* rows, unsigned number, int i, bool enabled = true) const {
-    return enabled ? *reinterpret_cast<const Pack*>(address(rows, number, i)) : Pack{};
+  Pack load(const float* rows, unsigned number, int i) const {
+    return *reinterpret_cast<const Pack*>(address(rows, number, i));
   }
-  Pack reload(const float* rows, unsigned number, int i, bool enabled = true) const {
-    return load(rows, number, i, enabled);
-  }
+  Pack reload(const float* rows, unsigned number, int i) const { return load(rows, number, i); }
   void store(float* rows, unsigned number, const Row& row) const {
     for (int i = 0; i < packs(); ++i)
       *reinterpret_cast<Pack*>(address(rows, number, i)) = row.at[i];
   }
-#endif
 
-  // A spare lane of a group has no pack.
-  JAXOPS_COLLECTIVE bool has(int i) const { return first_class(i) < width_; }
-
-  // The handler has checked that these offsets fit 32 bits.
   template <typename Float>
-  JAXOPS_COLLECTIVE Float* address(Float* rows, unsigned number, int i) const {
-    return rows + (number * width_ + first_class(i));
+  Float* address(Float* rows, unsigned number, int i) const {
+    return rows + size_t{number} * width_ + first_class(i);
   }
+#endif
 
   // The row whose pack i is make(i).
   template <typename Make>
@@ -123,25 +137,27 @@ class Classes {
   }
   template <typename Term>
   JAXOPS_COLLECTIVE float sum(const Term& term) const {
-    return total(own_sum(term));
+    float sums[] = {own_sum(term)};
+    total(sums);
+    return sums[0];
   }
 
-  // The caller's arrays are (points, classes). A row has `padding` after the last class.
-  JAXOPS_COLLECTIVE Row load_unpadded(const float* array, const Point& point, float padding) const {
-    const float* const own = array + point.index * count_;
+  // The caller's arrays are (points, classes). A row has `padding` after the last class. A place
+  // that pads a tile has a negative `point`, and reads zeros.
+  JAXOPS_COLLECTIVE Row load_unpadded(const float* array, int point, float padding) const {
     return row([&](int i) {
+      const float* const own = unpadded_address(array, point, i);
       return pack_of([&](int c) {
-        const int number = first_class(i) + c;
-        return number >= count_ ? padding : point.is_real ? own[number] : 0;
+        return first_class(i) + c >= count_ ? padding : point >= 0 ? own[c] : 0;
       });
     });
   }
-  JAXOPS_COLLECTIVE void store_unpadded(float* array, const Point& point, const Row& row) const {
-    float* const own = array + point.index * count_;
+  JAXOPS_COLLECTIVE void store_unpadded(float* array, int point, const Row& row) const {
     for (int i = 0; i < packs(); ++i) {
+      float* const own = unpadded_address(array, point, i);
       JAXOPS_UNROLL
       for (int c = 0; c < kPackClasses; ++c) {
-        if (point.is_real && first_class(i) + c < count_) own[first_class(i) + c] = row.at[i].at[c];
+        if (point >= 0 && first_class(i) + c < count_) own[c] = row.at[i].at[c];
       }
     }
   }
@@ -162,8 +178,28 @@ class Classes {
   }
 
  private:
+  // The handler has checked that this offset fits 32 bits.
+  template <typename Float>
+  JAXOPS_COLLECTIVE Float* unpadded_address(Float* array, int point, int i) const {
+    Float* const own = opaque(array + unsigned(std::max(point, 0) * count_ + first_class(i)));
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(own));
+#endif
+    return own;
+  }
+
   const int count_, width_;
 #ifdef __CUDACC__
+  // Calls exchange(step) for each stage of a reduction over the lane group.
+  template <typename Exchange>
+  __device__ __forceinline__ void butterfly(const Exchange& exchange) const {
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      if (step >= lanes_) break;
+      exchange(step);
+    }
+  }
+
   const int lanes_, lane_;
 #endif
 };

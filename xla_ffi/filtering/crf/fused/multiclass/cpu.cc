@@ -8,11 +8,24 @@
 namespace jaxops::filtering {
 namespace {
 
-template <int kDims>
-void weigh_corners(const Lattice& lattice, const Elevation<float>& elevation, int64_t item,
-                   int tile, Corner* corners) {
-  const TileSimplices<kDims> simplices(lattice.cloud, elevation, item, tile);
-  for (int place = 0; place < kStepPoints; ++place) simplices.weigh(place, corners);
+// Calls body(the tile's TileSimplices).
+template <typename Body>
+void with_simplices(const Lattice& lattice, int64_t item, int tile, const Body& body) {
+  static const Elevation<float> elevation;
+  dispatch_cloud(lattice.cloud, [&](auto real, auto dims) {
+    using D = decltype(dims);
+    if constexpr (std::is_same_v<decltype(real), float> && D::kIsKnown)
+      body(TileSimplices<D::kMax>(lattice.cloud, elevation, item, tile));
+  });
+}
+
+JAXOPS_OUT_OF_LINE void weigh_corners(const Lattice& lattice, int64_t item, int tile,
+                                      Corner* corners) {
+  with_widest_simd([&] {
+    with_simplices(lattice, item, tile, [&](const auto& simplices) {
+      for (int place = 0; place < kStepPoints; ++place) simplices.weigh(place, corners);
+    });
+  });
 }
 
 void find_vertices(const Lattice& lattice, int64_t item, int tile, Corner* corners) {
@@ -22,59 +35,55 @@ void find_vertices(const Lattice& lattice, int64_t item, int tile, Corner* corne
       [](int) {});
 }
 
-template <int kDims>
-void add_feature_gradients(const StepParams& p, int l, const Elevation<float>& elevation,
-                           int64_t item, int tile, const Corner* corners, float* d_scales) {
-  const TileSimplices<kDims> simplices(p.lattices[l].cloud, elevation, item, tile);
-  typename TileSimplices<kDims>::Values sums = {};
-  for (int place = 0; place < kStepPoints; ++place) {
-    simplices.backward(place, corners, sums, p.d_colour.contiguous_item<float>(item),
-                       p.step == p.iterations);
-  }
-  for (int j = 0; j < kDims; ++j) d_scales[j] += sums.at[j];
+JAXOPS_OUT_OF_LINE void add_feature_gradients(const StepParams& p, int l, int64_t item, int tile,
+                                              const Corner* corners, float* d_scales) {
+  with_widest_simd([&] {
+    with_simplices(p.lattices[l], item, tile, [&](const auto& simplices) {
+      typename std::decay_t<decltype(simplices)>::Values sums = {};
+      for (int place = 0; place < kStepPoints; ++place) {
+        simplices.backward(place, corners, sums, p.d_colour.contiguous_item<float>(item),
+                           p.step == p.iterations);
+      }
+      for (const float sum : sums.at) *d_scales++ += sum;
+    });
+  });
 }
 
-template <int kAxes, int kColours>
-void update_tile(const StepParams& p, const Elevation<float>& elevation, int64_t item, int tile) {
-  using Step = MulticlassStep<kAxes, kColours>;
-  constexpr int kDims = kAxes + kColours;
-  Corner bilateral[Step::kEntries], *const gaussian = Step::corners_of(1, bilateral);
-  if (p.is_backward || p.step > 0) {
-    weigh_corners<kDims>(p.lattices[0], elevation, item, tile, bilateral);
-    weigh_corners<kAxes>(p.lattices[1], elevation, item, tile, gaussian);
-    find_vertices(p.lattices[0], item, tile, bilateral);
-    find_vertices(p.lattices[1], item, tile, gaussian);
+void update_tile(const StepParams& p, int64_t item, int tile) {
+  const CornerCounts counts{p.lattices[0].cloud.dims + 1, p.lattices[1].cloud.dims + 1};
+  Corner corners[(kMaxCorners + kMaxGaussianCorners) * kStepPoints];
+  for (int l = 0; l < kLattices && (p.is_backward || p.step > 0); ++l) {
+    weigh_corners(p.lattices[l], item, tile, counts.first_of(l, corners));
+    find_vertices(p.lattices[l], item, tile, counts.first_of(l, corners));
   }
   const Classes classes(p);
   const TileArrays arrays(p, item, tile);
-  const Step step(p, classes, arrays, tile, bilateral);
+  const MulticlassStep step(p, classes, arrays, corners, counts);
   if (!p.is_backward) {
-    for (int place = 0; place < kStepPoints; ++place) step.forward(place);
+    for (int place = 0; place < kStepPoints; ++place) step.forward(place, point_at(p, tile, place));
     return;
   }
 
   Classes::Row d_coefficients[kLattices] = {};
-  for (int place = 0; place < kStepPoints; ++place) step.backward(place, d_coefficients);
+  for (int place = 0; place < kStepPoints; ++place)
+    step.backward(place, point_at(p, tile, place), d_coefficients);
   for (int l = 0; l < kLattices; ++l) {
     for (int c = 0; c < p.width; ++c)
       arrays.sums[l * p.width + c] += d_coefficients[l].at[c / kPackClasses].at[c % kPackClasses];
+    float* const d_scales = arrays.sums + p.coefficient_count() + l * p.lattices[0].cloud.dims;
+    if (p.with_features)
+      add_feature_gradients(p, l, item, tile, counts.first_of(l, corners), d_scales);
   }
-  if (!p.with_features) return;
-  float* const d_scales = arrays.sums + p.coefficient_count();
-  add_feature_gradients<kDims>(p, 0, elevation, item, tile, bilateral, d_scales);
-  add_feature_gradients<kAxes>(p, 1, elevation, item, tile, gaussian, d_scales + kDims);
 }
 
 // Goes through the tiles that have any of these vertices of lattice l.
-template <int kDims>
-void splat_part(const StepParams& p, int l, const Elevation<float>& elevation, int64_t item,
-                const VertexRange& own) {
+void splat_part(const StepParams& p, int l, int64_t item, const VertexRange& own) {
   const Lattice& lattice = p.lattices[l];
   const Classes classes(p);
   for (int tile = 0; tile < lattice.cloud.tiling.tiles; ++tile) {
     if (!own.meets(lattice, item, tile)) continue;
-    Corner corners[(kDims + 1) * kStepPoints];
-    weigh_corners<kDims>(lattice, elevation, item, tile, corners);
+    Corner corners[kMaxCorners * kStepPoints];
+    weigh_corners(lattice, item, tile, corners);
     const TileArrays arrays(p, item, tile);
     const float* const rows = arrays.splatted(p, l);
     Classes::Row sum = {};
@@ -99,21 +108,15 @@ void splat_part(const StepParams& p, int l, const Elevation<float>& elevation, i
 void run_multiclass_step(const Device& device, const StepParams& p) {
   constexpr int kTilesPerTask = 2;
   const Cloud& cloud = p.lattices[0].cloud;
-  const Elevation<float> elevation;
+  for_each_range(device, cloud.items, p.is_repeat ? 0 : cloud.tiling.tiles, kTilesPerTask,
+                 [&](int64_t item, int begin, int end) {
+                   for (int tile = begin; tile < end; ++tile) update_tile(p, item, tile);
+                 });
+  if (p.fields == 0) return;
   const int parts = ceil_div(device.threads(), cloud.items);
-  dispatch_axes_and_colours(p, [&](auto axes, auto colours) {
-    constexpr int kAxes = decltype(axes)::value, kColours = decltype(colours)::value;
-    for_each_range(device, cloud.items, p.is_repeat ? 0 : cloud.tiling.tiles, kTilesPerTask,
-                   [&](int64_t item, int begin, int end) {
-                     for (int tile = begin; tile < end; ++tile)
-                       update_tile<kAxes, kColours>(p, elevation, item, tile);
-                   });
-    if (p.fields == 0) return;
-    for_each_range(device, cloud.items, parts, 1, [&](int64_t item, int part, int) {
-      if (p.skips(item)) return;
-      splat_part<kAxes + kColours>(p, 0, elevation, item, {p.lattices[0], item, part, parts});
-      splat_part<kAxes>(p, 1, elevation, item, {p.lattices[1], item, part, parts});
-    });
+  for_each_range(device, cloud.items, parts, 1, [&](int64_t item, int part, int) {
+    for (int l = 0; l < kLattices && !p.skips(item); ++l)
+      splat_part(p, l, item, {p.lattices[l], item, part, parts});
   });
 }
 

@@ -13,8 +13,22 @@ namespace {
 // Two blocks to a multiprocessor leave L1 room for their rows. The backward pass needs more
 // registers, and so has fewer threads.
 template <bool kBackward>
-constexpr int kThreads = kBackward ? 256 : 512;
+constexpr int kThreads = kBackward ? 384 : 512;
 constexpr int kResidentBlocks = 2;
+
+// Notes which voxel each place of the tile is, and prefetches what the main loop will read of it.
+__device__ __forceinline__ void find_points(const StepParams& p, int64_t item, int* points) {
+  const Batched& by_class = !p.is_backward           ? p.unary
+                            : p.step == p.iterations ? p.result
+                                                     : p.d_unary;
+  JAXOPS_NO_UNROLL
+  for (int place = threadIdx.x; place < kStepPoints; place += blockDim.x) {
+    const int point = points[place] = point_at(p, blockIdx.x, place);
+    if (point >= 0) prefetch(by_class.item<const float>(item) + point * p.classes);
+    if (p.is_backward)
+      prefetch(p.states.item<const float>(item) + (blockIdx.x * kStepPoints + place) * p.width);
+  }
+}
 
 // A tile's sorted entries in one lattice.
 template <int kCorners>
@@ -65,7 +79,7 @@ __device__ __forceinline__ void splat(const StepParams& p, int l, int64_t item,
   const auto flush = [&](unsigned segment) {
     const int vertex = __ldg(entries.vertices + segment);
     atomic_add_vector(classes.address(targets, vertex, 0), sum,
-                      in_range(vertex, size) && classes.has(0));
+                      in_range(vertex, size) && !classes.is_spare());
     sum = {};
   };
 
@@ -76,12 +90,15 @@ __device__ __forceinline__ void splat(const StepParams& p, int l, int64_t item,
   JAXOPS_NO_UNROLL
   for (int number = first; number < min(first + each, int{entries.kChunks}); ++number) {
     SortedChunk chunk = entries.chunk(number);
-    Pack own[kChunk];
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) own[i] = classes.reload(rows, chunk.entry(i) % kStepPoints, 0);
+    // Half a chunk's rows are in flight at a time, as registers allow.
+    constexpr int kInFlight = kChunk / 2;
+    Pack own[kInFlight];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      multiply_add(sum, corners[chunk.entry(i)].weight, own[i]);
+#pragma unroll
+      for (int j = 0; j < kInFlight && i % kInFlight == 0; ++j)
+        own[j] = classes.reload(rows, chunk.entry(i + j) % kStepPoints, 0);
+      multiply_add(sum, corners[chunk.entry(i)].weight, own[i % kInFlight]);
       if (chunk.ends(i)) flush(chunk.segment++);
     }
     open_segment = chunk.ends(kChunk - 1) ? kNoSegment : chunk.segment;
@@ -106,7 +123,7 @@ __device__ __forceinline__ void add_coefficient_sums(const Classes& classes, int
                                                      float* sums) {
   for (int step = lanes; step < kWarpSize; step *= 2)
     own += pack_of([&](int c) { return __shfl_xor_sync(kFullWarpMask, own.at[c], step); });
-  if (threadIdx.x % kWarpSize >= lanes || !classes.has(0)) return;
+  if (threadIdx.x % kWarpSize >= lanes || classes.is_spare()) return;
 #pragma unroll
   for (int c = 0; c < kPackClasses; ++c) atomicAdd(sums + classes.first_class(0) + c, own.at[c]);
 }
@@ -135,16 +152,18 @@ template <int kAxes, int kColours, bool kBackward>
 __global__ void __launch_bounds__(kThreads<kBackward>, kResidentBlocks)
     multiclass_kernel(const __grid_constant__ StepParams p,
                       const __grid_constant__ Elevation<float> elevation, const int lanes_log2) {
-  using Step = MulticlassStep<kAxes, kColours>;
   constexpr int kDims = kAxes + kColours;
+  constexpr CornerCounts kCounts{kDims + 1, kAxes + 1};
   __shared__ TileArrays arrays;
+  __shared__ int points[kStepPoints];
   const int64_t item = grid_item();
   if (item >= p.lattices[0].cloud.items || p.skips(item)) return;
   Corner* const bilateral = dynamic_shared<Corner>();
-  Corner* const gaussian = Step::corners_of(1, bilateral);
+  Corner* const gaussian = kCounts.first_of(1, bilateral);
 
   // The prologue.
   if (threadIdx.x == kThreads<kBackward> - 1) arrays = {p, item, int(blockIdx.x)};
+  find_points(p, item, points);
   const bool slices = kBackward || p.step > 0;
   locate_corners<kDims>(p.lattices[0], elevation, item, slices, bilateral);
   locate_corners<kAxes>(p.lattices[1], elevation, item, slices, gaussian);
@@ -152,16 +171,16 @@ __global__ void __launch_bounds__(kThreads<kBackward>, kResidentBlocks)
 
   // The main loop, over the voxels.
   const Classes classes(p, 1 << lanes_log2);
-  const Step step(p, classes, arrays, blockIdx.x, bilateral);
+  const MulticlassStep step(p, classes, arrays, bilateral, kCounts);
   [[maybe_unused]] Classes::Row d_coefficients[kLattices] = {};
   JAXOPS_NO_UNROLL
-  for (int first = 0; first < kStepPoints && !p.is_repeat;
+  for (int first = warp_index() * kWarpSize >> lanes_log2; first < kStepPoints && !p.is_repeat;
        first += kThreads<kBackward> >> lanes_log2) {
-    const int place = first + (threadIdx.x >> lanes_log2);
+    const int place = first + (threadIdx.x % kWarpSize >> lanes_log2);
     if constexpr (kBackward) {
-      step.backward(place, d_coefficients);
+      step.backward(place, points[place], d_coefficients);
     } else {
-      step.forward(place);
+      step.forward(place, points[place]);
     }
   }
   __syncthreads();
@@ -194,7 +213,7 @@ void run_multiclass_step(const Device& device, const StepParams& p) {
                          : multiclass_kernel<kAxes, kColours, false>,
            item_grid(cloud.tiling.tiles, cloud.items),
            p.is_backward ? kThreads<true> : kThreads<false>,
-           MulticlassStep<kAxes, kColours>::kEntries * sizeof(Corner), p, Elevation<float>(),
+           (p.lattices[0].entries + p.lattices[1].entries) * sizeof(Corner), p, Elevation<float>(),
            ceil_log2(p.width / kPackClasses));
   });
 }

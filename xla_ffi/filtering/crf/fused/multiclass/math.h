@@ -21,79 +21,83 @@
 
 namespace jaxops::filtering {
 
-// A voxel's simplex in one lattice, for slicing that lattice's tables.
-template <int kCorners>
+// A voxel's simplex in one lattice, for slicing that lattice's tables. The corners of an absent
+// voxel are some other vertex, so what it slices must be dropped.
 class Slice {
  public:
   using Row = Classes::Row;
 
   JAXOPS_COLLECTIVE Slice(const Classes& classes, const TileArrays::OfLattice& lattice,
-                          const Corner* corners)
-      : classes_(classes), size_(std::max(lattice.size, 0)) {
-    JAXOPS_UNROLL
-    for (int k = 0; k < kCorners; ++k) corners_[k] = corners[k * kStepPoints];
-    sentinel = lattice.size < 0 ? kNotFinite : std::min(corners_[0].vertex, 0);
+                          const Corner* corners, int count)
+      : classes_(classes), count_(count) {
+    const unsigned last = std::max(lattice.size - 1, 0);
+    for_each_corner([&](int k) {
+      const Corner corner = corners[k * kStepPoints];
+      if (k == 0) sentinel = lattice.size < 0 ? kNotFinite : std::min(corner.vertex, 0);
+      weights_[k] = corner.weight, vertices_[k] = std::min<unsigned>(corner.vertex, last);
+    });
   }
 
-  int sentinel;  // 0 if the voxel is in the lattice
+  int sentinel = 0;  // 0 if the voxel is in the lattice
 
-  JAXOPS_COLLECTIVE Pack weighted_sum(const float* table, int i) const {
-    Pack sum = {};
-    JAXOPS_UNROLL
-    for (int k = 0; k < kCorners; ++k) multiply_add(sum, corners_[k].weight, corner(table, k, i));
-    return sum;
+  JAXOPS_COLLECTIVE Row weighted_sum(const float* table) const {
+    return classes_.row([&](int i) {
+      Pack sum = {};
+      for_each_corner(
+          [&](int k) { multiply_add(sum, weights_[k], classes_.load(table, vertices_[k], i)); });
+      return sum;
+    });
   }
 
   // d w_k += dot(row, table[k]), over this thread's classes.
   JAXOPS_COLLECTIVE void add_dots(const Row& row, const float* table, float* d_weights) const {
-    JAXOPS_UNROLL
-    for (int k = 0; k < kCorners; ++k)
-      d_weights[k] += classes_.own_sum([&](int i) { return row.at[i] * corner(table, k, i); });
+    for_each_corner([&](int k) {
+      d_weights[k] += classes_.own_sum(
+          [&](int i) { return row.at[i] * classes_.load(table, vertices_[k], i); });
+    });
+  }
+
+  template <typename Body>
+  JAXOPS_COLLECTIVE void for_each_corner(const Body& body) const {
+    JAXOPS_UNROLL_ON_GPU
+    for (int k = 0; k < kMaxCorners && k < count_; ++k) body(k);
   }
 
  private:
-  JAXOPS_COLLECTIVE Pack corner(const float* table, int k, int i) const {
-    return classes_.load(table, corners_[k].vertex, i, in_range(corners_[k].vertex, size_));
-  }
-
   const Classes& classes_;
-  const int size_;
-  Corner corners_[kCorners];
+  const int count_;
+  float weights_[kMaxCorners];
+  unsigned vertices_[kMaxCorners];
 };
 
 // One step on one tile, whose `corners` have their weights and vertices. Places that pad the tile
 // are worked on too, as masked voxels with zeros for logits, so that every row is written.
-template <int kAxes, int kColours>
 class MulticlassStep {
  public:
   using Row = Classes::Row;
-  static constexpr int kBilateralCorners = kAxes + kColours + 1, kGaussianCorners = kAxes + 1;
-  static constexpr int kEntries = (kBilateralCorners + kGaussianCorners) * kStepPoints;
 
+  // A GPU kernel passes constant `counts`.
   JAXOPS_COLLECTIVE MulticlassStep(const StepParams& p, const Classes& classes,
-                                   const TileArrays& arrays, int tile, Corner* corners)
-      : p_(p),
-        classes_(classes),
-        arrays_(arrays),
-        tile_(p.lattices[0].cloud, tile),
-        corners_(corners) {}
+                                   const TileArrays& arrays, Corner* corners, CornerCounts counts)
+      : p_(p), classes_(classes), arrays_(arrays), corners_(corners), counts_(counts) {}
 
-  static JAXOPS_HD Corner* corners_of(int l, Corner* corners) {
-    return corners + l * kBilateralCorners * kStepPoints;
-  }
-
-  // Slices and updates, and stores the state or the result.
-  JAXOPS_COLLECTIVE void forward(int place) const {
-    const Point point = tile_.point(place);
+  // Slices and updates, and stores the state or the result. `point` is from `point_at`.
+  JAXOPS_COLLECTIVE void forward(int place, int point) const {
     Row z = classes_.load_unpadded(arrays_.unary, point, -std::numeric_limits<float>::infinity());
     bool is_not_finite = false;
     if (p_.step > 0) {
+      const Slice slices[] = {slice(0, place), slice(1, place)};
+      const Row sums[] = {slices[0].weighted_sum(arrays_.lattices[0].values),
+                          slices[1].weighted_sum(arrays_.lattices[1].values)};
+      float masses[] = {classes_.own_sum([&](int i) { return sums[0].at[i]; }),
+                        classes_.own_sum([&](int i) { return sums[1].at[i]; })};
+      classes_.total(masses);
       Row message = classes_.zeros();
-      for_both_lattices(place, [&](int l, const auto& slice) {
-        float inverse_mass;
-        add_to_message(message, l, filter(l, slice, place, inverse_mass));
-        is_not_finite |= slice.sentinel == kNotFinite;
-      });
+      JAXOPS_UNROLL_ON_GPU
+      for (int l = 0; l < kLattices; ++l) {
+        add_to_message(message, l, filter(slices[l], place, sums[l], fast_reciprocal(masses[l])));
+        is_not_finite |= slices[l].sentinel == kNotFinite;
+      }
       if (p_.compatibility) classes_.multiply(message, arrays_.compatibility);
       for (int i = 0; i < classes_.packs(); ++i) z.at[i] += message.at[i];
     }
@@ -111,48 +115,45 @@ class MulticlassStep {
   }
 
   // Adds to d u and `d_coefficients`, stores each d V in `carried`, and leaves d w in the corners.
-  JAXOPS_COLLECTIVE void backward(int place, Row (&d_coefficients)[kLattices]) const {
-    const Point point = tile_.point(place);
+  JAXOPS_COLLECTIVE void backward(int place, int point, Row (&d_coefficients)[kLattices]) const {
     WeightGradients d_weights = {};
     Row d_unary = p_.step < p_.iterations ? classes_.load_unpadded(arrays_.d_unary, point, 0)
                                           : classes_.zeros();
-    Row d_z = logits_gradient(point, d_weights);
+    Row d_z = logits_gradient(place, point, d_weights);
     for (int i = 0; i < classes_.packs(); ++i) d_unary.at[i] += d_z.at[i];
     classes_.store_unpadded(arrays_.d_unary, point, d_unary);
 
+    // An absent voxel has no d w, unless it is not finite and a NaN has reached it.
+    const float if_not_finite = classes_.own_sum([&](int i) { return d_z.at[i] * Pack{}; });
     if (p_.step > 0) {
       if (p_.d_logits) classes_.store(arrays_.d_logits, place, d_z);
       Row& d_message = d_z;
       if (p_.compatibility) classes_.multiply(d_message, arrays_.compatibility);
       Row message = classes_.zeros();
-      for_both_lattices(place, [&](int l, const auto& slice) {
-        filter_backward(l, slice, place, d_message, message, d_coefficients[l], d_weights[l]);
-      });
+      JAXOPS_UNROLL_ON_GPU
+      for (int l = 0; l < kLattices; ++l)
+        filter_backward(l, place, d_message, message, d_coefficients[l], d_weights[l]);
       if (p_.messages) classes_.store(arrays_.messages, place, message);
     }
-    if (p_.with_features) store_weight_gradients(place, d_weights);
+    JAXOPS_UNROLL_ON_GPU
+    for (int l = 0; l < kLattices; ++l) {
+      if (p_.with_features) store_weight_gradients(l, place, d_weights[l], if_not_finite);
+    }
   }
 
  private:
-  using WeightGradients = float[kLattices][kBilateralCorners];
+  using WeightGradients = float[kLattices][kMaxCorners];
 
-  // Calls body(l, the voxel's Slice in lattice l).
-  template <typename Body>
-  JAXOPS_COLLECTIVE void for_both_lattices(int place, const Body& body) const {
-    body(0, Slice<kBilateralCorners>(classes_, arrays_.lattices[0], corners_ + place));
-    body(1,
-         Slice<kGaussianCorners>(classes_, arrays_.lattices[1], corners_of(1, corners_) + place));
+  JAXOPS_COLLECTIVE Slice slice(int l, int place) const {
+    return {classes_, arrays_.lattices[l], counts_.first_of(l, corners_) + place, counts_.at[l]};
   }
 
-  // F. For a voxel that is too far it is its own last q, and for any other absent one 0.
-  template <typename AnySlice>
-  JAXOPS_COLLECTIVE Row filter(int l, const AnySlice& slice, int place, float& inverse_mass) const {
-    const float* const table = arrays_.lattices[l].values;
-    const Row sum = classes_.row([&](int i) { return slice.weighted_sum(table, i); });
-    inverse_mass = fast_reciprocal(classes_.sum([&](int i) { return sum.at[i]; }));
+  // F, from V. For a voxel that is too far it is its own last q, and for any other absent one 0.
+  JAXOPS_COLLECTIVE Row filter(const Slice& own, int place, const Row& sum,
+                               float inverse_mass) const {
     return classes_.row([&](int i) {
-      if (!slice.sentinel) return sum.at[i] * filled<Pack>(inverse_mass);
-      return classes_.reload(arrays_.last_states, place, i, slice.sentinel == kTooFar);
+      if (!own.sentinel) return sum.at[i] * filled<Pack>(inverse_mass);
+      return own.sentinel == kTooFar ? classes_.reload(arrays_.last_states, place, i) : Pack{};
     });
   }
 
@@ -175,28 +176,28 @@ class MulticlassStep {
   }
 
   // d z, with the first term of each d w.
-  JAXOPS_COLLECTIVE Row logits_gradient(const Point& point, WeightGradients& d_weights) const {
+  JAXOPS_COLLECTIVE Row logits_gradient(int place, int point, WeightGradients& d_weights) const {
     const bool is_first = p_.step == p_.iterations;
     Row d_q = is_first ? classes_.load_unpadded(arrays_.result, point, 0) : classes_.zeros();
     if (is_first && !p_.softmax) return d_q;
-    const Row q =
-        classes_.row([&](int i) { return classes_.load(arrays_.states, point.place, i); });
-    for_both_lattices(point.place, [&](int l, const auto& slice) {
+    const Row q = classes_.row([&](int i) { return classes_.load(arrays_.states, place, i); });
+    JAXOPS_UNROLL_ON_GPU
+    for (int l = 0; l < kLattices; ++l) {
       const TileArrays::OfLattice& lattice = arrays_.lattices[l];
+      const Slice own = slice(l, place);
       if (is_first) {  // a result that is NaN sends NaN back, unless its cotangent is 0
-        for (int i = 0; slice.sentinel == kNotFinite && i < classes_.packs(); ++i) {
+        for (int i = 0; own.sentinel == kNotFinite && i < classes_.packs(); ++i) {
           if (any_nonzero(d_q.at[i])) d_q.at[i] = filled<Pack>(kNaN<float>);
         }
-        return;
+        continue;
       }
+      const Row sliced = own.weighted_sum(lattice.d_values);
+      if (p_.with_features) own.add_dots(q, lattice.d_values, d_weights[l]);
       for (int i = 0; i < classes_.packs(); ++i) {
-        const Pack sliced = slice.weighted_sum(lattice.d_values, i);
-        d_q.at[i] += !slice.sentinel ? sliced
-                                     : classes_.reload(lattice.carried, point.place, i,
-                                                       slice.sentinel == kTooFar);
+        if (!own.sentinel) d_q.at[i] += sliced.at[i];
+        if (own.sentinel == kTooFar) d_q.at[i] += classes_.reload(lattice.carried, place, i);
       }
-      if (p_.with_features) slice.add_dots(q, lattice.d_values, d_weights[l]);
-    });
+    }
     const float mean = classes_.sum([&](int i) { return q.at[i] * d_q.at[i]; });
     return classes_.row([&](int i) {
       return pack_of([&](int c) { return q.at[i].at[c] * (d_q.at[i].at[c] - mean); });
@@ -205,44 +206,50 @@ class MulticlassStep {
 
   // From d s to d c and d V in lattice l, with the second term of each d w. It also recomputes this
   // lattice's part of the message. A voxel that is too far has F = q, so it carries d F instead.
-  template <typename AnySlice>
-  JAXOPS_COLLECTIVE void filter_backward(int l, const AnySlice& slice, int place,
-                                         const Row& d_message, Row& message, Row& d_coefficients,
-                                         float* d_weights) const {
-    float inverse_mass;
-    const Row own = filter(l, slice, place, inverse_mass);
-    add_to_message(message, l, own);
-    for (int i = 0; i < classes_.packs(); ++i)
-      multiply_add(d_coefficients.at[i], d_message.at[i], own.at[i]);
+  JAXOPS_COLLECTIVE void filter_backward(int l, int place, const Row& d_message, Row& message,
+                                         Row& d_coefficients, float* d_weights) const {
+    const TileArrays::OfLattice& lattice = arrays_.lattices[l];
+    const float* const table = lattice.values;
+    const Slice own = slice(l, place);
+    const Row sum = own.weighted_sum(table);
     const Row d_filter = classes_.row(
         [&](int i) { return classes_.load(arrays_.coefficients, l, i) * d_message.at[i]; });
-    const float mean = classes_.sum([&](int i) { return d_filter.at[i] * own.at[i]; });
+    float mass_and_dot[] = {classes_.own_sum([&](int i) { return sum.at[i]; }),
+                            classes_.own_sum([&](int i) { return d_filter.at[i] * sum.at[i]; })};
+    classes_.total(mass_and_dot);
+    const float inverse_mass = fast_reciprocal(mass_and_dot[0]),
+                mean = mass_and_dot[1] * inverse_mass;
     const Row d_values = classes_.row([&](int i) {
-      if (slice.sentinel) return d_filter.at[i];
+      if (own.sentinel) return d_filter.at[i];
       return pack_of([&](int c) { return (d_filter.at[i].at[c] - mean) * inverse_mass; });
     });
-    classes_.store(arrays_.lattices[l].carried, place, d_values);
-    if (p_.with_features) slice.add_dots(d_values, arrays_.lattices[l].values, d_weights);
+    if (p_.with_features) own.add_dots(d_values, table, d_weights);
+
+    const Row filtered = filter(own, place, sum, inverse_mass);
+    if (p_.messages) add_to_message(message, l, filtered);
+    for (int i = 0; i < classes_.packs(); ++i)
+      multiply_add(d_coefficients.at[i], d_message.at[i], filtered.at[i]);
+    classes_.store(lattice.carried, place, d_values);
   }
 
-  // Adds up the threads' parts of each d w. The rows of an absent voxel are zeros, so its parts are
-  // 0, or NaN where a NaN has reached it. Only one that is not finite itself passes that on.
-  JAXOPS_COLLECTIVE void store_weight_gradients(int place, const WeightGradients& d_weights) const {
-    for_both_lattices(place, [&](int l, const auto& slice) {
-      const bool counts = !slice.sentinel || slice.sentinel == kNotFinite;
-      JAXOPS_UNROLL
-      for (int k = 0; k < (l == 0 ? kBilateralCorners : kGaussianCorners); ++k) {
-        classes_.store_total(corners_of(l, corners_)[k * kStepPoints + place].d_weight,
-                             counts ? d_weights[l][k] : 0);
-      }
-    });
+  // Adds up the threads' parts of each d w in lattice l, and stores them in place of its vertices.
+  JAXOPS_COLLECTIVE void store_weight_gradients(int l, int place, float (&d_weights)[kMaxCorners],
+                                                float if_not_finite) const {
+    const Slice own = slice(l, place);
+    const float if_absent = own.sentinel == kNotFinite ? if_not_finite : 0;
+    own.for_each_corner([&](int k) { d_weights[k] = own.sentinel ? if_absent : d_weights[k]; });
+    classes_.total(d_weights, counts_.at[l]);
+    classes_.synchronise();  // after all have read the vertices
+    Corner* const corners = counts_.first_of(l, corners_) + place;
+    if (classes_.is_first_thread())
+      own.for_each_corner([&](int k) { corners[k * kStepPoints].d_weight = d_weights[k]; });
   }
 
   const StepParams& p_;
   const Classes& classes_;
   const TileArrays& arrays_;
-  const Tile<Dims<1>> tile_;
   Corner* const corners_;
+  const CornerCounts counts_;
 };
 
 }  // namespace jaxops::filtering

@@ -15,6 +15,22 @@ struct alignas(8) Corner {
   };
 };
 
+// How many corners a voxel has in each lattice.
+struct CornerCounts {
+  int at[kLattices];
+
+  JAXOPS_HD Corner* first_of(int l, Corner* corners) const {
+    return corners + l * at[0] * kStepPoints;
+  }
+};
+constexpr int kMaxCorners = kMaxKnownDims + 1, kMaxGaussianCorners = 4;
+
+// The number in its item of the voxel at a place of a tile, or -1 if that place is padding.
+JAXOPS_HD int point_at(const StepParams& p, int tile, int place) {
+  const Point point = Tile<Dims<1>>(p.lattices[0].cloud, tile).point(place);
+  return point.is_real ? int(point.index) : -1;
+}
+
 // The arrays of one item. Those of states begin at one of its tiles.
 struct TileArrays {
   struct OfLattice {
@@ -41,9 +57,11 @@ struct TileArrays {
     sums = from(p.sums, int64_t{tile} * p.terms());
     JAXOPS_UNROLL
     for (int l = 0; l < kLattices; ++l) {
-      lattices[l] = {from(p.values[l], 0), from(p.d_tables[l], 0), from(p.targets[l], 0),
-                     from(p.carried, first + int64_t{l} * p.state_rows() * p.width),
-                     p.lattices[l].size(item)};
+      // A table with no vertices has no row that was written, so the coefficients stand in for it.
+      const int size = p.lattices[l].size(item);
+      lattices[l] = {size > 0 ? from(p.values[l], 0) : coefficients,
+                     size > 0 ? from(p.d_tables[l], 0) : coefficients, from(p.targets[l], 0),
+                     from(p.carried, first + int64_t{l} * p.state_rows() * p.width), size};
     }
   }
 
