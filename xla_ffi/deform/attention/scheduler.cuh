@@ -1,8 +1,9 @@
 // How the kernels that read `value` divide their rows among threads.
 //
 // A block takes one head and a run of queries, since neighbouring queries read the same pixels, and
-// so share them in L1. A group of lanes takes one row, with a vector of channels for each lane. The
-// points go in *rounds*: each lane locates one, and passes it to its group through shared memory.
+// so share them in L1. Heads of half a cache line go in pairs, or they would all lie in the same
+// banks. A group of lanes takes one row, with a vector of channels for each lane. The points go in
+// *rounds*: each lane locates one, and passes it to its group through shared memory.
 #pragma once
 
 #include "core/cuda/bilinear_rows.cuh"
@@ -15,15 +16,17 @@ constexpr int kAttentionThreads = 256;
 constexpr int kMinLanes = 4;  // of a group: the points whose loads are in flight together
 
 struct RowSchedule {
-  int lanes_log2;
-  FastDivmod heads;
+  int lanes_log2, heads_log2;  // of a group, and of a block
+  FastDivmod head_blocks;
 
   RowSchedule(const AttentionParams& p, int width)
       : lanes_log2(ceil_log2(std::clamp<int>(ceil_div(p.channels, width), kMinLanes, kWarpSize))),
-        heads(p.heads) {}
+        heads_log2(p.heads % 2 == 0 && int64_t{p.channels} * byte_width(p.value.dtype) <= 64),
+        head_blocks(p.heads >> heads_log2) {}
 
   dim3 grid(const AttentionParams& p) const {
-    return item_grid(ceil_div(p.queries, kAttentionThreads >> lanes_log2) * p.heads, p.items);
+    const int queries = kAttentionThreads >> (lanes_log2 + heads_log2);
+    return item_grid(ceil_div(p.queries, queries) * head_blocks.value(), p.items);
   }
 };
 
@@ -37,14 +40,16 @@ struct OwnRow {
         lane(threadIdx.x & (lanes - 1)),
         first_slot_(threadIdx.x - lane) {
     int run = blockIdx.x;
-    head = schedule.heads.divmod(run);
-    const int64_t query = (int64_t{run} * kAttentionThreads + threadIdx.x) >> schedule.lanes_log2;
+    head = schedule.head_blocks.divmod(run) << schedule.heads_log2 |
+           (threadIdx.x >> schedule.lanes_log2 & schedule.heads_log2);
+    const int64_t query = (int64_t{run} * kAttentionThreads + threadIdx.x) >>
+                          (schedule.lanes_log2 + schedule.heads_log2);
     row = query * p.heads + head;
     is_real = query < p.queries;
   }
 
   // Where the point that a lane of this group located lies, in an array with a slot for each
-  // thread. // The swizzle makes a warp's groups read different banks.
+  // thread. The swizzle makes a warp's groups read different banks.
   __device__ int slot(int of_lane) const {
     return first_slot_ + (of_lane ^ first_slot_ / 8 % kMinLanes);
   }
