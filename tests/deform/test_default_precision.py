@@ -42,10 +42,14 @@ def dense_case(layout, dtype):
     return case
 
 
-def is_fused(case):
-    exported = jax.export.export(
+def exported_for_cuda(case):
+    return jax.export.export(
         jax.jit(case.function()), platforms=["cuda"], disabled_checks=jaxops.EXPORT_CHECKS
     )(case.arrays)
+
+
+def is_fused(case):
+    exported = exported_for_cuda(case)
     both = exported.mlir_module() + exported.vjp().mlir_module()
     return (
         "deform_dense_fwd" in both and "deform_dense_bwd" in both and "deform_columns" not in both
@@ -58,6 +62,35 @@ def test_values(layout, dtype):
     case = dense_case(layout, dtype)
     assert is_fused(case)
     assert_close(case.run(), case.expected(), TENSOR_CORE_TOLERANCE[dtype])
+
+
+VOLUMES = {
+    "ragged": {"shape": (2, 3, 5, 19, 88), "features": 70, "window": (3, 3, 3)},
+    "128_features": {"shape": (3, 9, 20, 20, 8), "features": 100, "window": (2, 1, 2)},
+    "groups": {
+        "shape": (1, 5, 4, 6, 96),
+        "window": (3, 2, 2),
+        "groups": 2,
+        "offset_groups": 3,
+        "features": 20,
+        "strides": (2, 1, 1),
+    },
+}
+
+
+@pytest.mark.parametrize("layout", VOLUMES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_volume_s_forward_pass_writes_no_columns_either(layout, dtype):
+    case = make(**{"op": "conv", "groups": 1, **VOLUMES[layout]})
+    case.arrays["offsets"][0, 1, 2, 3, :9] = [np.inf, 0, 0, 0, -(2.0**31), 1e32, 1e32, 0, np.nan]
+    case.arrays["x"][0, 0, -1, -1, 5] = np.nan
+    case = case.astype(dtype)
+    case.options["precision"] = "default"
+    forward = exported_for_cuda(case).mlir_module()
+    assert "deform3d_dense_fwd" in forward and "deform3d_columns" not in forward
+    exact = case.astype("float32")
+    exact.options = exact.options | {"precision": "highest"}
+    assert_close(case.value(), exact.value(), TENSOR_CORE_TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("precision", ["highest", ("default", "highest"), "F32_F32_F32"])

@@ -61,6 +61,15 @@ def _volume(op, dice):
     return _with_values(dice, op, case, dtype)
 
 
+def _dense_volume(dice):
+    """One for the tensor cores, whose wide tiles wait for a full GPU."""
+    features = dice.pick(8, 72)
+    sides = dice.several(3, 15, 17) if features > 64 else dice.sides(3, 200)
+    shape, window = (3, *sides, dice.pick(8, 40)), dice.several(3, 1, 2)
+    case = make("conv", shape, window=window, groups=1, features=features, mask=dice.chance())
+    return _with_values(dice, "conv", case, dice.pick("float32", "float16", "bfloat16"))
+
+
 def _with_values(dice, op, case, dtype):
     rounding, reach = dtype, dice.pick(0.3, 2, 2, 10)
     if op != "aggregate":
@@ -121,5 +130,6 @@ OPS = {
     },
     **{f"deform_{op}3d": functools.partial(_volume, op) for op in ("conv", "aggregate")},
     **{f"deform_conv{axes}d_contended": functools.partial(_contended, axes) for axes in (2, 3)},
+    "deform_conv3d_dense": _dense_volume,
     "deform_attention2d": _attention,
 }

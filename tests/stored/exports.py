@@ -97,9 +97,10 @@ def programs():
     for case in large:
         yield f"large_{case.op}", with_gradients(_short_of_memory(case)), case.arrays, "float32"
     # Tensor cores round to TF32, which is as precise as float16.
-    dense = on_path("conv_dense", shape=(1, 4, 5, 8))
-    dense.options["precision"] = "default"
-    yield "tensor_cores", with_gradients(dense.function()), dense.arrays, "float16"
+    for name, shape in (("tensor_cores", (1, 4, 5, 8)), ("tensor_cores_3d", (1, 2, 3, 2, 8))):
+        dense = on_path("conv_dense", shape=shape, window=(3,) * (len(shape) - 2))
+        dense.options["precision"] = "default"
+        yield name, with_gradients(dense.function()), dense.arrays, "float16"
     arrays = {"dense": normal(1, 2, 2, 2, 64), "kernel": normal(2, 1, 1, 64, 128)}
     yield "sorted_rows", _sorted_rows, arrays, "float16"
     lattice = jax.jit(jaxops.permutohedral_lattice)(normal(1, 5, 3))

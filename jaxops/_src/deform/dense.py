@@ -62,7 +62,7 @@ class _Backward(CompositeOp[BackwardOperands, OperandGradients]):
     ) -> OperandGradients:
         (plan, precision), (given, cotangent) = self.options, operands
         kernel = given.weights
-        if platform == "cuda" and implicit_gemm.fits(plan, precision, given):
+        if platform == "cuda" and plan.axes == 2 and implicit_gemm.fits(plan, precision, given):
             gradients = implicit_gemm.backward(
                 plan, self.needs_grad, given, kernel, cotangent, shared_kernel=self.shared_kernel
             )

@@ -1,4 +1,7 @@
-"""The dense convolution as implicit GEMMs on tensor cores, for the GPU calls that suit them."""
+"""The dense convolution as implicit GEMMs on tensor cores, for the GPU calls that suit them.
+
+A volume has only the forward pass, which sees its planes as one tall image.
+"""
 
 import dataclasses
 import math
@@ -21,22 +24,22 @@ _VECTOR_BYTES = 16
 # The limits of `can_vectorise` in xla_ffi/deform/conv/variant.cuh: on the cells of an image with a
 # border, and on its vectors of channels.
 _MAX_CELLS, _MAX_VECTORS = 2**27, 2**32 - 1
+_MAX_ROWS = 2**30  # of the result, as for any image
 
 
 def fits(plan: Plan, precision: PrecisionLike, operands: Operands) -> bool:
     """Whether a call can take this path. On Turing it could, but cuBLAS is far faster there."""
-    if plan.axes != 2:
-        return False
-    _, height, width, channels = operands.x.shape
+    _, *heights, width, channels = operands.x.shape
     vector = _VECTOR_BYTES // operands.x.dtype.itemsize
     run = math.gcd(channels // plan.feature_groups, channels // plan.offset_groups)
-    cells = (height + 2) * (width + 2)
+    cells = (math.prod(heights) + 2) * (width + 2)
     return (
         operands.kernel_offsets is None
         and allows_tensor_cores(precision, operands.x.dtype)
         and not machine.runs_turing_kernels()
         and run % vector == 0
         and cells <= _MAX_CELLS
+        and math.prod(plan.out_size[:-1]) < _MAX_ROWS
         and max(cells, plan.pixels * plan.taps) * (channels // 4) <= _MAX_VECTORS
     )
 
@@ -44,9 +47,9 @@ def fits(plan: Plan, precision: PrecisionLike, operands: Operands) -> bool:
 def forward(plan: Plan, operands: Operands, kernel: jax.Array) -> jax.Array:
     features, kernel = kernel.shape[-1], _kernel(plan, kernel)
     given = _Operands(operands.x, operands.offsets, operands.mask, kernel.transpose(0, 3, 4, 1, 2))
-    y = call(_Forward(plan.op, plan), given).y
-    y = y.reshape(*y.shape[:3], *kernel.shape[3:])[..., : features // plan.feature_groups]
-    return y.reshape(*y.shape[:3], features)
+    y = call((_Forward if plan.axes == 2 else _Forward3d)(plan.op, plan), given).y
+    by_group = y.reshape(*y.shape[:-1], *kernel.shape[3:])[..., : features // plan.feature_groups]
+    return by_group.reshape(*y.shape[:-1], features)
 
 
 def backward(
@@ -81,10 +84,10 @@ def _by_group(plan: Plan, array: jax.Array) -> jax.Array:
 
 
 def _kernel(plan: Plan, kernel: jax.Array) -> jax.Array:
-    """`(1 or N, KH, KW, C // G, F)` as `(1 or N, K, C // G, G, F // G)`."""
+    """`(1 or N, *window, C // G, F)` as `(1 or N, K, C // G, G, F // G)`."""
     if kernel.dtype == jnp.float32:  # round to TF32, where tensor cores would truncate
         kernel = jax.lax.reduce_precision(kernel, exponent_bits=8, mantissa_bits=10)
-    return _by_group(plan, kernel.reshape(kernel.shape[0], plan.taps, *kernel.shape[3:]))
+    return _by_group(plan, kernel.reshape(kernel.shape[0], plan.taps, *kernel.shape[-2:]))
 
 
 class _Operands(NamedTuple):
@@ -105,6 +108,10 @@ class _Forward(NativeOp[_Operands, Output]):
     def result_types(self, operands: _Operands) -> Output:
         features = math.prod(operands.kernel.shape[:2])
         return Output(item_type((*self.plan.out_size, features), operands.x.dtype))
+
+
+class _Forward3d(_Forward):
+    target = "jaxops_deform3d_dense_fwd_v1"
 
 
 class _BackwardOperands(NamedTuple):

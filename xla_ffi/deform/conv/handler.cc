@@ -2,7 +2,7 @@
 //   depthwise   deformable aggregation, depthwise convolution and deformable kernels;
 //   columns     im2col for a chunk of the output pixels, which the caller multiplies with cuBLAS;
 //   dense       the dense convolution as one implicit GEMM.
-// The first two serve volumes too, under names of their own.
+// All but the last one's backward pass serve volumes too, under names of their own.
 #include "core/ffi/handler.h"
 
 #include <numeric>
@@ -245,18 +245,20 @@ void columns_bwd(const Device& device, Call& call) {
 }
 
 // The fused calls have these many groups, of these many features. Returns the shape of y.
-Shape set_features(ConvParams& p, int64_t groups, int64_t group_features) {
+template <typename Params>
+Shape set_features(Params& p, int64_t groups, int64_t group_features) {
   set_feature_groups(p, groups);
   require(group_features <= kMaxSize / groups, "kernel must have at most ", kMaxSize, " features");
-  return {p.rows.out_size, p.cols.out_size, groups * group_features};
+  return p.shape_of(&Axis::out_size, groups * group_features);
 }
 
 // The CPU module lists the fused targets too, so that any build can export a program for CUDA.
 constexpr char kNoFused[] = "this target runs on CUDA only; the CPU multiplies columns";
 
+template <typename Params>
 void dense_fwd(const Device& device, Call& call) {
   call.declare({"x", "offsets", "mask", "kernel"}, {"y"});
-  ConvParams p = read_sampling<ConvParams>(call);
+  Params p = read_sampling<Params>(call);
   const DType dtype = call.operand("x").dtype();
   const Buffer kernel = call.operand("kernel");
   const Shape shape = kernel.item_shape(4), out = set_features(p, shape[0], shape[1]);
@@ -290,13 +292,14 @@ void dense_bwd(const Device& device, Call& call) {
 }
 
 JAXOPS_TARGET("jaxops_deform_dense_bwd_v1", dense_bwd);
-JAXOPS_TARGET("jaxops_deform_dense_fwd_v1", dense_fwd);
+JAXOPS_TARGET("jaxops_deform_dense_fwd_v1", dense_fwd<ConvParams>);
 JAXOPS_TARGET("jaxops_deform_depthwise_fwd_v1", depthwise_fwd<ConvParams>);
 JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v1", (depthwise_bwd<ConvParams, Resum::kNever>));
 JAXOPS_TARGET("jaxops_deform_depthwise_bwd_v2", depthwise_bwd<ConvParams>);
 JAXOPS_TARGET("jaxops_deform_columns_fwd_v1", columns_fwd<ConvParams>);
 JAXOPS_TARGET("jaxops_deform_columns_bwd_v1", (columns_bwd<ConvParams, Resum::kNever>));
 JAXOPS_TARGET("jaxops_deform_columns_bwd_v2", columns_bwd<ConvParams>);
+JAXOPS_TARGET("jaxops_deform3d_dense_fwd_v1", dense_fwd<VolumeParams>);
 JAXOPS_TARGET("jaxops_deform3d_depthwise_fwd_v1", depthwise_fwd<VolumeParams>);
 JAXOPS_TARGET("jaxops_deform3d_depthwise_bwd_v1", depthwise_bwd<VolumeParams>);
 JAXOPS_TARGET("jaxops_deform3d_columns_fwd_v1", columns_fwd<VolumeParams>);

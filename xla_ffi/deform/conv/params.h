@@ -128,10 +128,12 @@ struct ConvGradients {
 // The dense convolution as an implicit GEMM: it samples as for kIm2col, and multiplies by the
 // kernel, (G, F / G, K, C / G), on tensor cores. y is (OH, OW, F). Only CUDA has it, and only for
 // whole 16-byte vectors of channels and features.
-void fused_dense_forward(const Device& device, const ConvParams& p, int group_features,
+template <typename Params>
+void fused_dense_forward(const Device& device, const Params& p, int group_features,
                          const Batched& y);
 
-// Its gradients. Here the kernel and d_kernel are (K, C / G, G, F / G), and d_out is like y.
+// Its gradients, for images. Here the kernel and d_kernel are (K, C / G, G, F / G), and d_out is
+// like y.
 void fused_dense_scatter(const Device& device, const ConvParams& p, int group_features,
                          const ConvGradients& g);
 void fused_dense_kernel_gradient(const Device& device, const ConvParams& p, int group_features,

@@ -8,8 +8,7 @@
 // bin, and cells that share a bin cost time but not accuracy.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
+#include "core/cuda/block_bins.cuh"
 #include "deform/conv/tap_record.cuh"
 #include "deform/conv/tiling.cuh"
 
@@ -39,17 +38,12 @@ class SortedTaps {
         records(static_cast<TapRecord<V>*>(memory)),
         own_pixel_covered(covered),
         sorted_(reinterpret_cast<uint16_t*>(records + entries)) {
-    using Scan = cub::BlockScan<int, threads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ Vector<int, kBinSide * kBinSide / threads> thread_bins[threads];
-    __shared__ typename Scan::TempStorage scan_storage;
-    static_assert(sizeof(thread_bins) + sizeof(scan_storage) <= kStaticShared);
-    static_assert(threads % kPixels == 0 && kBinSide * kBinSide % threads == 0);
-    int* const bins = reinterpret_cast<int*>(thread_bins);
+    __shared__ BlockBins<threads, kBinSide * kBinSide> bins;
+    static_assert(sizeof(bins) <= kStaticShared && threads % kPixels == 0);
     uint16_t* const bin_of = sorted_ + entries;
 
     // Locate and record each entry, and count the entries of each bin.
-    thread_bins[threadIdx.x] = {};
-    __syncthreads();
+    bins.clear();
     with_locator([&](auto locate) {
 #pragma unroll 1
       for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
@@ -58,19 +52,14 @@ class SortedTaps {
         const int bin = (cell.row & (kBinSide - 1)) * kBinSide + (cell.col & (kBinSide - 1));
         records[entry] = TapRecord<V>::of(p, found);
         bin_of[entry] = cell.inside ? bin : kNoBin;
-        if (cell.inside) atomicAdd(bins + bin, 1);
+        if (cell.inside) bins.count(bin);
       }
     });
-    __syncthreads();
-    // Turn the counts into each bin's first place.
-    auto counts = thread_bins[threadIdx.x];
-    Scan(scan_storage).ExclusiveSum(counts.at, counts.at, total);
-    thread_bins[threadIdx.x] = counts;
-    __syncthreads();
+    total = bins.finish_counting();
 
     // Put each entry into its bin. The order within a bin affects only the rounding of sums.
     for (unsigned entry = threadIdx.x; own_pixel_covered && entry < entries; entry += threads) {
-      if (bin_of[entry] != kNoBin) sorted_[atomicAdd(bins + bin_of[entry], 1)] = entry;
+      if (bin_of[entry] != kNoBin) sorted_[bins.take_place(bin_of[entry])] = entry;
     }
     __syncthreads();
   }

@@ -5,7 +5,7 @@
 // and up to 256 features. One step of K is a tap and 128 bytes of channels. While the tensor cores
 // multiply one step, the threads sample the tile of A for the next. Meanwhile the corners and the
 // weights of the step after that are on their way, so the weights have three stages and A has two.
-#include "deform/conv/dense/gemm.cuh"
+#include "deform/conv/dense/faces.cuh"
 
 namespace jaxops::deform {
 namespace {
@@ -25,21 +25,19 @@ struct Shared {
   uint4 a[2][kGemmRows * kTileRowVectors], b[3][columns * kTileRowVectors];
   const T* x[kGemmRows];
   T* y[kGemmRows];  // null for a row past the last pixel
-  // The records follow, by tap and row.
+  // The records follow, by tap, face and row.
 };
 
 // Locates `count` taps, from `first` on, for the run of channels that starts at `channel`. A thread
 // does so for its own pixel, which is row `threadIdx.x % kGemmRows` of the tile.
-template <typename V>
-__device__ __forceinline__ void record_taps(const ConvParams& p, int64_t item, int channel,
-                                            const Pixel& own, int first, int count,
+template <typename V, typename Params, typename Place>
+__device__ __forceinline__ void record_taps(const Params& p, int64_t item, int channel,
+                                            const Place& own, int first, int count,
                                             CellRecord<V>* records) {
-  with_dense_locator<V>(p, {p, item, channel}, [&](auto locate) {
+  Faces<Params>::template with_recorder<V>(p, item, channel, own, [&](auto record) {
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < count * kGemmRows; i += kGemmThreads) {
-      const Tap<float> tap = locate(own.row, own.col, first + i / kGemmRows);
-      records[i] = CellRecord<V>::of(tap.image, p.cols.size, tap.mask);
-    }
+    for (unsigned k = threadIdx.x / kGemmRows; k < count; k += kGemmThreads / kGemmRows)
+      record(first + k, records + k * Faces<Params>::kCount * kGemmRows + threadIdx.x % kGemmRows);
   });
   __syncthreads();
 }
@@ -58,11 +56,13 @@ __device__ __forceinline__ void copy_weights(uint4* target, const char* source,
   commit_async_copies();
 }
 
-template <typename T, int columns>
+template <typename T, int columns, typename Params>
 __global__ void __launch_bounds__(kGemmThreads, 1)
-    dense_kernel(const __grid_constant__ ConvParams p, const Layout layout,
+    dense_kernel(const __grid_constant__ Params p, const Layout layout,
                  const __grid_constant__ Batched y) {
   using V = DenseVariant<T>;
+  // Only the narrowest tile leaves the registers to have both faces of a volume in flight.
+  constexpr int kFaces = Faces<Params>::kCount, kEarlyFaces = columns == kLaneGroups ? kFaces : 1;
   if (grid_item() >= layout.kernels) return;
   auto& shared = *reinterpret_cast<Shared<T, columns>*>(aligned_for_tiles(dynamic_shared<char>()));
   CellRecord<V>* const records = reinterpret_cast<CellRecord<V>*>(&shared + 1);
@@ -76,11 +76,11 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int64_t index = int64_t{tile} * kGemmRows + threadIdx.x % kGemmRows;
   const int64_t last = layout.items_per_kernel * p.pixels - 1;
   const int64_t item = first_item + min(index, last) / p.pixels;
-  const Pixel own = pixel_in_strips(p, min(index, last) % p.pixels);
+  const auto own = Faces<Params>::place(p, min(index, last) % p.pixels);
   const int group_feature = group * layout.group_features + first_feature;
   if (threadIdx.x < kGemmRows) {
     const int64_t place = int64_t{own.index(p)} * layout.features;
-    shared.x[threadIdx.x] = p.x.item<const T>(item);
+    shared.x[threadIdx.x] = p.x.template item<const T>(item);
     shared.y[threadIdx.x] =
         index <= last ? y.contiguous_item<T>(item) + place + group_feature : nullptr;
   }
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int width = p.column_width.value(), own_vector = swizzled_index(lane_group, lane);
   const int64_t feature_stride = int64_t{p.taps} * width;
   const T* const kernel =
-      p.kernel.item<const T>(first_item) + (group_feature + lane_group) * feature_stride;
+      p.kernel.template item<const T>(first_item) + (group_feature + lane_group) * feature_stride;
   int a_stage = 0, b_stage = 0, last_b_stage = 2;
   for (int run = 0; run < width; run += p.run) {
     for (int first = 0; first < p.taps; first += layout.taps_per_round) {
@@ -115,12 +115,16 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
           // Issue this step's loads. The stage of its weights was last read three steps ago.
           copy_weights<columns>(shared.b[b_stage] + own_vector, source, layout.feature_bytes,
                                 rows_left);
-          CellRecord<V> record[kRowsPerGroup] = {};
-          CornerValues<V> patch[kRowsPerGroup];
+          CellRecord<V> record[kFaces][kRowsPerGroup] = {};
+          CornerValues<V> patch[kFaces][kRowsPerGroup];
 #pragma unroll
-          for (int r = 0; r < kRowsPerGroup; ++r) {
-            if (has_channels) record[r] = records[k * kGemmRows + lane_group + r * kLaneGroups];
-            patch[r].template load<true>(x[r], record[r]);
+          for (int face = 0; face < kFaces; ++face) {
+#pragma unroll
+            for (int r = 0; r < kRowsPerGroup; ++r) {
+              const int row = lane_group + r * kLaneGroups;
+              if (has_channels) record[face][r] = records[(k * kFaces + face) * kGemmRows + row];
+              if (face < kEarlyFaces) patch[face][r].template load<true>(x[r], record[face][r]);
+            }
           }
           // Once this step's tile of A is free, start the MMA on the step before, and fill it.
           gemm.finish();
@@ -128,8 +132,13 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
           gemm.start(shared.a[a_stage ^ 1], shared.b[last_b_stage]);
 #pragma unroll
           for (int r = 0; r < kRowsPerGroup; ++r) {
-            shared.a[a_stage][own_vector + r * kGemmThreads] =
-                operand_bits<T>(patch[r].blend(record[r]));
+            ChannelVector<V> sample{};
+#pragma unroll
+            for (int face = 0; face < kFaces; ++face) {
+              if (face >= kEarlyFaces) patch[face][r].load(x[r], record[face][r]);
+              patch[face][r].add_blend(sample, record[face][r]);
+            }
+            shared.a[a_stage][own_vector + r * kGemmThreads] = operand_bits<T>(sample);
           }
           wait_async_copies<0>();
           fence_tile_writes();
@@ -147,10 +156,11 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 }
 
 // Takes the widest tile that the features fill more than half of, and that shared memory holds.
-template <typename T, int columns>
-void launch_dense(const Device& device, const ConvParams& p, Layout layout, const Batched& y) {
+template <typename T, int columns, typename Params>
+void launch_dense(const Device& device, const Params& p, Layout layout, const Batched& y) {
   constexpr int kFixedBytes = sizeof(Shared<T, columns>) + kTileAlignment;
-  constexpr int kBytesPerTap = kGemmRows * sizeof(CellRecord<DenseVariant<T>>);
+  constexpr int kBytesPerTap =
+      Faces<Params>::kCount * kGemmRows * sizeof(CellRecord<DenseVariant<T>>);
   const int fitting = (max_shared_bytes_per_block() - kFixedBytes) / kBytesPerTap;
   const int64_t tiles =
       ceil_div(layout.items_per_kernel * p.pixels, kGemmRows) * layout.groups.value();
@@ -164,14 +174,15 @@ void launch_dense(const Device& device, const ConvParams& p, Layout layout, cons
   }
   layout.taps_per_round = std::min({p.taps, kTapsPerRound, fitting});
   layout.feature_tiles = FastDivmod(ceil_div(layout.group_features, columns));
-  launch(device, dense_kernel<T, columns>,
+  launch(device, dense_kernel<T, columns, Params>,
          item_grid(tiles * layout.feature_tiles.value(), layout.kernels), kGemmThreads,
          kFixedBytes + layout.taps_per_round * kBytesPerTap, p, layout, y);
 }
 
 }  // namespace
 
-void fused_dense_forward(const Device& device, const ConvParams& p, int group_features,
+template <typename Params>
+void fused_dense_forward(const Device& device, const Params& p, int group_features,
                          const Batched& y) {
   Layout layout{};
   layout.items_per_kernel = p.kernel.sharing(p.items);
@@ -180,8 +191,14 @@ void fused_dense_forward(const Device& device, const ConvParams& p, int group_fe
   layout.group_features = group_features;
   layout.feature_bytes = product({p.taps, p.column_width.value(), byte_width(p.x.dtype)});
   layout.features = group_features * layout.groups.value();
-  dispatch_dense(p, group_features, {p.x, p.kernel, y},
-                 [&](auto element) { launch_dense<decltype(element), 256>(device, p, layout, y); });
+  // With a volume's second face, a wider tile would spill registers.
+  constexpr int kMostColumns = 256 / Faces<Params>::kCount;
+  dispatch_dense(Faces<Params>::as_image(p), group_features, {p.x, p.kernel, y}, [&](auto element) {
+    launch_dense<decltype(element), kMostColumns>(device, p, layout, y);
+  });
 }
+
+template void fused_dense_forward(const Device&, const ConvParams&, int, const Batched&);
+template void fused_dense_forward(const Device&, const VolumeParams&, int, const Batched&);
 
 }  // namespace jaxops::deform

@@ -10,15 +10,17 @@
 namespace jaxops::deform {
 namespace {
 
-constexpr int kWarps = kVolumeThreads / kWarpSize, kMaxLanes = 8;
+constexpr int kMaxLanes = 8;
 constexpr int kSummedTaps = 27;  // a 3x3x3 window
+// Two such blocks fit a multiprocessor, and their sums leave most of its L1.
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 
 template <typename Values>
 class KernelSums {
  public:
   __device__ KernelSums(const VolumeTiling& tiling, bool is_needed)
-      : sums_(dynamic_shared<Values>()), lanes_(tiling.lanes) {
-    for (int i = threadIdx.x; is_needed && i < kSize; i += kVolumeThreads) sums_[i] = {};
+      : sums_(dynamic_shared<Values>()), lanes_(tiling.lanes * tiling.block_chunks) {
+    for (int i = threadIdx.x; is_needed && i < kSize; i += kThreads) sums_[i] = {};
     __syncthreads();
   }
 
@@ -40,10 +42,10 @@ class KernelSums {
                                         Real* d_kernel) const {
     __syncthreads();
     const int tap = threadIdx.x / lanes_;
-    static_assert(kVolumeThreads / kMaxLanes >= kSummedTaps);
+    static_assert(kThreads / kMaxLanes >= kSummedTaps);
     if (thread.first_tap + tap >= thread.end_tap || !thread.has_channels) return;
     Values total{};
-    for (int warp = 0; warp < kWarps; ++warp) total += at(warp, tap, thread.lane);
+    for (int warp = 0; warp < kWarps; ++warp) total += at(warp, tap, threadIdx.x % lanes_);
     atomic_add_vector(d_kernel + int64_t{thread.first_tap + tap} * p.channels + thread.channel,
                       total);
   }
@@ -54,13 +56,13 @@ class KernelSums {
   }
 
   Values* const sums_;
-  const int lanes_;
+  const int lanes_;  // that take one voxel
 };
 
 // With `has_parts`, a group's channels span several chunks, so each adds its part to a zeroed
 // result.
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kVolumeThreads)
+__global__ void __launch_bounds__(kThreads)
     volume_gather_kernel(const __grid_constant__ VolumeParams p,
                          const __grid_constant__ VolumeTiling tiling,
                          const __grid_constant__ ConvGradients g, const bool has_parts) {
@@ -100,8 +102,9 @@ __global__ void __launch_bounds__(kVolumeThreads)
       const Vector<Real, 4> share = volume_gradient(record.tap(), dots, any_nonzero(cotangent));
       const Real sum = sum_four_over_group(thread.active ? share : Vector<Real, 4>{}, thread.lane,
                                            tiling.lanes == kMaxLanes ? 3 : 2);
-      if (!result || !thread.covered) return;
-      Real* const address = result + taps.offset_index(thread.pixel, tap) * (writes_mask ? 1 : 3);
+      if (!result || !thread.current.covered) return;
+      Real* const address =
+          result + taps.offset_index(thread.current.pixel, tap) * (writes_mask ? 1 : 3);
       if (has_parts) {
         atomicAdd(address, sum);
       } else {
@@ -115,23 +118,20 @@ __global__ void __launch_bounds__(kVolumeThreads)
 }  // namespace
 
 void other_gradients(const Device& device, const VolumeParams& p, const ConvGradients& g, Call&) {
-  // Enough blocks to fill a GPU several times, and beyond that longer ones, so that few add to
-  // d_kernel. The limit keeps each float32 sum short.
-  constexpr int64_t kEnoughBlocks = 2048, kMaxTilesPerBlock = 64;
+  // With long blocks, few add to d_kernel. The limit keeps each float32 sum short.
+  constexpr int kMostTiles = 64;
   const auto by_channel = {p.x, p.kernel, g.d_out, g.d_kernel, g.clean_columns};
   dispatch_volume(p, by_channel, [&](auto element, auto width) {
     using T = decltype(element);
     using Values = Vector<Accumulator<T>, decltype(width)::value>;
     VolumeTiling tiling(p, width, g.d_kernel ? kSummedTaps : independent_taps(p));
-    if (g.d_kernel) {
-      tiling.tiles_per_block =
-          std::clamp<int64_t>(tiling.tiles * p.items / kEnoughBlocks, 1, kMaxTilesPerBlock);
-    }
-    const bool has_parts = tiling.chunks.value() > p.offset_groups;
+    const bool has_parts = tiling.chunk_blocks.value() > p.offset_groups;
+    if (!g.d_kernel || tiling.lanes < kMaxLanes) tiling.pair_narrow_chunks(width * sizeof(T));
+    tiling.lengthen_blocks(p, kMostTiles);
     for (const Batched& result : {g.d_offsets, g.d_mask}) {
       if (result && has_parts) device.zero(result.data, p.items * result.bytes_per_item);
     }
-    launch(device, volume_gather_kernel<T, decltype(width)::value>, tiling.grid(p), kVolumeThreads,
+    launch(device, volume_gather_kernel<T, decltype(width)::value>, tiling.grid(p), kThreads,
            g.d_kernel ? KernelSums<Values>::kSize * sizeof(Values) : 0, p, tiling, g, has_parts);
   });
 }

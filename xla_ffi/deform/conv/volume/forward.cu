@@ -6,7 +6,7 @@ namespace jaxops::deform {
 namespace {
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kVolumeThreads)
+__global__ void __launch_bounds__(kVolumeThreads, sizeof(T) < 8 ? 2 : 1)
     volume_forward_kernel(const __grid_constant__ VolumeParams p,
                           const __grid_constant__ VolumeTiling tiling,
                           const __grid_constant__ Batched out) {
@@ -39,9 +39,12 @@ __global__ void __launch_bounds__(kVolumeThreads)
 
 void forward(const Device& device, const VolumeParams& p, const Batched& out) {
   dispatch_volume(p, {p.x, p.kernel, out}, [&](auto element, auto width) {
-    const VolumeTiling tiling(p, width, independent_taps(p));
+    constexpr int kMostTiles = 8;  // beyond which few more corners hit in L1
+    VolumeTiling tiling(p, width, independent_taps(p));
+    tiling.pair_narrow_chunks(width * sizeof(element));
+    tiling.lengthen_blocks(p, kMostTiles);
     launch(device, volume_forward_kernel<decltype(element), decltype(width)::value>, tiling.grid(p),
-           kVolumeThreads, 0, p, tiling, out);
+           tiling.threads(), 0, p, tiling, out);
   });
 }
 

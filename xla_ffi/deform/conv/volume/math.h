@@ -77,8 +77,23 @@ class VolumeTapLocator {
   template <typename Real>
   JAXOPS_HD VolumeTap<Real> locate(const Voxel& out, int tap) const {
     const int64_t index = offset_index(out.index(p_), tap);
-    const Split<Real> dz = displacement<Real>(3 * index), dy = displacement<Real>(3 * index + 1),
-                      dx = displacement<Real>(3 * index + 2);
+    const Real mask = p_.mask ? mask_.load<Real>(index) : 1;
+    Split<Real> dz, dy, dx;
+    const auto load = [&](auto wide, auto stored) {
+      const auto component = [&](int a) {
+        return split<Real>(offsets_.load<decltype(wide), decltype(stored)>(3 * index + a));
+      };
+      dz = component(0), dy = component(1), dx = component(2);
+    };
+    // With no branch between them, a GPU has the three loads in flight together. float64 is split
+    // before it is rounded to Real.
+    if (offsets_.dtype == DType::kFloat32) {
+      load(Real{}, float{});
+    } else if (offsets_.dtype == DType::kFloat64) {
+      load(double{}, double{});
+    } else {
+      load(Real{}, AnyFloats{});
+    }
     const int j = p_.tap_row.divmod(tap), i = p_.tap_plane.divmod(tap);
     const Cell<Real> face =
         displaced_cell(p_.rows.position(out.row, i), p_.cols.position(out.col, j), dy, dx,
@@ -87,17 +102,10 @@ class VolumeTapLocator {
     const unsigned inside = (in_range(plane, p_.planes.size) ? face.inside : 0) |
                             (in_range(plane + 1, p_.planes.size) ? face.inside << 4 : 0);
     return {{plane, face.row, face.col, inside, {{{dx.fraction}, {dy.fraction}, {dz.fraction}}}},
-            p_.mask ? mask_.load<Real>(index) : 1};
+            mask};
   }
 
  private:
-  // float64 is split before it is rounded to Real.
-  template <typename Real>
-  JAXOPS_HD Split<Real> displacement(int64_t index) const {
-    if (offsets_.dtype == DType::kFloat64) return split<Real>(offsets_.load<double, double>(index));
-    return split<Real>(offsets_.load<Real>(index));
-  }
-
   const VolumeParams& p_;
   AnyFloats offsets_, mask_;
   int offset_group_;
