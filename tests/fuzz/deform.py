@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import numpy as np
@@ -67,7 +68,8 @@ def _dense_volume(dice):
     sides = dice.several(3, 15, 17) if features > 64 else dice.sides(3, 200)
     shape, window = (3, *sides, dice.pick(8, 40)), dice.several(3, 1, 2)
     case = make("conv", shape, window=window, groups=1, features=features, mask=dice.chance())
-    return _with_values(dice, "conv", case, dice.pick("float32", "float16", "bfloat16"))
+    draw = _with_values(dice, "conv", case, dice.pick("float32", "float16", "bfloat16"))
+    return dataclasses.replace(draw, call=calling("deform_conv3d"))
 
 
 def _with_values(dice, op, case, dtype):

@@ -2,7 +2,7 @@ import functools
 
 import numpy as np
 
-from tests.fuzz.draw import NOT_FINITE, Array, Draw, integers, mask, normal
+from tests.fuzz.draw import NOT_FINITE, Array, Draw, calling, integers, mask, normal
 
 
 def _dims(dice):
@@ -59,8 +59,17 @@ def _farthest(dice):
     return Draw(arrays, {"num_samples": dice.count(30)})
 
 
+def _farthest_of_many(dice):
+    """So many points that a GPU may give them a cluster of blocks."""
+    points = _cloud(dice, (1, dice.between(100_000, 220_000), 3), "float32")
+    return Draw(
+        {"points": points}, {"num_samples": dice.between(3, 6)}, calling("farthest_point_sample")
+    )
+
+
 OPS = {op: functools.partial(_search, op) for op in ("knn", "ball_query")} | {
     "chamfer_distance": _chamfer,
     "knn_interpolate": _interpolate,
     "farthest_point_sample": _farthest,
+    "farthest_point_sample_of_many": _farthest_of_many,
 }

@@ -108,7 +108,7 @@ ON_A_GPU = {
         *("--racecheck-report", "hazard"),
         # A lattice of random numbers names a corner twice, so two threads write its slot. The
         # values are then unspecified, and memcheck sees to it that they stay in bounds.
-        spared=("jaxops_lattice_filter_fwd_v2", "jaxops_lattice_filter_bwd_v2"),
+        spared=("jaxops_lattice_filter_", "jaxops_lattice_crf_"),
     ),
     "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_OUR_KERNELS),
 }

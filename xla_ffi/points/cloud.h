@@ -82,28 +82,12 @@ struct Cloud {
   }
 };
 
-// One item of a cloud, for a search by brute force.
+// Brute force gives NaN coordinates to a point that is not live. Every distance to it is then NaN,
+// which no distance between live points can be.
 template <typename Real>
-class ItemCloud {
- public:
-  JAXOPS_HD ItemCloud(const Cloud& cloud, int64_t item)
-      : cloud_(cloud),
-        rows_(cloud.row<Real>(item, 0)),
-        mask_(cloud.mask.item<const uint8_t>(item)) {}
-
-  // A coordinate, or NaN if it keeps its point from being live. Every distance to such a point is
-  // then NaN, which no distance between live points can be.
-  JAXOPS_HD Real coordinate_or_nan(uint32_t index, int c) const {
-    if (index >= uint32_t(cloud_.count) || (mask_ && !mask_[index])) return kNaN<Real>;
-    const Real value = read_only(rows_ + uint64_t{index} * uint32_t(cloud_.dims) + c);
-    return is_finite(value) ? value : kNaN<Real>;
-  }
-
- private:
-  const Cloud& cloud_;
-  const Real* const rows_;
-  const uint8_t* const mask_;
-};
+JAXOPS_HD Real finite_or_nan(Real coordinate) {
+  return is_finite(coordinate) ? coordinate : kNaN<Real>;
+}
 
 // Calls `body` with a float or a double.
 template <typename Body>

@@ -26,6 +26,7 @@ from jaxops._src.deform.calls import OperandGradients, scatter_of
 _CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
+_TILE_VOXELS = 64  # as in xla_ffi/deform/conv/volume/scheduler.cuh
 
 
 class Im2col:
@@ -81,7 +82,11 @@ class Im2col:
             return self.zeros(getattr(self.operands, name).shape[-1], self.wide)
 
         sums = OperandGradients(**{f"d_{name}": zeros(name) for name in needs_grad})
-        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums)
+        # A chunk of a volume barely fills a GPU, and the backward pass may take more memory.
+        x = self.operands.x
+        x_bytes = self.items * math.prod(x.shape[1:]) * x.dtype.itemsize
+        spare_bytes = min(x_bytes, _CHUNK_BYTES[self.platform]) // 4 if self.plan.axes == 3 else 0
+        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, spare_bytes)
 
     def backward_step(
         self,
@@ -131,7 +136,9 @@ class Im2col:
             d_kernel,
         )
 
-    def loop(self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree) -> Tree:
+    def loop(
+        self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, spare_bytes: int = 0
+    ) -> Tree:
         """Folds `step(start, size, carry)` over the chunks."""
         pixels, channels = self.plan.pixels, self.operands.x.shape[-1]
         if pixels == 0:
@@ -142,8 +149,9 @@ class Im2col:
             shares = self.plan.scope_groups * self.plan.taps
             row += self.cells * (2 * channels + shares) * self.wide.itemsize
         row += self.kernel_shape[-1] * self.wide.itemsize
-        most = max(1, _CHUNK_BYTES[self.platform] // (row * max(self.items, 1)))
-        unit = _ROW_UNIT if most >= 4 * _ROW_UNIT else 1
+        most = max(1, (_CHUNK_BYTES[self.platform] + spare_bytes) // (row * max(self.items, 1)))
+        units = (_TILE_VOXELS, _ROW_UNIT) if self.plan.axes == 3 else (_ROW_UNIT,)
+        unit = next((unit for unit in units if most >= 4 * unit), 1)
         size = min(
             pixels, unit * math.ceil(pixels / math.ceil(pixels / (most - most % unit)) / unit)
         )

@@ -16,51 +16,63 @@ constexpr int kTileQueries = kWarps * kOwn, kTilePoints = kWarpSize * kOwn, kTil
 template <typename Real, int kRows>
 using Tile = Vector<Real, kOwn>[kTileDims][kRows / kOwn + 1];
 
-// A thread's part of a tile, on its way from global to shared memory.
+// A thread's part of the tiles of the rows from `first_row` on, on its way from global to shared
+// memory. Nothing in `load` waits for a value, so all its loads are in flight together.
 template <typename Real, int kRows>
-struct TilePart {
-  static constexpr int kStep = kThreads / kTileDims;
-  Real values[kRows / kStep];
-
-  // Some coordinates of the rows from `first_row` on. Those beyond the last are 0.
-  __device__ __forceinline__ void load(const ItemCloud<Real>& cloud, int dims, uint32_t first_row,
-                                       int first_dim) {
-    const int dim = first_dim + threadIdx.x % kTileDims;
+class TilePart {
+ public:
+  __device__ __forceinline__ TilePart(const Cloud& cloud, int64_t item, int64_t first_row)
+      : dims_(cloud.dims), first_(opaque(cloud.row<Real>(item, first_row + row(0)))) {
+    const uint8_t* const mask = cloud.mask.item<const uint8_t>(item);
 #pragma unroll
-    for (int i = 0; i < kRows / kStep; ++i)
-      values[i] = dim < dims ? cloud.coordinate_or_nan(first_row + row(i), dim) : 0;
+    for (int i = 0; i < kValues; ++i) {
+      const int64_t index = first_row + row(i);
+      unmasked_ |= (index < cloud.count && (!mask || mask[index])) << i;
+    }
+  }
+
+  // Coordinates beyond the last are 0.
+  __device__ __forceinline__ void load(int first_dim) {
+    const int dim = first_dim + threadIdx.x % kTileDims;
+    const unsigned exists = dim < dims_ ? unmasked_ : 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const Real* const address = first_ + dim + uint64_t{unsigned(dims_)} * unsigned(i * kStep);
+      values_[i] = dim < dims_ ? kNaN<Real> : 0;
+      load_if(values_[i], address, exists & 1 << i);
+    }
   }
 
   __device__ __forceinline__ void store(Tile<Real, kRows>& tile) const {
 #pragma unroll
-    for (int i = 0; i < kRows / kStep; ++i)
-      tile[threadIdx.x % kTileDims][row(i) / kOwn].at[row(i) % kOwn] = values[i];
+    for (int i = 0; i < kValues; ++i)
+      tile[threadIdx.x % kTileDims][row(i) / kOwn].at[row(i) % kOwn] = finite_or_nan(values_[i]);
   }
 
+ private:
+  static constexpr int kStep = kThreads / kTileDims, kValues = kRows / kStep;
   __device__ static unsigned row(int i) { return i * kStep + threadIdx.x / kTileDims; }
+
+  const int dims_;
+  const Real* const first_;
+  unsigned unmasked_ = 0;  // a bit for each value
+  Real values_[kValues];
 };
 
 // The main loop, over the coordinates. sums[i].at[j] becomes the distance of this warp's query i to
 // this lane's point j. Each step's loads are in flight during the step before.
 template <typename Real>
-__device__ __forceinline__ void measure_tile(const ItemCloud<Real>& query_cloud,
-                                             const ItemCloud<Real>& point_cloud, int dims,
-                                             uint32_t first_query, uint32_t first_point,
+__device__ __forceinline__ void measure_tile(int dims, TilePart<Real, kTileQueries> next_queries,
+                                             TilePart<Real, kTilePoints> next_points,
                                              Vector<Real, kOwn> (&sums)[kOwn]) {
   __shared__ Tile<Real, kTileQueries> queries;
   __shared__ Tile<Real, kTilePoints> points;
-  TilePart<Real, kTileQueries> next_queries;
-  TilePart<Real, kTilePoints> next_points;
-  const auto load = [&](int first_dim) {
-    next_queries.load(query_cloud, dims, first_query, first_dim);
-    next_points.load(point_cloud, dims, first_point, first_dim);
-  };
-  load(0);
+  next_queries.load(0), next_points.load(0);
   for (int first_dim = 0; first_dim < dims; first_dim += kTileDims) {
     __syncthreads();
     next_queries.store(queries), next_points.store(points);
     __syncthreads();
-    if (first_dim + kTileDims < dims) load(first_dim + kTileDims);
+    next_queries.load(first_dim + kTileDims), next_points.load(first_dim + kTileDims);
 #pragma unroll
     for (int dim = 0; dim < kTileDims; ++dim) {
       const Vector<Real, kOwn> query = queries[dim][threadIdx.x / kWarpSize];
@@ -99,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
   WarpList<Real, kRows> lists[kOwn];
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) lists[i].selection = Selection<Real>(p, own_query + i, kByIndex);
-  const ItemCloud<Real> queries(p.queries, item), points(p.points, item);
+  const TilePart<Real, kTileQueries> queries(p.queries, item, first_query);
 
   for_each_pass<kRows>(p.k, [&](int first) {
     bool can_find[kOwn];
@@ -111,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     const int64_t end = first < p.points.count ? p.points.count : 0;
     for (int64_t first_point = 0; first_point < end; first_point += kTilePoints) {
       Vector<Real, kOwn> sums[kOwn] = {};
-      measure_tile(queries, points, p.queries.dims, first_query, first_point, sums);
+      measure_tile<Real>(p.queries.dims, queries, {p.points, item, first_point}, sums);
       const uint32_t own_point = first_point + threadIdx.x % kWarpSize * kOwn;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
@@ -120,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     }
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      if (own_query + i < p.queries.count) lists[i].store(p, item, own_query + i, first);
+      if (own_query + i < p.queries.count) lists[i].store({p, item}, own_query + i, first);
     }
   });
 }

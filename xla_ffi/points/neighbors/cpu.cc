@@ -40,10 +40,10 @@ class SortedList {
     }
   }
 
-  void store(const SearchParams& p, int64_t item, int64_t query, int64_t first) const {
+  void store(const ItemResults<Real>& results, int query, int first) const {
     for (int i = 0; i < selection.size(); ++i)
-      store_neighbor(p, item, query, first + i, i < length_ ? entries_[i] : Entry::none());
-    store_overflow(p, item, query, selection);
+      results.store(query, first + i, i < length_ ? entries_[i] : Entry::none());
+    results.store_overflow(query, selection);
   }
 
  private:
@@ -105,7 +105,7 @@ void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Poi
       own.keys[i] = rank << 32 | (box.lowest_index & -kFanOut) | i;
     }
     own.indices = tree.box_indices[place];
-    own.unopened = UINT32_MAX >> std::max((node + 1) * kFanOut - shape.children(level), 0);
+    own.unopened = UINT32_MAX >> std::max((node + 1) * kFanOut - shape.children[level], 0);
   };
 
   const auto offer_leaf = [&](int leaf) {
@@ -138,7 +138,7 @@ void search_query(const SearchParams& p, int64_t item, int64_t query) {
     list.start_pass(p.k, first);
     if (can_find)
       traverse(p, p.tree.of<const Real>(item), p.queries.point<Real>(item, query), list);
-    list.store(p, item, query, first);
+    list.store({p, item}, query, first);
     can_find = list.selection.is_full();
   }
 }
@@ -150,13 +150,14 @@ constexpr int kTileQueries = 64, kTileDims = 64;
 template <typename Real>
 void measure_tile(const SearchParams& p, int64_t item, int64_t begin, int queries,
                   int64_t first_point, Real (*sums)[kFanOut]) {
-  const ItemCloud<Real> points(p.points, item);
   Real tile[kTileDims][kFanOut];
   for (int first_dim = 0; first_dim < p.points.dims; first_dim += kTileDims) {
     const int dims = std::min(kTileDims, p.points.dims - first_dim);
     for (int i = 0; i < kFanOut; ++i) {
-      for (int c = 0; c < dims; ++c)
-        tile[c][i] = points.coordinate_or_nan(first_point + i, first_dim + c);
+      const bool is_unmasked = p.points.is_unmasked(item, first_point + i);
+      const Real* const row =
+          p.points.row<Real>(item, is_unmasked ? first_point + i : 0) + first_dim;
+      for (int c = 0; c < dims; ++c) tile[c][i] = is_unmasked ? finite_or_nan(row[c]) : kNaN<Real>;
     }
     for (int q = 0; q < queries; ++q) {
       const Real* const query = p.queries.row<Real>(item, begin + q) + first_dim;
@@ -191,7 +192,7 @@ void search_tile_of_queries(const SearchParams& p, int64_t item, int64_t begin, 
       }
     }
     for (int q = 0; q < queries; ++q) {
-      lists[q].store(p, item, begin + q, first);
+      lists[q].store({p, item}, begin + q, first);
       can_find[q] = lists[q].selection.is_full();
     }
   }

@@ -42,6 +42,7 @@ class Selection {
   }
 
   JAXOPS_HD bool is_by_index() const { return by_index_; }
+  JAXOPS_HD bool has_radius() const { return has_radius_; }
   JAXOPS_HD int size() const { return size_; }
   // Whether a later pass could find anything.
   JAXOPS_HD bool is_full() const { return last_.index != kNoPoint; }
@@ -96,17 +97,31 @@ class Selection {
   Entry least_, limit_;  // this pass wants the entries from the first, and before the second
 };
 
+// The results of one item.
 template <typename Real>
-JAXOPS_HD void store_neighbor(const SearchParams& p, int64_t item, int64_t query, int64_t slot,
-                              const Candidate<Real>& neighbor) {
-  p.indices.contiguous_item<uint32_t>(item)[query * p.k + slot] = neighbor.index;
-  p.distances.contiguous_item<Real>(item)[query * p.k + slot] = neighbor.distance;
-}
+class ItemResults {
+ public:
+  JAXOPS_HD ItemResults(const SearchParams& p, int64_t item)
+      : k_(p.k),
+        indices_(opaque(p.indices.contiguous_item<uint32_t>(item))),
+        distances_(opaque(p.distances.contiguous_item<Real>(item))),
+        overflow_(p.overflow.contiguous_item<bool>(item)) {}
 
-template <typename Real>
-JAXOPS_HD void store_overflow(const SearchParams& p, int64_t item, int64_t query,
-                              const Selection<Real>& selection) {
-  if (p.overflow) p.overflow.contiguous_item<bool>(item)[query] = selection.overflows();
-}
+  JAXOPS_HD void store(uint32_t query, uint32_t slot, const Candidate<Real>& neighbor) const {
+    const uint64_t place = uint64_t{query} * k_ + slot;
+    indices_[place] = neighbor.index;
+    distances_[place] = neighbor.distance;
+  }
+
+  JAXOPS_HD void store_overflow(uint32_t query, const Selection<Real>& selection) const {
+    if (selection.has_radius()) overflow_[query] = selection.overflows();
+  }
+
+ private:
+  const uint32_t k_;
+  uint32_t* const indices_;
+  Real* const distances_;
+  bool* const overflow_;
+};
 
 }  // namespace jaxops::points

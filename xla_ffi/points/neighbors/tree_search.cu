@@ -29,23 +29,23 @@ struct FindHome {
   }
 };
 
+// `tree` starts at this lane's slot. For each level above the current one, stack[level * kThreads]
+// holds this lane's child there, unless that has been opened.
 template <typename Real, int kRows>
 __device__ __forceinline__ void traverse(const Tree& shape, const ItemTree<const Real>& tree,
-                                         const Point<Real>& query, int home,
+                                         const Point<Real>& query, int home, Candidate<Real>* stack,
                                          WarpList<Real, kRows>& list) {
   using Entry = Candidate<Real>;
-  // For each level above the current one, this lane's child there, unless it has been opened.
-  __shared__ Entry stack[kMaxLevels][kThreads];
   const int lane = threadIdx.x % kWarpSize;
   int level = shape.levels - 1, node = 0;
   const auto measure_child = [&] {
-    const Box<Real> box = tree.box(shape.first_node[level] + node, lane);
+    const Box<Real> box = tree.box(shape.first_node[level] + node, 0);
     const int child = node * kFanOut + lane;
-    const bool counts = (child < shape.children(level)) & ((level > 0) | (child != home));
+    const bool counts = (child < shape.children[level]) & ((level > 0) | (child != home));
     return either(counts, {box.distance_to(query), box.lowest_index}, Entry::none());
   };
   const auto offer_leaf = [&](int leaf) {
-    list.offer({distance(query, tree.point(leaf, lane)), tree.leaf_indices[leaf][lane]});
+    list.offer({distance(query, tree.point(leaf, 0)), tree.leaf_indices[leaf][0]});
   };
 
   Entry own = measure_child();
@@ -55,7 +55,7 @@ __device__ __forceinline__ void traverse(const Tree& shape, const ItemTree<const
     if (best == kNoLane) {  // go up
       if (++level == shape.levels) return;
       node = unsigned(node) / kFanOut;
-      own = stack[level][threadIdx.x];
+      own = stack[level * kThreads];
       continue;
     }
     const int slot = best % kWarpSize, child = node * kFanOut + slot;
@@ -63,7 +63,7 @@ __device__ __forceinline__ void traverse(const Tree& shape, const ItemTree<const
     if (level == 0) {
       offer_leaf(child);
     } else {  // go down
-      stack[level--][threadIdx.x] = own;
+      stack[level-- * kThreads] = own;
       node = child;
       own = measure_child();
     }
@@ -76,7 +76,11 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t item = grid_item();
   const int64_t first_query = (int64_t{blockIdx.x} * kWarps + warp_index()) * warp_queries;
   if (item >= p.items || first_query >= p.queries.count) return;
-  const auto tree = p.tree.of<const Real>(item);
+  __shared__ Candidate<Real> stacks[kMaxLevels * kThreads];
+  Candidate<Real>* const stack = opaque(stacks + threadIdx.x);
+  __builtin_assume(__isShared(stack));
+  const auto tree = p.tree.of<const Real>(item).from_slot(threadIdx.x % kWarpSize);
+  const ItemResults<Real> results(p, item);
   const int queries = min(warp_queries, int(p.queries.count - first_query));
   // Lane i loads query i.
   const int own_query = first_query + min(int(threadIdx.x % kWarpSize), queries - 1);
@@ -94,8 +98,8 @@ __global__ void __launch_bounds__(kThreads)
     bool can_find = home != kNotLive;
     for_each_pass<kRows>(p.k, [&](int first) {
       list.start_pass(p.k, first);
-      if (can_find) traverse(p.tree, tree, point, home, list);
-      list.store(p, item, query, first);
+      if (can_find) traverse(p.tree, tree, point, home, stack, list);
+      list.store(results, query, first);
       can_find = list.selection.is_full();
     });
   }

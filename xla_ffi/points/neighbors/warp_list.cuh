@@ -62,14 +62,14 @@ class WarpList {
     } while (best != kNoLane);
   }
 
-  __device__ __forceinline__ void store(const SearchParams& p, int64_t item, int64_t query,
-                                        int64_t first) const {
+  __device__ __forceinline__ void store(const ItemResults<Real>& results, int query,
+                                        int first) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const int slot = row * kWarpSize + lane();
-      if (slot < selection.size()) store_neighbor(p, item, query, first + slot, entries_[row]);
+      if (slot < selection.size()) results.store(query, first + slot, entries_[row]);
     }
-    if (lane() == 0) store_overflow(p, item, query, selection);
+    if (lane() == 0) results.store_overflow(query, selection);
   }
 
  private:

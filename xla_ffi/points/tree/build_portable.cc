@@ -52,10 +52,10 @@ struct BoundChild {
     const auto own = tree.of<Real>(item);
     Box<Real> box = Box<Real>::empty();
     // Unrolled, so that a GPU has many of the loads in flight.
-    if (child < tree.children(level) && level > 0) {
+    if (child < tree.children[level] && level > 0) {
       JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < kFanOut; ++i) box.include(own.box(tree.first_node[level - 1] + child, i));
-    } else if (child < tree.children(level)) {
+    } else if (child < tree.children[level]) {
       JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < kFanOut; ++i)
         box.include({own.point(child, i), own.point(child, i), own.leaf_indices[child][i]});

@@ -13,6 +13,7 @@ Tree read_tree(const Call& call, Buffer::Role role, DType dtype) {
   tree.leaves = bounded("the number of leaves", buffer("leaf_indices").item_shape(2)[0], 1,
                         Tree::leaves_for(INT32_MAX));
   for (int nodes = tree.leaves; tree.levels == 0 || nodes > 1; ++tree.levels) {
+    tree.children[tree.levels] = nodes;
     nodes = ceil_div(nodes, kFanOut);
     tree.first_node[tree.levels + 1] = tree.first_node[tree.levels] + nodes;
   }

@@ -8,9 +8,9 @@
 namespace jaxops::points {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 template <typename Real>
-constexpr int kOwnRecords = 128 / sizeof(SortRecord<Real>);  // so that a tile takes 32 KiB
+constexpr int kOwnRecords = 64 / sizeof(SortRecord<Real>);  // so that a tile takes 32 KiB
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
@@ -33,24 +33,36 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Merges each two adjacent sorted runs. A task takes one record. No two are equal, so its new place
-// is its rank in its own run plus that in the other, which a binary search finds.
+// Merges each two adjacent sorted runs. A task writes kOutputs consecutive records. It first finds,
+// by a binary search along the merge path, how many of the records before them come from each run.
 template <typename Real>
 struct MergeRuns {
+  static constexpr uint32_t kOutputs = 4;
   const SortRecord<Real>* from;
   SortRecord<Real>* to;
   uint32_t count, run_length;  // the second is a power of two
 
-  JAXOPS_HD void operator()(int64_t item, uint32_t place) const {
-    const SortRecord<Real>* const records = from + item * count;
-    const SortRecord<Real> own = records[place];
-    const uint32_t own_start = place & -run_length, other_start = own_start ^ run_length;
-    uint32_t low = other_start;
-    for (uint32_t high = std::min(other_start + (run_length - 1), count - 1) + 1; low < high;) {
-      const uint32_t middle = low + (high - low) / 2;
-      MortonOrder{}(SortRecord<Real>(records[middle]), own) ? low = middle + 1 : high = middle;
+  JAXOPS_HD void operator()(int64_t item, uint32_t task) const {
+    constexpr MortonOrder precedes;
+    const uint32_t place = task * kOutputs, start = place & ~(2 * run_length - 1);
+    const uint32_t middle = std::min(start + run_length, count);
+    const uint32_t end = middle + std::min(run_length, count - middle);
+    const auto record = [&](uint32_t index) {
+      return index < end ? from[item * count + index] : SortRecord<Real>::not_live(kNoPoint);
+    };
+    // With the first run taken up to `left`, the second is taken up to `both - left`.
+    const uint32_t both = place + middle;
+    uint32_t left = both > end ? std::max(both - end, start) : start;
+    for (uint32_t high = std::min(place, middle); left < high;) {
+      const uint32_t tried = left + (high - left) / 2;
+      precedes(record(tried), record(both - 1 - tried)) ? left = tried + 1 : high = tried;
     }
-    to[item * count + (place & ~run_length) + (low - other_start)] = own;
+    uint32_t right = both - left;
+    for (uint32_t i = place; i < std::min(place + kOutputs, end); ++i) {
+      const SortRecord<Real> first = record(left < middle ? left : end), second = record(right);
+      const bool takes_first = precedes(first, second);
+      to[item * count + i] = record(takes_first ? left++ : right++);
+    }
   }
 };
 
@@ -68,7 +80,7 @@ void sort_points(const Device& device, Call& call, SortRecord<Real>* records, in
   launch(device, sort_tiles_kernel<Real>, item_grid(tiles, items), kThreads, 0, items, count,
          records, from);
   for (int round = 0; round < rounds; ++round, std::swap(from, to)) {
-    for_each(device, items, count,
+    for_each(device, items, ceil_div(count, MergeRuns<Real>::kOutputs),
              MergeRuns<Real>{from, to, uint32_t(count), uint32_t{kTileRecords} << round});
   }
 }

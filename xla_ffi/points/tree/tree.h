@@ -66,6 +66,19 @@ struct ItemTree {
     return {{rows[0][slot], rows[1][slot], rows[2][slot]}};
   }
 
+  // The tree in which each slot 0 is this one's `slot`. It spares a lane some address arithmetic.
+  JAXOPS_HD ItemTree from_slot(int slot) const {
+    const auto moved = [&](auto* rows) {
+      using Element = std::remove_all_extents_t<std::remove_pointer_t<decltype(rows)>>;
+      Element* const own = opaque(reinterpret_cast<Element*>(rows) + slot);
+#ifdef __CUDA_ARCH__
+      __builtin_assume(__isGlobal(own));
+#endif
+      return reinterpret_cast<decltype(rows)>(own);
+    };
+    return {moved(leaf_points), moved(leaf_indices), moved(boxes), moved(box_indices)};
+  }
+
   // `node` counts through all levels.
   JAXOPS_HD Box<Value> box(int node, int slot) const {
     const auto& rows = boxes[node];
@@ -80,6 +93,7 @@ struct Tree {
   int leaves = 0;  // 0 if the call has no tree
   int levels = 0;
   int first_node[kMaxLevels + 1] = {};  // of each level, and then the end of the last
+  int children[kMaxLevels] = {};        // how many all the nodes of each level have
   Batched leaf_points, leaf_indices, boxes, box_indices;
 
   explicit operator bool() const { return leaves > 0; }
@@ -87,11 +101,6 @@ struct Tree {
   static int leaves_for(int points) { return points / kFanOut + 1; }
   // The levels shrink by 32, and each is rounded up.
   int stored_nodes() const { return leaves / (kFanOut - 1) + kMaxLevels; }
-
-  // How many children all the nodes of a level have.
-  JAXOPS_HD int children(int level) const {
-    return level == 0 ? leaves : first_node[level] - first_node[level - 1];
-  }
 
   // With a `Real` that is not const, it can be written.
   template <typename Real>

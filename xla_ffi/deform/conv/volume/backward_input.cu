@@ -160,7 +160,11 @@ __global__ void __launch_bounds__(kThreads, 3)
 void input_gradient(const Device& device, const VolumeParams& p, const ConvGradients& g) {
   dispatch_volume(p, {p.kernel, g.d_out, g.d_x}, [&](auto element, auto width) {
     using Real = Accumulator<decltype(element)>;
-    const VolumeTiling tiling(p, width, kPassTaps<Real>);
+    VolumeTiling tiling(p, width, kPassTaps<Real>);
+    // Half the taps find fewer to share a cell with, but may occupy multiprocessors that would
+    // idle.
+    if (tiling.blocks() * p.items <= device_attribute(cudaDevAttrMultiProcessorCount))
+      tiling = {p, width, int(ceil_div(kPassTaps<Real>, 2))};
     launch(device, volume_scatter_kernel<decltype(element), decltype(width)::value>, tiling.grid(p),
            kThreads, sizeof(Shared<Real>), p, tiling, g);
   });

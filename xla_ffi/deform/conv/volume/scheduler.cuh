@@ -56,17 +56,16 @@ struct VolumeTiling {
     constexpr int kBlocksPerMultiprocessor = 12;
     const int64_t enough =
         kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
-    const int64_t blocks = product({tiles, chunk_blocks.value(), passes.value(), p.items});
-    tiles_per_block = std::clamp<int64_t>(blocks / enough, 1, most_tiles);
+    tiles_per_block = std::clamp<int64_t>(blocks() * p.items / enough, 1, most_tiles);
   }
 
   // For a kernel whose lane groups each take one voxel at a time.
   int threads() const { return std::min(kTileVoxels * lanes * block_chunks, kVolumeThreads); }
 
-  dim3 grid(const VolumeParams& p) const {
-    return item_grid(
-        product({ceil_div(tiles, tiles_per_block), chunk_blocks.value(), passes.value()}), p.items);
+  int64_t blocks() const {
+    return product({ceil_div(tiles, tiles_per_block), chunk_blocks.value(), passes.value()});
   }
+  dim3 grid(const VolumeParams& p) const { return item_grid(blocks(), p.items); }
 
   // `first` is the call's first voxel.
   __device__ TileVoxel voxel(const VolumeParams& p, int64_t tile, int place, int64_t first) const {

@@ -36,7 +36,11 @@ class Classes {
   };
 
   __device__ Classes(const StepParams& p, int lanes)
-      : count_(p.classes), width_(p.width), lanes_(lanes), lane_(threadIdx.x & (lanes - 1)) {}
+      : count_(p.classes),
+        width_(p.width),
+        lanes_(lanes),
+        lane_(threadIdx.x & (lanes - 1)),
+        row_bytes_(p.width * unsigned{sizeof(float)}) {}
 
   __device__ int packs() const { return 1; }
   __device__ int first_class(int) const { return lane_ * kPackClasses; }
@@ -72,17 +76,21 @@ class Classes {
   }
   // The same for rows that it does write to.
   __device__ Pack reload(const float* rows, unsigned number, int i) const {
-    __builtin_assume(__isGlobal(rows));
-    return *reinterpret_cast<const Pack*>(address(rows, number, i));
+    const float* const own = address(rows, number, i);
+    __builtin_assume(__isGlobal(own));
+    return *reinterpret_cast<const Pack*>(own);
   }
   __device__ void store(float* rows, unsigned number, const Row& row) const {
     if (!is_spare()) store_vector(address(rows, number, 0), row.at[0]);
   }
 
+  // Counting in bytes makes it one instruction for each row.
   template <typename Float>
   __device__ Float* address(Float* rows, unsigned number, int) const {
-    return opaque(rows + min(first_class(0), width_ - kPackClasses)) +
-           uint64_t{number} * unsigned(width_);
+    using Byte = std::conditional_t<std::is_const_v<Float>, const char, char>;
+    Byte* const first =
+        reinterpret_cast<Byte*>(opaque(rows + min(first_class(0), width_ - kPackClasses)));
+    return reinterpret_cast<Float*>(first + uint64_t{number} * row_bytes_);
   }
 #else
   struct Row {
@@ -148,7 +156,10 @@ class Classes {
     return row([&](int i) {
       const float* const own = unpadded_address(array, point, i);
       return pack_of([&](int c) {
-        return first_class(i) + c >= count_ ? padding : point >= 0 ? own[c] : 0;
+        const bool is_class = first_class(i) + c < count_;
+        float value = is_class ? 0 : padding;
+        if (is_class & (point >= 0)) value = own[c];
+        return value;
       });
     });
   }
@@ -201,6 +212,7 @@ class Classes {
   }
 
   const int lanes_, lane_;
+  const unsigned row_bytes_;
 #endif
 };
 

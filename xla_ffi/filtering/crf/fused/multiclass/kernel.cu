@@ -43,8 +43,15 @@ struct SortedEntries {
         starts(lattice.starts.item<const uint16_t>(item) + tile * kChunks),
         vertices(lattice.vertices.item<const int>(item) + tile * kEntries) {}
 
-  __device__ SortedChunk chunk(int number) const {
-    return {{__ldg(order + number), __ldg(starts + number)}, kEntries};
+  __device__ StoredChunk load(unsigned number) const {
+    return {__ldg(order + number), __ldg(starts + number)};
+  }
+
+  // For the loads that follow, which would otherwise wait for DRAM one after another.
+  __device__ void prefetch_all() const {
+    constexpr int kLineChunks = 128 / sizeof(uint4), kVertexLines = 8;
+    if (threadIdx.x < kChunks / kLineChunks) prefetch(order + threadIdx.x * kLineChunks);
+    if (threadIdx.x < kVertexLines) prefetch(vertices + threadIdx.x * kWarpSize);
   }
 };
 
@@ -54,15 +61,17 @@ __device__ __forceinline__ void locate_corners(const Lattice& lattice,
                                                const Elevation<float>& elevation, int64_t item,
                                                bool with_vertices, Corner* corners) {
   const SortedEntries<kDims + 1> entries(lattice, item, blockIdx.x);
-  JAXOPS_NO_UNROLL
-  for (int number = threadIdx.x; with_vertices && number < entries.kChunks; number += blockDim.x) {
-    entries.chunk(number).for_each_vertex(
-        entries.vertices, [&](unsigned entry, int vertex) { corners[entry].vertex = vertex; });
-  }
+  entries.prefetch_all();
   const TileSimplices<kDims> simplices(lattice.cloud, elevation, item, blockIdx.x);
   JAXOPS_NO_UNROLL
   for (int place = threadIdx.x; place < kStepPoints; place += blockDim.x)
     simplices.weigh(place, corners);
+  JAXOPS_NO_UNROLL
+  for (int number = threadIdx.x; with_vertices && number < entries.kChunks; number += blockDim.x) {
+    SortedChunk(entries.load(number), entries.kEntries)
+        .for_each_vertex(entries.vertices,
+                         [&](unsigned entry, int vertex) { corners[entry].vertex = vertex; });
+  }
 }
 
 // targets[vertex] += weight * row, over the tile's entries in lattice l.
@@ -83,13 +92,16 @@ __device__ __forceinline__ void splat(const StepParams& p, int l, int64_t item,
     sum = {};
   };
 
-  // The main loop, over this lane group's chunks.
+  // The main loop, over this lane group's chunks. It loads each during the one before.
   const int each = ((entries.kChunks << lanes_log2) + blockDim.x - 1) / blockDim.x;
   const int first = (threadIdx.x >> lanes_log2) * each;
+  const auto load = [&](int number) { return entries.load(min(number, entries.kChunks - 1)); };
   unsigned open_segment = kNoSegment;
+  StoredChunk next = load(first);
   JAXOPS_NO_UNROLL
   for (int number = first; number < min(first + each, int{entries.kChunks}); ++number) {
-    SortedChunk chunk = entries.chunk(number);
+    SortedChunk chunk(next, entries.kEntries);
+    next = load(number + 1);
     // Half a chunk's rows are in flight at a time, as registers allow.
     constexpr int kInFlight = kChunk / 2;
     Pack own[kInFlight];
