@@ -43,7 +43,7 @@ def random_view(patch: Patch, key: jax.Array, *, stretches: bool) -> View:
     )
     boxes = jaxops.min_area_polygons((patch.outlines - middle) @ to_view.T + SIDE / 2)
     is_inside = (jnp.abs(boxes.mean(1) - SIDE / 2) < SIDE / 2).all(-1)
-    return View(image + scenes.BACKGROUND, boxes, patch.is_real & is_inside)
+    return View(image + scenes.BACKGROUND, boxes, is_inside & patch.is_real)
 
 
 @functools.partial(jax.jit, static_argnames="stretches")

@@ -33,14 +33,14 @@ class Head(nnx.Module):
         x = 4 * images - 2
         for conv in self.convs:
             x = nnx.gelu(conv(x))
-        centres = STRIDE * np.indices(x.shape[1:3], np.float32).reshape(2, -1, 1)[::-1].transpose(
-            1, 2, 0
-        )
+        rows, columns = jnp.indices(x.shape[1:3], np.float32).reshape(2, -1, 1)
+        centres = STRIDE * jnp.stack([columns, rows], -1)
         x = self.out(x).reshape(len(images), -1, 19)
         # On a circle every point starts as a corner: the loss never moves an inner one.
         turns = np.linspace(0, 2 * np.pi, 9, endpoint=False)
         circle = np.stack([np.cos(turns), np.sin(turns)], -1)
-        return centres + STRIDE * (circle + x[..., :18].reshape(*x.shape[:2], 9, 2)), x[..., 18] - 2
+        offsets = x[..., :18].reshape(*x.shape[:2], 9, 2) + circle
+        return centres + STRIDE * offsets, x[..., 18] - 2
 
 
 def loss_of(model: Head, views: View) -> jax.Array:

@@ -172,7 +172,7 @@ def _spconv_convolution(layer: layers.ConvLayer, reader: Reader, *, version: str
     layout = next((x for x in layouts if stored[x] == reader.shape("weight")), layouts[0])
     weight = reader.read("weight", stored[layout])
     if math.prod(own.size) > 1:
-        return weight.transpose(np.argsort(layout))
+        return weight.transpose(np.argsort(layout).tolist())
     if not own.is_strided:
         # It multiplies by such a weight's memory as (Cin, Cout), whatever the shape says.
         return weight.reshape(shapes[layout])
@@ -181,7 +181,7 @@ def _spconv_convolution(layer: layers.ConvLayer, reader: Reader, *, version: str
         "spconv 1.x ignores the stride of a kernel of size 1, so leave strides out. For another "
         "release, pass version=.",
     )
-    return weight.transpose(np.argsort(layout))
+    return weight.transpose(np.argsort(layout).tolist())
 
 
 def _kernel_shape(layer: layers.ConvLayer, reader: Reader, key: str, axis: int) -> Shape:

@@ -255,14 +255,16 @@ def _backward(
     d_coefficients, d_scales, d_gaussian_scales = jnp.split(
         sums.sum(1), [count, count + op.bilateral.layout.dims], 1
     )
-    has_factors = messages is not None and d_logits is not None
+    d_matrix = None
+    if messages is not None and d_logits is not None:
+        d_matrix = _sum_of_outer_products(op, messages, d_logits)
     return {
         "bilateral.colours": d_colours,
         "bilateral.scales": d_scales,
         "gaussian.scales": d_gaussian_scales,
         "unary": d_unary,
         "coefficients": d_coefficients.reshape(sums.shape[0], *coefficient_shape),
-        "compatibility": _sum_of_outer_products(op, messages, d_logits) if has_factors else None,
+        "compatibility": d_matrix,
     }
 
 
