@@ -60,7 +60,7 @@ JAXOPS_HD bool comes_before(const PointBits<Real>& a, const PointBits<Real>& b, 
 template <typename Real>
 struct alignas(16) SortRecord {
   PointBits<Real> bits;
-  uint32_t index;
+  Bits<Real> index;  // as wide as a coordinate, so that the record has no unwritten padding
 
   static JAXOPS_HD SortRecord not_live(uint32_t index) {
     return {bits_of(filled<Point<Real>>(kInfinity<Real>)), index};
