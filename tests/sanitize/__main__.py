@@ -1,6 +1,7 @@
 """Runs the fuzzer's covering programs under each sanitizer, once it has caught planted faults."""
 
 import argparse
+import fnmatch
 import functools
 import os
 import re
@@ -54,10 +55,14 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.sanitize", description=__doc__)
     parser.add_argument("tools", nargs="+", choices=TOOLS)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take each Nth program")
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="such as 'sparse_*'")
     parser.add_argument("--builds", type=Path, default=ROOT / "build", help="as make leaves them")
     options = parser.parse_args()
     if options.every < 1:
         parser.error("--every must be positive")
+    names = fnmatch.filter(covering.read(), options.only)[:: options.every]
+    if not names:
+        parser.error(f"no program of tests/fuzz/covering.txt matches {options.only}")
     builds = options.builds.resolve()
     for tool in map(TOOLS.get, options.tools):
         if not (builds / tool.build / "_jaxops_native").is_dir():
@@ -67,7 +72,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         for platform in {TOOLS[name].platform for name in options.tools}:
-            store(Path(folder, platform), covering.read()[:: options.every], platform)
+            store(Path(folder, platform), names, platform)
         passed = [check(name, builds, Path(folder, TOOLS[name].platform)) for name in options.tools]
     sys.exit(not all(passed))
 
