@@ -6,7 +6,7 @@ Nothing is stored until all has been read without a fault.
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,16 @@ import numpy as np
 
 from jaxops._src.convert.state_dict import Layer, Reader, Rule, StateDict, Variables, our_classes
 
+if TYPE_CHECKING:
+    from flax import nnx
+
 
 class Weight(NamedTuple):
     collection: str
     path: tuple[str, ...]  # in Linen's tree of variables
     value: np.ndarray
-    variable: Any  # NNX's, or for Linen the dtype that the value must get
+    dtype: np.dtype  # that the value must get
+    variable: "nnx.Variable[jax.Array] | None"  # to store it in; a Linen layer has none
 
 
 @dataclasses.dataclass
@@ -30,13 +34,14 @@ class Loaded:
         """Adds what a rule has read."""
         for (collection, *keys), value in jax.tree.leaves_with_path(variables):
             names = tuple(key.key for key in keys)
-            variable: object
             if our_classes(layer, "linen"):
                 is_parameter = collection.key == "params"
-                variable = np.dtype(vars(layer)["param_dtype"] if is_parameter else np.float32)
+                dtype = np.dtype(vars(layer)["param_dtype"] if is_parameter else np.float32)
+                variable = None
             else:
                 variable = _find(layer, names)
-            self.weights.append(Weight(collection.key, (*path, *names), value, variable))
+                dtype = variable.get_value().dtype
+            self.weights.append(Weight(collection.key, (*path, *names), value, dtype, variable))
 
     def equals(self, other: "Loaded") -> bool:
         pairs = zip(self.weights, other.weights, strict=True)
@@ -46,7 +51,7 @@ class Loaded:
         arrays = [_placed(weight) for weight in self.weights]
         variables: Variables = {}
         for weight, array in zip(self.weights, arrays, strict=True):
-            if not isinstance(weight.variable, np.dtype):
+            if weight.variable is not None:
                 weight.variable.set_value(array)
             tree = variables
             for name in (weight.collection, *weight.path[:-1]):
@@ -55,20 +60,20 @@ class Loaded:
         return variables
 
 
-def _find(part: object, names: tuple[str, ...]) -> object:
+def _find(part: object, names: tuple[str, ...]) -> "nnx.Variable[jax.Array]":
     """The variable of an NNX layer at a path of Linen's, whose convs_3 is NNX's convs[3]."""
     for name in names:
         listed = re.fullmatch(r"(\w+)_(\d+)", name)
         part = getattr(part, listed[1])[int(listed[2])] if listed else getattr(part, name)
-    return part
+    return cast("nnx.Variable[jax.Array]", part)
 
 
 def _placed(weight: Weight) -> jax.Array:
     """With the dtype and the sharding of the array that it replaces, which may be abstract."""
-    if isinstance(weight.variable, np.dtype):
-        return jnp.asarray(weight.value, weight.variable)
+    if weight.variable is None:
+        return jnp.asarray(weight.value, weight.dtype)
     old = weight.variable.get_value()
-    value, sharding = weight.value.astype(old.dtype), getattr(old, "sharding", None)
+    value, sharding = weight.value.astype(weight.dtype), getattr(old, "sharding", None)
     mesh = getattr(sharding, "mesh", None)
     if sharding is not None and isinstance(mesh, jax.sharding.AbstractMesh):
         sharding = None if mesh.empty else sharding.spec
@@ -102,7 +107,7 @@ def read(op: str, rules: Mapping[str, Rule], layer: Layer, state: StateDict, pre
 def _check_shared(op: str, loaded: Loaded) -> None:
     """PyTorch lists a module that is used twice under both its names."""
     firsts = dict[int, Weight]()
-    for weight in (w for w in loaded.weights if not isinstance(w.variable, np.dtype)):
+    for weight in (w for w in loaded.weights if w.variable is not None):
         first = firsts.setdefault(id(weight.variable), weight)
         if first is not weight and not np.array_equal(first.value, weight.value, equal_nan=True):
             raise ValueError(

@@ -31,7 +31,8 @@ def _read_variable(
     if not isinstance(variable, nnx.Param | nnx.BatchStat) and path[-1] not in reader.keys:
         return []
     value = reader.read_any(path[-1], tuple(variable.shape))
-    return [Weight("params" if is_parameter else "batch_stats", path, value, variable)]
+    collection = "params" if is_parameter else "batch_stats"
+    return [Weight(collection, path, value, variable.get_value().dtype, variable)]
 
 
 def read_model(rules: Mapping[str, Rule], model: object, reader: Reader, loaded: Loaded) -> None:
