@@ -62,6 +62,7 @@ class _Backward(CompositeOp[BackwardOperands, OperandGradients]):
     ) -> OperandGradients:
         (plan, precision), (given, cotangent) = self.options, operands
         kernel = given.weights
+        # Volumes have an implicit GEMM for the forward pass only.
         if platform == "cuda" and plan.axes == 2 and implicit_gemm.fits(plan, precision, given):
             gradients = implicit_gemm.backward(
                 plan, self.needs_grad, given, kernel, cotangent, shared_kernel=self.shared_kernel

@@ -150,6 +150,8 @@ class Im2col:
             row += self.cells * (2 * channels + shares) * self.wide.itemsize
         row += self.kernel_shape[-1] * self.wide.itemsize
         most = max(1, (_CHUNK_BYTES[self.platform] + spare_bytes) // (row * max(self.items, 1)))
+        # A chunk is a multiple of the largest unit that it holds four times. For a volume, whole
+        # tiles of the CUDA kernels come first.
         units = (_TILE_VOXELS, _ROW_UNIT) if self.plan.axes == 3 else (_ROW_UNIT,)
         unit = next((unit for unit in units if most >= 4 * unit), 1)
         size = min(

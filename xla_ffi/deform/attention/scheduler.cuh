@@ -40,6 +40,8 @@ struct OwnRow {
         lane(threadIdx.x & (lanes - 1)),
         first_slot_(threadIdx.x - lane) {
     int run = blockIdx.x;
+    // Adjacent lane groups take the two heads of a pair. heads_log2 is 0 or 1, and so is also the
+    // mask that picks between them.
     head = schedule.head_blocks.divmod(run) << schedule.heads_log2 |
            (threadIdx.x >> schedule.lanes_log2 & schedule.heads_log2);
     const int64_t query = (int64_t{run} * kAttentionThreads + threadIdx.x) >>

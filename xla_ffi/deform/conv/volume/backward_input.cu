@@ -30,6 +30,7 @@ struct Shared {
 constexpr int64_t kCellStep = 1 << kVolumeCorners;  // from a cell to its right-hand neighbour
 
 // Cells that are side by side get adjacent bins, and those that a tile usually reaches all differ.
+// The bins repeat after 7 planes, and unless the call is im2col, a plane has room for 12 rows.
 // Cells that share a bin cost time but not accuracy.
 template <typename Real>
 __device__ __forceinline__ unsigned bin_of_cell(const VolumeParams& p,
