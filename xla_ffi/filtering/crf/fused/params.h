@@ -14,9 +14,7 @@
 //       d = u + c_0 + c_1 F_0 + c_2 F_1.
 //     A row has one value, so the masses are filtered too, once. A thread takes a voxel.
 //
-// The backward pass needs every iteration's tables. Where there is no room for them all at their
-// capacity, each iteration saves its states, and saves its tables only if they turn out small. The
-// backward pass splats a larger table again from those states.
+// The backward pass needs every iteration's tables. residuals.h says how they are saved.
 #pragma once
 
 #include "filtering/permutohedral/lattice.h"
@@ -42,8 +40,8 @@ struct StepParams {
   Batched values[kLattices];  // the blurred q that this step slices
   Batched masses[kLattices];  // the blurred 1, for two classes
   // A voxel that is too far for the lattice is its own only neighbour, so no table has its q. It
-  // reads its state of the step before from here. For two classes this may be absent. The tables of
-  // all steps then lie below the masses, the first step's nearest, and it recomputes its d.
+  // reads its state of the step before from here. For two classes this is absent if the saved
+  // tables are whole, and the voxel then recomputes its d from the earlier steps' tables.
   Batched last_states;
   Batched states;          // of this step: (state_rows, width), or absent
   bool stores_all_states;  // or else only those that the forward pass itself reads again
@@ -67,6 +65,8 @@ struct StepParams {
   float* segment_sums[kLattices];  // CPU scratch for two classes: two for each entry of each item
 
   JAXOPS_HD bool is_binary() const { return classes == 2; }
+  // The values, and the masses if they are a field of their own.
+  int all_fields() const { return is_binary() ? 2 : 1; }
   // Logit differences are stored by voxel, and probabilities by tile and place.
   JAXOPS_HD int state_rows() const {
     const Tiling& tiling = lattices[0].cloud.tiling;
