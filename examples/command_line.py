@@ -25,7 +25,7 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
-def picture_path(text: str) -> Path:
+def _picture_path(text: str) -> Path:
     """Refuses a path that could not be written, before the training rather than after."""
     path = Path(text)
     if not path.parent.is_dir() or path.is_dir():
@@ -40,17 +40,27 @@ def beside(picture: Path, ending: str) -> Path:
     return picture.with_name(f"{picture.stem}.{ending}")
 
 
-def refuse_overwriting(
-    parser: argparse.ArgumentParser, picture: Path, *inputs: Path | None
-) -> None:
-    """Stops if the picture, or a result beside it, could replace one of the user's own files."""
-    picture = picture.resolve()
-    for path in (given.resolve() for given in inputs if given):
-        is_result = path.name.startswith(f"{picture.stem}.") and len(path.suffixes) > len(
-            picture.suffixes
-        )
-        if path == picture or (path.parent == picture.parent and is_result):
-            parser.error(f"the results could replace {path}. Choose another name with --output.")
+def _could_replace(picture: Path, given: Path) -> bool:
+    """Whether `given` is the picture, or has the name of a result beside it."""
+    picture, given = picture.resolve(), given.resolve()
+    has_ending = len(given.suffixes) > len(picture.suffixes)
+    is_beside = given.parent == picture.parent and given.name.startswith(f"{picture.stem}.")
+    return given == picture or (is_beside and has_ending)
+
+
+def parse_with_output(parser: argparse.ArgumentParser, picture: str) -> argparse.Namespace:
+    """Adds the option --output, and stops if that could replace a file that another one names."""
+    parser.add_argument(
+        "--output", type=_picture_path, default=picture, help="the picture; results go beside it"
+    )
+    options = parser.parse_args()
+    for name, value in vars(options).items():
+        for path in value if isinstance(value, list) else [value]:
+            if name != "output" and isinstance(path, Path) and _could_replace(options.output, path):
+                parser.error(
+                    f"the results could replace {path}. Choose another name with --output."
+                )
+    return options
 
 
 def read_or_stop(read: Callable[..., Content], path: Path, *options: object) -> Content:
@@ -61,6 +71,6 @@ def read_or_stop(read: Callable[..., Content], path: Path, *options: object) -> 
         sys.exit(f"Cannot use {path}: {error}")
 
 
-def backend_name() -> str:
+def print_backend() -> None:
     device = jax.devices()[0]
-    return "CPU" if device.platform == "cpu" else f"CUDA, on {device.device_kind}"
+    print("Back end:", "CPU" if device.platform == "cpu" else f"CUDA, on {device.device_kind}")

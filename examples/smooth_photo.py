@@ -12,13 +12,7 @@ from matplotlib.figure import Figure
 
 import jaxops
 from examples import writers
-from examples.command_line import (
-    backend_name,
-    picture_path,
-    positive_number,
-    read_or_stop,
-    refuse_overwriting,
-)
+from examples.command_line import parse_with_output, positive_number, print_backend, read_or_stop
 from examples.readers import pictures
 
 NOISE = 0.08
@@ -47,10 +41,8 @@ def main() -> None:
     add("--image", type=Path, help="any picture, or a .npy; holes in a depth map are 0 or NaN")
     add("--spatial-sigma", type=positive_number, default=3.0, help="in pixels")
     add("--color-sigma", type=positive_number, help="in your file's own units; for the cup, of 1")
-    add("--output", type=picture_path, default="smooth.png", help="the result goes beside it")
-    options = parser.parse_args()
-    refuse_overwriting(parser, options.output, options.image)
-    print(f"Back end: {backend_name()}")
+    options = parse_with_output(parser, "smooth.png")
+    print_backend()
 
     clean = None
     if options.image:

@@ -10,13 +10,7 @@ from pathlib import Path
 import jax
 
 from examples.brain_crf import rough, template
-from examples.command_line import (
-    backend_name,
-    picture_path,
-    positive_int,
-    positive_number,
-    refuse_overwriting,
-)
+from examples.command_line import parse_with_output, positive_int, positive_number, print_backend
 
 
 def main() -> None:
@@ -37,16 +31,12 @@ def main() -> None:
     trained.add_argument(
         "--crop", type=positive_int, help="voxels a side to refine: 64 on a CPU, and all on a GPU"
     )
-    parser.add_argument(
-        "--output", type=picture_path, default="brain.png", help="labels go beside it"
-    )
-    options = parser.parse_args()
+    options = parse_with_output(parser, "brain.png")
     segmentation = options.labels or options.probabilities
     if bool(options.image) != bool(segmentation):
         parser.error("--image goes together with --labels or --probabilities")
-    refuse_overwriting(parser, options.output, options.image, segmentation)
 
-    print(f"Back end: {backend_name()}")
+    print_backend()
     if options.image:
         kind = "labels" if options.labels else "probabilities"
         sigmas = options.spatial_sigma, options.color_sigma

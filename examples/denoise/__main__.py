@@ -12,12 +12,7 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 from examples import writers
-from examples.command_line import (
-    backend_name,
-    picture_path,
-    positive_int,
-    positive_number,
-)
+from examples.command_line import parse_with_output, positive_int, positive_number, print_backend
 from examples.denoise import devices, photos, training
 from examples.denoise.unet import LAYERS, PLANES, UNet
 from examples.readers.pictures import files_in
@@ -32,13 +27,12 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--layer", choices=LAYERS, default="DeformConv", help="the last 3x3 layer")
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="instead of scikit-image's")
     parser.add_argument("--white", type=positive_number, help="its value, in pictures of floats")
-    parser.add_argument("--output", type=picture_path, default="demo.png", help="the picture")
     for name, default in _GPU_DEFAULTS.items():
         text = f"default: {default} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
         text += ", for each device" * (name == "batch")
         parser.add_argument(f"--{name}", type=positive_int, help=text)
     devices.add_options(parser)
-    options = parser.parse_args()
+    options = parse_with_output(parser, "demo.png")
     if options.images and not options.images.is_dir():
         parser.error(f"--images: {options.images} is not a folder")
 
@@ -103,7 +97,7 @@ def save_picture(path: Path, images: dict[str, jax.Array], offsets: dict[str, ja
 
 def main() -> None:
     options = parse_options()
-    print(f"Back end: {backend_name()}")
+    print_backend()
     images, held_out = load_photos(options.images, options.white)
     print(f"Last layer: {options.layer}; batches of {options.batch} crops, {options.crop} a side.")
 

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from examples.command_line import backend_name, beside, picture_path, positive_int
+from examples.command_line import beside, parse_with_output, positive_int, print_backend
 from examples.detection import datasets, evaluation
 from examples.detection.datasets import Dataset
 from examples.detection.loss import batch_loss
@@ -86,14 +86,13 @@ def main() -> None:
     add("--size", type=positive_int, default=64, help="the side to which images are resized")
     add("--steps", type=positive_int, default=1000)
     add("--batch", type=positive_int, default=8)
-    add("--output", type=picture_path, default="detection.png", help="the JSON goes beside it")
-    options = parser.parse_args()
+    options = parse_with_output(parser, "detection.png")
     results = beside(options.output, "detections.json")
     if options.images and not options.annotations:
         parser.error("--images needs --annotations")
     if options.size < 32:
         parser.error("--size must be at least 32")
-    print(f"Back end: {backend_name()}")
+    print_backend()
 
     dataset = load(options)
     order = np.random.default_rng(0).permutation(len(dataset.images))

@@ -19,13 +19,7 @@ from tqdm import trange
 
 import jaxops
 from examples import writers
-from examples.command_line import (
-    backend_name,
-    picture_path,
-    positive_int,
-    read_or_stop,
-    refuse_overwriting,
-)
+from examples.command_line import parse_with_output, positive_int, print_backend, read_or_stop
 from examples.joint_depth import losses, stereo
 from examples.joint_depth.network import FIRST_LOGIT, Network
 
@@ -99,13 +93,11 @@ def main() -> None:
     add("--calibration", type=Path, metavar="FILE", help="of the pair, as Middlebury's or KITTI's")
     add("--steps", type=positive_int, default=1000)
     add("--height", type=int, choices=(32, 64, 128, 256, 512), default=128)
-    add("--output", type=picture_path, default="depth.png", help="the depth map goes beside it")
-    options = parser.parse_args()
+    options = parse_with_output(parser, "depth.png")
     if bool(options.pair) != bool(options.calibration):
         parser.error("--pair and --calibration go together")
-    refuse_overwriting(parser, options.output, *options.pair or ())
 
-    print(f"Back end: {backend_name()}")
+    print_backend()
     scene, unit = stereo.motorcycle(), 1.0
     if options.pair:
         scene = read_or_stop(stereo.read, *options.pair, options.calibration)

@@ -18,12 +18,11 @@ from matplotlib.figure import Figure
 
 import jaxops
 from examples.command_line import (
-    backend_name,
     beside,
-    picture_path,
+    parse_with_output,
     positive_int,
+    print_backend,
     read_or_stop,
-    refuse_overwriting,
 )
 from examples.keypoints import network
 from examples.readers.pictures import read_photograph
@@ -92,10 +91,8 @@ def main() -> None:
     add("--pair", nargs=2, type=Path, metavar=("FIRST", "SECOND"), help="two photographs")
     add("--keypoints", type=positive_int, default=2000, help="the most in each photograph")
     add("--size", type=positive_int, default=1024, help="the longest side to work at")
-    add("--output", type=picture_path, default="matches.png", help="a CSV file goes beside it")
-    options = parser.parse_args()
-    refuse_overwriting(parser, options.output, *options.pair or ())
-    print(f"Back end: {backend_name()}")
+    options = parse_with_output(parser, "matches.png")
+    print_backend()
 
     if options.pair:
         photos = [read_or_stop(read_photograph, path) for path in options.pair]

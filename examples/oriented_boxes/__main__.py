@@ -19,7 +19,13 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 import jaxops
-from examples.command_line import backend_name, beside, picture_path, positive_int, read_or_stop
+from examples.command_line import (
+    beside,
+    parse_with_output,
+    positive_int,
+    print_backend,
+    read_or_stop,
+)
 from examples.oriented_boxes import scenes
 from examples.oriented_boxes.head import Detections, Head, View, detect, loss_of
 from examples.oriented_boxes.scenes import Patch, Scene
@@ -115,14 +121,13 @@ def main() -> None:
     )
     add("--category", help="the one to learn, and not all objects")
     add("--steps", type=positive_int, default=1500)
-    add("--output", type=picture_path, default="boxes.png", help="the detections go beside it")
-    options = parser.parse_args()
+    options = parse_with_output(parser, "boxes.png")
     if (options.labels or options.category) and not options.images:
         parser.error("--labels and --category need --images")
     for folder in (options.images, options.labels):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
-    print(f"Back end: {backend_name()}")
+    print_backend()
 
     rng = np.random.default_rng(0)
     if options.images:

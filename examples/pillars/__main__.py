@@ -17,12 +17,11 @@ from tqdm import trange
 
 import jaxops
 from examples.command_line import (
-    backend_name,
     beside,
-    picture_path,
+    parse_with_output,
     positive_int,
+    print_backend,
     read_or_stop,
-    refuse_overwriting,
 )
 from examples.pillars import scenes
 from examples.pillars.model import Detections, PointPillars, detect, loss_of
@@ -75,15 +74,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.pillars", description=__doc__)
     clouds.add_options(parser)
     parser.add_argument("--steps", type=positive_int, default=800)
-    parser.add_argument(
-        "--output", type=picture_path, default="pillars.png", help="boxes go beside it"
-    )
-    options = parser.parse_args()
-    refuse_overwriting(parser, options.output, options.scan)
+    options = parse_with_output(parser, "pillars.png")
     scan = options.scan and read_or_stop(
         clouds.read_cloud, options.scan, options.columns, options.dtype
     )
-    print(f"Back end: {backend_name()}")
+    print_backend()
 
     rng, model = np.random.default_rng(0), PointPillars(nnx.Rngs(0))
     held_out = scenes.batch(16, rng)

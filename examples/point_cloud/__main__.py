@@ -24,12 +24,11 @@ from tqdm import trange
 import jaxops
 from examples import writers
 from examples.command_line import (
-    backend_name,
-    picture_path,
+    parse_with_output,
     positive_int,
     positive_number,
+    print_backend,
     read_or_stop,
-    refuse_overwriting,
 )
 from examples.point_cloud import clouds
 from examples.point_cloud.clouds import CLASSES, IGNORED, Cloud
@@ -121,16 +120,14 @@ def main() -> None:
     parser.add_argument("--width", type=float, choices=(0.25, 0.5, 1), default=0.25)
     parser.add_argument("--margin", type=positive_number, default=1.2, help="of the capacities")
     parser.add_argument("--steps", type=positive_int, default=200)
-    parser.add_argument("--output", type=picture_path, default="cloud.png")
-    options = parser.parse_args()
-    refuse_overwriting(parser, options.output, options.scan)
+    options = parse_with_output(parser, "cloud.png")
     if options.scan:
         points = read_or_stop(readers.read_cloud, options.scan, options.columns, options.dtype)
         distinct = read_or_stop(lambda _: clouds.distinct(points), options.scan)
     else:
         distinct = points = clouds.from_stereo_pair()
 
-    print(f"Back end: {backend_name()}")
+    print_backend()
     rng = np.random.default_rng(0)
     chosen = rng.permutation(distinct)[: max(options.points, clouds.NEIGHBOURS)]
     cloud, spacing = clouds.labelled(chosen)

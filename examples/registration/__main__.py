@@ -13,12 +13,11 @@ from matplotlib.figure import Figure
 
 import jaxops
 from examples.command_line import (
-    backend_name,
-    picture_path,
+    parse_with_output,
     positive_int,
     positive_number,
+    print_backend,
     read_or_stop,
-    refuse_overwriting,
 )
 from examples.registration import images
 from examples.registration.transform import Transform
@@ -109,10 +108,8 @@ def main() -> None:
     add("--controls", type=positive_int, default=10, help="control points along each axis")
     add("--stiffness", type=positive_number, default=1e-4, help="the bending energy's weight")
     add("--steps", type=positive_int, default=100, help="at each of three scales")
-    add("--output", type=picture_path, default="registration.png", help="the picture")
-    options = parser.parse_args()
-    refuse_overwriting(parser, options.output, *options.pair or ())
-    print(f"Back end: {backend_name()}")
+    options = parse_with_output(parser, "registration.png")
+    print_backend()
 
     if options.pair:
         pair = read_pair(options.pair)

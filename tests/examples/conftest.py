@@ -1,4 +1,4 @@
-import importlib
+import runpy
 import sys
 
 import jax
@@ -7,12 +7,12 @@ import pytest
 
 @pytest.fixture
 def run_example(capsys, monkeypatch):
-    """Calls an example's `main` in this process, with JAX's usual promotion. Returns its output."""
+    """Runs an example as `python -m` does, but in this process. Returns its output."""
 
     def run(module, *arguments):
         monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            importlib.import_module(f"examples.{module}").main()
+            runpy.run_module(f"examples.{module}", run_name="__main__")
         return capsys.readouterr().out
 
     return run

@@ -62,11 +62,10 @@ def test_training_on_a_folder_raises_psnr_and_skips_bad_files(tmp_path):
     assert cv2.imread(str(picture)).std() > 10
 
 
-def test_the_oriented_box_head_learns(tmp_path):
+def test_the_oriented_box_head_learns(run_example, tmp_path):
     picture = tmp_path / "boxes.png"
-    done = run_python("-m", "examples.oriented_boxes", "--steps", 150, "--output", picture)
-    assert done.returncode == 0, done.stderr
-    before, after = map(float, re.findall(r"training: ([\d.]+)", done.stdout))
+    printed = run_example("oriented_boxes", "--steps", 150, "--output", picture)
+    before, after = map(float, re.findall(r"training: ([\d.]+)", printed))
     assert after > before + 0.1
     assert cv2.imread(str(picture)).std() > 10
 
@@ -78,43 +77,37 @@ def test_shrinking_is_bilinear(size):
     np.testing.assert_allclose(losses.shrunk(image, *size), expected, atol=1e-5)
 
 
-def test_the_joint_network_learns_depth_and_labels(tmp_path):
+def test_the_joint_network_learns_depth_and_labels(run_example, tmp_path):
     picture = tmp_path / "depth.png"
-    done = run_python(
-        "-m", "examples.joint_depth", "--height", 32, "--steps", 120, "--output", picture
-    )
-    assert done.returncode == 0, done.stderr
-    before, after = np.float32(re.findall(r"error ([\d.]+), label accuracy ([\d.]+)", done.stdout))
+    printed = run_example("joint_depth", "--height", 32, "--steps", 120, "--output", picture)
+    before, after = np.float32(re.findall(r"error ([\d.]+), label accuracy ([\d.]+)", printed))
     assert after[0] < 0.8 * before[0] and after[1] > 0.9
     assert cv2.imread(str(picture)).std() > 10
 
 
-def test_a_trained_crf_refines_a_brain(tmp_path):
+def test_a_trained_crf_refines_a_brain(run_example, tmp_path):
     picture = tmp_path / "brain.png"
-    done = run_python("-m", "examples.brain_crf", "--crop", 24, "--steps", 15, "--output", picture)
-    assert done.returncode == 0, done.stderr
-    noisy, untrained, trained = map(float, re.findall(r"mean ([\d.]+)", done.stdout))
+    printed = run_example("brain_crf", "--crop", 24, "--steps", 15, "--output", picture)
+    noisy, untrained, trained = map(float, re.findall(r"mean ([\d.]+)", printed))
     assert trained > untrained and trained > noisy + 0.1
     assert cv2.imread(str(picture)).std() > 10
 
 
-def test_both_bilateral_filters_remove_noise(tmp_path):
-    done = run_python("-m", "examples.smooth_photo", "--output", tmp_path / "smooth.png")
-    assert done.returncode == 0, done.stderr
-    noisy, exact, lattice = map(float, re.findall(r"error ([\d.]+)", done.stdout))
+def test_both_bilateral_filters_remove_noise(run_example, tmp_path):
+    printed = run_example("smooth_photo", "--output", tmp_path / "smooth.png")
+    noisy, exact, lattice = map(float, re.findall(r"error ([\d.]+)", printed))
     assert max(exact, lattice) < 0.6 * noisy
     assert cv2.imread(str(tmp_path / "smooth.png")).std() > 10
 
 
-def test_registration_aligns_two_pictures_of_different_sizes(tmp_path):
+def test_registration_aligns_two_pictures_of_different_sizes(run_example, tmp_path):
     fixed, moving = images.example_pair(2)
     cv2.imwrite(str(tmp_path / "fixed.png"), np.uint16(fixed * 257))
     cv2.imwrite(str(tmp_path / "moving.jpg"), cv2.resize(np.uint8(moving), (300, 200)))
     pair, picture = [tmp_path / "fixed.png", tmp_path / "moving.jpg"], tmp_path / "result.png"
     options = ["--size", 64, "--steps", 50, "--output", picture]
-    done = run_python("-m", "examples.registration", "--pair", *pair, *options)
-    assert done.returncode == 0, done.stderr
-    before, after = map(float, re.findall(r"difference ([\d.]+)", done.stdout))
+    printed = run_example("registration", "--pair", *pair, *options)
+    before, after = map(float, re.findall(r"difference ([\d.]+)", printed))
     assert after < 0.5 * before
     assert np.abs(cv2.imread(str(tmp_path / "result.registered.png"), 0) - fixed).mean() < 10
     assert cv2.imread(str(picture)).std() > 10
@@ -132,22 +125,19 @@ def test_a_folder_without_photographs_is_refused(tmp_path):
     assert "Found 0 readable images" in done.stderr
 
 
-def test_a_minkunet_segments_clouds_of_varying_size_with_one_compilation(tmp_path):
+def test_a_minkunet_segments_clouds_of_varying_size_with_one_compilation(run_example, tmp_path):
     picture = tmp_path / "cloud.png"
     options = ["--points", 3000, "--steps", 60, "--output", picture]
-    done = run_python("-m", "examples.point_cloud", *options)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Compiling the training step") == 1
-    before, after = map(float, re.findall(r"accuracy ([\d.]+)", done.stdout))
+    printed = run_example("point_cloud", *options)
+    assert printed.count("Compiling the training step") == 1
+    before, after = map(float, re.findall(r"accuracy ([\d.]+)", printed))
     assert after > max(before + 0.1, 0.7)
     assert cv2.imread(str(picture)).std() > 10
 
 
-def test_an_overflow_stops_the_segmentation_and_names_the_need(tmp_path):
+def test_an_overflow_stops_the_segmentation_and_names_the_need(run_example, tmp_path, capsys):
     np.save(tmp_path / "scan.npy", np.random.default_rng(0).random((500, 3)))
-    done = run_python(
-        "-m", "examples.point_cloud", "--scan", tmp_path / "scan.npy", "--margin", 0.5
-    )
-    assert done.returncode == 1
-    (needs,) = re.findall(r"need capacities of (\(.*?\))", done.stdout)
-    assert f"Overflow: a cloud needs {needs}" in done.stderr
+    with pytest.raises(SystemExit) as stop:
+        run_example("point_cloud", "--scan", tmp_path / "scan.npy", "--margin", 0.5)
+    (needs,) = re.findall(r"need capacities of (\(.*?\))", capsys.readouterr().out)
+    assert f"Overflow: a cloud needs {needs}" in stop.value.code

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from examples.detection import datasets, evaluation
-from tests.helpers import run_python
 
 
 def save(folder, count=2, change=lambda content: None, encoding="utf-8"):
@@ -68,12 +67,11 @@ def test_annotations_that_do_not_fit_are_named(tmp_path, entries, changes, messa
         datasets.read(tmp_path / "coco.json", tmp_path, 32)
 
 
-def test_it_learns_to_detect(tmp_path):
+def test_it_learns_to_detect(run_example, tmp_path):
     save(tmp_path, 300)
     options = ["--size", 32, "--steps", 250, "--output", tmp_path / "found.png"]
-    done = run_python("-m", "examples.detection", "--annotations", tmp_path / "coco.json", *options)
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"at IoU 0.5 ([\d.]+)", done.stdout)[1]) > 0.2
+    printed = run_example("detection", "--annotations", tmp_path / "coco.json", *options)
+    assert float(re.search(r"at IoU 0.5 ([\d.]+)", printed)[1]) > 0.2
     found = json.loads((tmp_path / "found.detections.json").read_text())
     assert len({entry["image_id"] for entry in found}) == 30
     assert cv2.imread(str(tmp_path / "found.png")).std() > 10

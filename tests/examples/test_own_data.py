@@ -34,10 +34,18 @@ def test_a_depth_map_keeps_its_holes_edges_and_units(run_example, tmp_path, name
     assert np.std((result - truth)[~is_hole]) < 6
 
 
-@pytest.mark.parametrize("name", ["smooth.png", "smooth.filtered.png"])
-def test_no_result_replaces_an_input(run_example, tmp_path, capsys, name):
+@pytest.mark.parametrize(
+    ("example", "options", "name"),
+    [
+        ("smooth_photo", ["--image"], "a.png"),
+        ("smooth_photo", ["--image"], "a.filtered.png"),
+        ("registration", ["--pair", "fixed.png"], "a.png"),
+        ("detection", ["--annotations"], "a.detections.json"),
+    ],
+)
+def test_no_result_replaces_an_input(run_example, tmp_path, capsys, example, options, name):
     with pytest.raises(SystemExit):
-        run_example("smooth_photo", "--image", tmp_path / name, "--output", tmp_path / "smooth.png")
+        run_example(example, *options, tmp_path / name, "--output", tmp_path / "a.png")
     assert "could replace" in capsys.readouterr().err
 
 
@@ -57,7 +65,7 @@ def test_a_ct_volume_s_rough_labels_are_refined_in_place(run_example, tmp_path, 
     turned = nibabel.as_closest_canonical(nibabel.Nifti1Image(given, affine))
     nibabel.save(turned, tmp_path / "rough.nii")
     files = "--image", tmp_path / "ct.nii.gz", f"--{kind}", tmp_path / "rough.nii"
-    run_example("brain_crf.__main__", *files, "--output", tmp_path / "a.png")
+    run_example("brain_crf", *files, "--output", tmp_path / "a.png")
     result = nibabel.load(tmp_path / "a.labels.nii.gz")
     np.testing.assert_allclose(result.affine, affine, atol=1e-6)
     assert (result.get_fdata() != (7 if kind == "labels" else 1) * truth).sum() < 0.2 * (
@@ -72,7 +80,7 @@ def test_a_photograph_s_rough_mask_keeps_its_colours(run_example, tmp_path):
     cv2.imwrite(str(tmp_path / "photo.png"), truth + RNG.integers(40, 70, truth.shape, np.uint8))
     cv2.imwrite(str(tmp_path / "mask.png"), rough)
     files = "--image", tmp_path / "photo.png", "--labels", tmp_path / "mask.png"
-    run_example("brain_crf.__main__", *files, "--output", tmp_path / "a.png")
+    run_example("brain_crf", *files, "--output", tmp_path / "a.png")
     assert (cv2.imread(str(tmp_path / "a.labels.png")) != truth).sum() < 0.2 * (
         rough != truth
     ).sum()
@@ -91,7 +99,7 @@ def test_oriented_boxes_are_learnt_from_dota_s_files(run_example, tmp_path):
         cv2.imwrite(str(tmp_path / f"P{number}.png"), picture)
         (tmp_path / f"P{number}.txt").write_text("\n".join(lines))
     options = "--images", tmp_path, "--steps", 150, "--output", tmp_path / "a.png"
-    run_example("oriented_boxes.__main__", *options)
+    run_example("oriented_boxes", *options)
     rows = [line.split() for line in (tmp_path / "a.detections.txt").read_text().splitlines()]
     found = np.float32([row[2:] for row in rows]).reshape(-1, 4, 2)
     truth = np.float32(
@@ -120,21 +128,21 @@ def far_stereo_pair(tmp_path):
 def test_a_stereo_pair_gives_its_depth_in_metres(run_example, tmp_path, far_stereo_pair):
     pair, truth = far_stereo_pair
     options = "--calibration", tmp_path / "calib.txt", "--height", 32, "--steps", 120
-    run_example("joint_depth.__main__", "--pair", *pair, *options, "--output", tmp_path / "a.png")
+    run_example("joint_depth", "--pair", *pair, *options, "--output", tmp_path / "a.png")
     assert np.nanmedian(np.abs(tifffile.imread(tmp_path / "a.metres.tif") / truth - 1)) < 0.1
 
 
 def test_a_swapped_stereo_pair_is_refused(run_example, tmp_path, far_stereo_pair):
     with pytest.raises(SystemExit, match="swap the two"):
         files = *far_stereo_pair[0][::-1], "--calibration", tmp_path / "calib.txt"
-        run_example("joint_depth.__main__", "--pair", *files)
+        run_example("joint_depth", "--pair", *files)
 
 
 def test_pillars_find_the_cars_of_a_scan_in_map_coordinates(run_example, tmp_path):
     scene, origin = lidar.generate(np.random.default_rng(5)), np.array([448_251, 4_485_513, 80])
     np.vstack([scene.points + origin, np.full((9, 3), np.nan)]).tofile(tmp_path / "scan.bin")
     options = "--columns", 3, "--dtype", "float64", "--steps", 200, "--output", tmp_path / "a.png"
-    printed = run_example("pillars.__main__", "--scan", tmp_path / "scan.bin", *options)
+    printed = run_example("pillars", "--scan", tmp_path / "scan.bin", *options)
     assert min(map(float, re.findall(r"(?:recall|precision) ([\d.]+)", printed))) > 0.6
     found = np.loadtxt(tmp_path / "a.boxes.csv", delimiter=",", skiprows=1, ndmin=2)
     boxes = np.float32(found[:, :7] - np.pad(origin, (0, 4)))
@@ -145,7 +153,7 @@ def test_every_point_of_a_scan_gets_a_label(run_example, tmp_path):
     points = lidar.generate(RNG).points + np.array([448_251, 4_485_513, 80])
     np.save(tmp_path / "scan.npy", np.vstack([points, [[np.nan] * 3]]))
     options = "--points", 300, "--steps", 1, "--output", tmp_path / "a.png"
-    run_example("point_cloud.__main__", "--scan", tmp_path / "scan.npy", *options)
+    run_example("point_cloud", "--scan", tmp_path / "scan.npy", *options)
     result = plyfile.PlyData.read(tmp_path / "a.labels.ply")["vertex"]
     np.testing.assert_array_equal(result["y"], points[:, 1])
     assert result["label"].max() < 3
@@ -179,7 +187,7 @@ def test_matches_follow_a_known_change_of_scale(run_example, tmp_path, aliked):
         str(pair[1]), cv2.resize(photo[20:], None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     )
     options = "--weights", tmp_path / "weights.npz", "--size", 200, "--output", tmp_path / "a.png"
-    run_example("keypoints.__main__", "--pair", *pair, *options)
+    run_example("keypoints", "--pair", *pair, *options)
     matches = np.loadtxt(tmp_path / "a.pairs.csv", delimiter=",", skiprows=1)
     errors = np.abs((matches[:, :2] + np.array([0.5, -19.5])) / 2 - 0.5 - matches[:, 2:4]).max(1)
     assert len(matches) > 50 and np.median(errors) < 0.4
