@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from tests import program_cache, settings
+from tests.frame_stack import call_in_large_chunk
 
 settings.apply()
 PROGRAMS = program_cache.enable()
@@ -33,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+    for item in items:
+        item.runtest = functools.partial(call_in_large_chunk, item.runtest)
 
 
 @pytest.fixture(scope="session")

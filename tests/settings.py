@@ -21,7 +21,10 @@ def apply():
     # Several processes share one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Thousands of small programs are compiled, and each runs briefly.
-    os.environ["XLA_FLAGS"] = " ".join([*_QUICK_TO_COMPILE, os.environ.get("XLA_FLAGS", "")])
+    # The flags are part of a program's key in the cache, so a child process must not repeat them.
+    given = os.environ.get("XLA_FLAGS", "")
+    if _QUICK_TO_COMPILE[0] not in given:
+        os.environ["XLA_FLAGS"] = " ".join([*_QUICK_TO_COMPILE, given])
     # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches.
     gc.set_threshold(50_000, 20, 50)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)

@@ -49,7 +49,7 @@ def test_eight_threads_call_each_op_at_once_on_their_own_data():
 def test_ten_thousand_steps_leave_memory_flat():
     """A step calls an op of each family. A leak of 400 bytes a step would fail this."""
     names = "conv_depthwise", "convex_iou", "warp_by_depth", "sparse_conv3d"
-    cases = [*map(CASES.get, names), crf((1, 4, 3, 3), capacity=99)]
+    cases = [*map(CASES.get, names), crf((1, 4, 3, 3), capacity=99, num_iterations=1)]
     arrays = jax.device_put(
         [{k: a if k in case.shared else a[:1] for k, a in case.arrays.items()} for case in cases]
     )

@@ -1,5 +1,6 @@
 """Compiles the fuzzer's programs into files, since under a sanitizer compiling is very slow."""
 
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -8,10 +9,14 @@ import jax
 from jax.experimental.serialize_executable import serialize
 
 from tests import settings
+from tests.frame_stack import call_in_large_chunk
 from tests.fuzz import damage
 from tests.fuzz.program import Program
 
 _BATCHES, _DAMAGED = 4, 3
+# racecheck reports hazards inside cuBLAS's Hopper kernels, and cannot be told to pass over them.
+# Below this size XLA multiplies matrices with loops of its own, except in float64.
+_WITHOUT_CUBLAS = f"--xla_gpu_gemm_rewrite_size_threshold={2**30}"
 
 
 def store(folder, name):
@@ -26,6 +31,7 @@ def store(folder, name):
 
 
 def main():
+    os.environ["XLA_FLAGS"] = f"{_WITHOUT_CUBLAS} {os.environ.get('XLA_FLAGS', '')}"
     settings.apply_for_fuzzing()
     # A CPU program that comes from the cache loses its machine code when it is serialized again.
     jax.config.update("jax_enable_compilation_cache", False)
@@ -34,4 +40,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    call_in_large_chunk(main)
