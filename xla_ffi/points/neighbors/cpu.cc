@@ -82,20 +82,38 @@ struct Children {
       const int slot = least % kFanOut;
       unopened &= ~(1u << slot);
       if (selection.needs({distances[slot], indices[slot]})) return slot;
+      // Its index ruled it out, and probably rules out most of the others.
+      for (uint32_t bits = unopened; bits; bits &= bits - 1) {
+        const int other = lowest_bit(bits);
+        unopened &= ~(uint32_t{!selection.needs({distances[other], indices[other]})} << other);
+      }
     }
     return -1;
   }
 };
 
-// After the query's home, it goes depth first, and takes the best child first.
+// The home of a query that follows, in Z-order, one whose home was `last`. It is usually the same.
+template <typename Real>
+int next_home_leaf(const SearchParams& p, const ItemTree<const Real>& tree,
+                   const Point<Real>& query, int last) {
+  for (int home = last; last != kNoHome && home <= last + 1; ++home) {
+    if (home + 1 == p.tree.leaves) return home;
+    const auto next = bit_cast<PointBits<Real>>(tree.point(home + 1, 0));
+    if (!comes_before<Real>(next, bits_of(query), false)) return home;
+  }
+  return home_leaf(p, tree, query);
+}
+
+// It starts in the query's home, and climbs from there, so that the bound is tight before the large
+// boxes are tested. Below each node on that way it goes depth first, and takes the best child
+// first. A search with no home starts at the root.
 template <typename Real>
 void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Point<Real>& query,
-              SortedList<Real>& list) {
+              int home, SortedList<Real>& list) {
   const Tree& shape = p.tree;
   const uint32_t rank_mask = p.by_index ? 0 : UINT32_MAX;
   Children<Real> stack[kMaxLevels];
-  int level = shape.levels - 1, node = 0;
-  const auto measure_children = [&] {
+  const auto measure_children = [&](int level, int node) {
     const int place = shape.first_node[level] + node;
     Children<Real>& own = stack[level];
     for (int i = 0; i < kFanOut; ++i) {
@@ -114,32 +132,47 @@ void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Poi
     list.offer(distances, [&](int i) { return tree.leaf_indices[leaf][i]; });
   };
 
-  const int home = home_leaf(p, tree, query);
-  if (home != kNoHome) offer_leaf(home);
-  for (measure_children(); level < shape.levels;) {
-    const int slot = stack[level].take_best(list.selection), child = node * kFanOut + slot;
-    if (slot < 0) {
-      ++level, node /= kFanOut;
-    } else if (level > 0) {
-      --level, node = child;
-      measure_children();
-    } else if (child != home) {
-      offer_leaf(child);
+  // All that is below a node of the level `top`, except for the children with a bit in `searched`.
+  const auto search_below = [&](int top, int node, uint32_t searched) {
+    measure_children(top, node);
+    stack[top].unopened &= ~searched;
+    for (int level = top; level <= top;) {
+      const int slot = stack[level].take_best(list.selection), child = node * kFanOut + slot;
+      if (slot < 0) {
+        ++level, node /= kFanOut;
+      } else if (level > 0) {
+        measure_children(--level, node = child);
+      } else {
+        offer_leaf(child);
+      }
     }
-  }
+  };
+
+  if (home == kNoHome) return search_below(shape.levels - 1, 0, 0);
+  offer_leaf(home);
+  for (int level = 0, child = home; level < shape.levels; ++level, child /= kFanOut)
+    search_below(level, child / kFanOut, 1u << child % kFanOut);
 }
 
+// The queries at some adjacent places of their Z-order.
 template <typename Real>
-void search_query(const SearchParams& p, int64_t item, int64_t query) {
-  SortedList<Real> list;
-  list.selection = Selection<Real>(p, query, p.by_index);
-  bool can_find = p.queries.is_live<Real>(item, query);
-  for (int64_t first = 0; first < p.k; first += kListSize) {
-    list.start_pass(p.k, first);
-    if (can_find)
-      traverse(p, p.tree.of<const Real>(item), p.queries.point<Real>(item, query), list);
-    list.store({p, item}, query, first);
-    can_find = list.selection.is_full();
+void search_range(const SearchParams& p, const SortedPoints<Real>& queries, int64_t item,
+                  int64_t begin, int64_t end) {
+  const auto tree = p.tree.of<const Real>(item);
+  int home = kNoHome;
+  for (int64_t place = begin; place < end; ++place) {
+    const Point<Real> query = queries.point(item, place);
+    const uint32_t index = queries.index(item, place);
+    home = next_home_leaf(p, tree, query, home);
+    SortedList<Real> list;
+    list.selection = Selection<Real>(p, index, p.by_index);
+    bool can_find = is_finite(query.at[0]);
+    for (int64_t first = 0; first < p.k; first += kListSize) {
+      list.start_pass(p.k, first);
+      if (can_find) traverse(p, tree, query, home, list);
+      list.store({p, item}, index, first);
+      can_find = list.selection.is_full();
+    }
   }
 }
 
@@ -205,9 +238,11 @@ void search_tree(const Device& device, Call& call, const SearchParams& p) {
   dispatch_real(p.dtype, [&](auto real) {
     using Real = decltype(real);
     const auto sorted = SortedPoints<Real>::of(device, call, p.queries);
-    for_each(device, p.items, p.queries.count, [&](int64_t item, int64_t place) {
-      search_query<Real>(p, item, sorted.index(item, place));
-    });
+    constexpr int kRangeLength = 256;
+    for_each_range(device, p.items, p.queries.count, kRangeLength,
+                   [&](int64_t item, int64_t begin, int64_t end) {
+                     search_range(p, sorted, item, begin, end);
+                   });
   });
 }
 

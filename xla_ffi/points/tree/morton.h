@@ -12,8 +12,10 @@
 
 namespace jaxops::points {
 
-// The place of the highest fixed-point bit in which two floats differ, or -1 if none does. The sign
-// is above all other bits.
+constexpr int kSignPlace = INT32_MAX;  // the sign is above all other bits
+
+// The place of the highest fixed-point bit in which two floats differ, or -1 if none does. Bit i of
+// a mantissa has the place i + the biased exponent.
 template <typename Real>
 JAXOPS_HD int highest_difference(Bits<Real> a, Bits<Real> b) {
   constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
@@ -23,7 +25,7 @@ JAXOPS_HD int highest_difference(Bits<Real> a, Bits<Real> b) {
   // If the exponents differ, the larger number's leading bit is the first difference.
   const int exponent = std::max(a & kMagnitude, b & kMagnitude) >> kMantissaBits;
   const int place = exponent + (bit < kMantissaBits ? bit : kMantissaBits);
-  return a == b ? -1 : bit == kSignBit ? INT32_MAX : place;
+  return a == b ? -1 : bit == kSignBit ? kSignPlace : place;
 }
 
 template <typename Real>
