@@ -6,6 +6,12 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.promotion import standard_promotion
+from jaxops._src.core.scratch import ceil_div
+
+# A float32 sum of so many like terms drifts by less than 10⁻⁴.
+_BLOCK_INDICES = 4096
+# The blocks' own copies of the rows may take this share of the result's memory.
+_COPIES_SHARE = 32
 
 
 @standard_promotion
@@ -19,7 +25,7 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
         fill_value: A scalar.
 
     Returns:
-        `(..., K, *row)`, with the dtype of `x`.
+        `(..., K, *row)`, with the dtype of `x`. Its gradient is summed in float32 or better.
 
     Examples:
         >>> jaxops.take_rows(jnp.array([5, 6, 7]), jnp.array([2, -1])).tolist()
@@ -41,8 +47,31 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
         return jnp.broadcast_to(fill, (*index.shape, *x.shape[index.ndim :]))
     if index.dtype.itemsize < 4:  # or N might not fit it
         index = index.astype(jnp.int32)
-    index = jnp.expand_dims(index, range(index.ndim, x.ndim))
     found = (index >= 0) & (index < rows)
+    source = x
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        source, index = _copied_for_blocks(x.astype(checks.accumulator(x.dtype)), index)
     # The gradient drops an index past the end. With 0 there, all padding would contend for one row.
-    taken = jnp.take_along_axis(x, jnp.where(found, index, rows), axis, mode="fill", fill_value=0)
-    return jnp.where(found, taken, fill)
+    index, found = (
+        jnp.expand_dims(array, range(axis + 1, x.ndim))
+        for array in (jnp.where(found, index, source.shape[axis]), found)
+    )
+    taken = jnp.take_along_axis(source, index, axis, mode="fill", fill_value=0)
+    return jnp.where(found, taken.astype(x.dtype), fill)
+
+
+def _copied_for_blocks(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """If few rows are read very often, gives each block of the indices a copy of them to read.
+
+    The gradient then sums each block apart, and adds those sums, so that no sum is long.
+    """
+    axis = index.ndim - 1
+    rows, count = x.shape[axis], index.shape[axis]
+    if not (isinstance(rows, int) and isinstance(count, int)):
+        return x, index
+    blocks = min(count // _BLOCK_INDICES, count // (_COPIES_SHARE * rows))
+    if blocks < 2:
+        return x, index
+    copies = jnp.tile(x, (blocks, *[1] * (x.ndim - axis - 1)))
+    first_rows = jnp.arange(count, dtype=index.dtype) // ceil_div(count, blocks) * rows
+    return copies, index + jnp.expand_dims(first_rows, range(axis))
