@@ -25,6 +25,8 @@ from jaxops._src.deform.calls import OperandGradients, scatter_of
 
 _CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 
+# For a small kernel, XLA's CPU back end sums d_kernel over a chunk's rows one by one, which drifts.
+_MOST_SUMMED_ROWS = 2**13
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _TILE_VOXELS = 64  # as in xla_ffi/deform/conv/volume/scheduler.cuh
 
@@ -65,7 +67,8 @@ class Im2col:
             rows = self.matmul("krgc,kcgf->krgf", self.as_rows(columns), self.kernel)
             return _paste(y, self.as_chunk(rows, size, y.shape[2]), start)
 
-        y = self.loop(step, self.zeros(self.kernel_shape[-1], self.operands.x.dtype))
+        y = self.zeros(self.kernel_shape[-1], self.operands.x.dtype)
+        y = self.loop(step, y, self.fitting_rows(_CHUNK_BYTES[self.platform]))
         return y.reshape(y.shape[0], *self.plan.out_size, y.shape[2])
 
     def backward(self, needs_grad: NeedsGrad, dy: jax.Array) -> OperandGradients:
@@ -86,7 +89,10 @@ class Im2col:
         x = self.operands.x
         x_bytes = self.items * math.prod(x.shape[1:]) * x.dtype.itemsize
         spare_bytes = min(x_bytes, _CHUNK_BYTES[self.platform]) // 4 if self.plan.axes == 3 else 0
-        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, spare_bytes)
+        rows = self.fitting_rows(_CHUNK_BYTES[self.platform] + spare_bytes)
+        if self.platform == "cpu" and "kernel" in needs_grad:
+            rows = min(rows, _MOST_SUMMED_ROWS)
+        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, rows)
 
     def backward_step(
         self,
@@ -136,20 +142,21 @@ class Im2col:
             d_kernel,
         )
 
-    def loop(
-        self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, spare_bytes: int = 0
-    ) -> Tree:
-        """Folds `step(start, size, carry)` over the chunks."""
-        pixels, channels = self.plan.pixels, self.operands.x.shape[-1]
-        if pixels == 0:
-            return carry
-        # The bytes that one pixel needs, and from those the size of the chunks, as even as can be.
+    def fitting_rows(self, chunk_bytes: int) -> int:
+        """How many rows of the matrices fit into so much memory. Each is one pixel of one image."""
+        channels: int = self.operands.x.shape[-1]
         row = self.plan.taps * channels * jnp.dtype(self.matmul_dtype).itemsize
         if self.scoped:
             shares = self.plan.scope_groups * self.plan.taps
             row += self.cells * (2 * channels + shares) * self.wide.itemsize
         row += self.kernel_shape[-1] * self.wide.itemsize
-        most = max(1, (_CHUNK_BYTES[self.platform] + spare_bytes) // (row * max(self.items, 1)))
+        return int(chunk_bytes // row)
+
+    def loop(self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, rows: int) -> Tree:
+        """Folds `step(start, size, carry)` over even chunks, of at most `rows` in all images."""
+        pixels, most = self.plan.pixels, max(1, rows // max(self.items, 1))
+        if pixels == 0:
+            return carry
         # A chunk is a multiple of the largest unit that it holds four times. For a volume, whole
         # tiles of the CUDA kernels come first.
         units = (_TILE_VOXELS, _ROW_UNIT) if self.plan.axes == 3 else (_ROW_UNIT,)
