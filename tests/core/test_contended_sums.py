@@ -57,6 +57,58 @@ def test_taps_that_all_land_on_one_pixel(op):
     assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(1 / 2), TOLERANCE)
 
 
+def test_a_small_dense_kernel_that_meets_millions_of_pixels():
+    def deform(kernel, x, offsets):
+        return jaxops.deform_conv2d(x, offsets, kernel)
+
+    x = jnp.ones((1, *PLANE, 2))
+    got = gradient_of_mean(deform, jnp.ones((1, 1, 2, 2)), x, jnp.zeros_like(x))
+    assert_close(got, np.full(got.shape, 1 / 2), TOLERANCE)
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+@pytest.mark.parametrize(("sampling_ratio", "bins"), [(None, 28), (2, 14), (28, 1)])
+def test_boxes_that_all_lie_on_one_pixel(sampling_ratio, bins, channels):
+    def crop(pyramid, boxes, levels):
+        options = {"output_size": bins, "sampling_ratio": sampling_ratio, "spatial_scale": (1, 0.5)}
+        return jaxops.roi_align(pyramid, boxes, levels, **options)
+
+    pyramid = [jnp.ones((1, side, side, channels)) for side in (8, 4)]
+    boxes, levels = jnp.tile(jnp.float32([0, 0, 0.25, 0.25]), (1, 3000, 1)), np.arange(3000) % 2
+    for got in gradient_of_mean(crop, pyramid, boxes, levels[None]):
+        assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(0.5 / channels), TOLERANCE)
+
+
+def test_a_bin_that_covers_a_whole_picture():
+    """On a ramp, the mean is the box's centre, which each end moves by half."""
+
+    def mean(box, ramp):
+        return jaxops.roi_align(ramp, box[None], output_size=1).sum()
+
+    ramp = jnp.broadcast_to(1e4 + jnp.arange(1920.0)[:, None], (*PLANE, 1))
+    value, d_box = jax.jit(jax.value_and_grad(mean))(jnp.float32([1, 1, 1919, 1079]), ramp)
+    assert_close((value, d_box), (1e4 + 959.5, np.array([0.5, 0, 0.5, 0])), TOLERANCE)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_row_that_is_taken_thousands_of_times(dtype):
+    def total(x):
+        return jaxops.take_neighbors(x, np.zeros((512, 8), np.int32)).astype(np.float32).sum()
+
+    got = jax.jit(jax.grad(total))(jnp.ones(400, dtype))
+    np.testing.assert_array_equal(got, jnp.zeros_like(got).at[0].set(4096), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8"])
+def test_a_few_rows_that_are_taken_a_million_times(dtype):
+    x = np.arange(1, 13, dtype=np.float32).reshape(2, 3, 2)
+    index = np.resize([0, 0, 2, -1, 3], (2, 10**6)).astype(dtype)
+    expected = np.pad(x, ((0, 0), (0, 1), (0, 0)))[:, np.resize([0, 0, 2, 3, 3], 10**6)]
+    np.testing.assert_array_equal(jax.jit(jaxops.take_rows)(x, index), expected)
+    got = gradient_of_mean(jaxops.take_rows, x, index)
+    assert_close(got, np.broadcast_to([[0.1], [0], [0.05]], x.shape), TOLERANCE)
+
+
 def test_points_that_share_a_voxel():
     points = jnp.full((2 * 10**6, 3), 0.5)
     x, _ = jaxops.voxelize(points, jnp.full((len(points), 1), 0.1), voxel_size=1, capacity=1)

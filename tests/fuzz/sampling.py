@@ -142,8 +142,30 @@ def _roi_align(dice):
     return Draw(arrays | {"mask": mask(dice, (batch, rois))}, options, crop_levels, atomic)
 
 
+def _contended_roi_align(dice):
+    """So many boxes on so few pixels that their sums are taken again, in float64."""
+    rois, rotated, channels = dice.between(1000, 1500), dice.chance(), dice.pick(1, 3, 4)
+    arrays = {f"features{i}": uniform((1, 2, 2 - i, channels), "float32") for i in range(2)}
+    arrays["boxes"] = Array(
+        (1, rois, 4 + rotated),
+        "float32",
+        lambda rng, shape: regions(rng, *shape[:-1], size=(2, 2), rotated=rotated),
+        NOT_FINITE,
+    )
+    arrays["levels"] = integers((1, rois), "int32", 2, (-1, 99))
+    ratio = dice.pick(None, 3)
+    options = {
+        "output_size": 2 if ratio else 5,
+        "spatial_scale": (1, 0.3),
+        "sampling_ratio": ratio,
+        "rotated": rotated,
+    }
+    return Draw(arrays, options, crop_levels, ["d_features0", "d_features1"], constant=["boxes"])
+
+
 OPS = {
     "roi_align": _roi_align,
+    "roi_align_contended": _contended_roi_align,
     "grid_sample": _grid_sample,
     "warp_by_depth": _warp,
     "grid_sample_contended": _contended_sample,

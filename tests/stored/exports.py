@@ -13,7 +13,7 @@ from tests.deform.attention.cases import attention
 from tests.deform.cases import on_path
 from tests.filtering import cases as filtering_cases
 from tests.helpers import TOLERANCE, Case, assert_close
-from tests.sampling.cases import tangent
+from tests.sampling.cases import cropping, tangent
 from tests.sparse.cases import normal
 
 FILE = "exports.npz"
@@ -91,6 +91,8 @@ def programs():
         yield name, with_gradients(case.function()), case.arrays, "float32"
     many = attention(1, 2049, 1, 1, ((2, 2),), (2,))
     yield "attention_resum", with_gradients(many.function()), many.arrays, "float32"
+    many = cropping(1, 30, 1, ((4, 6), (2, 3)), output_size=1, sampling_ratio=12)
+    yield "roi_resum", with_gradients(many.function()), many.arrays, "float32"
     moving = CASES["grid_sample"].arrays | {"velocity": CASES["grid_sample"].arrays["grid"]}
     yield "tangent", with_gradients(lambda arrays: tangent(jaxops, **arrays)), moving, "float32"
     large = filtering_cases.filtering((1, 9, 7), 2), filtering_cases.crf((1, 4, 5, 2))

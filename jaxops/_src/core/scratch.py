@@ -8,6 +8,7 @@ Sizes may be symbolic, so their formulas may use only `+`, `*`, `//`, `jax.core.
 `jax.core.max_dim`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 # Each piece that a handler takes starts on a row. Scratch is allocated as `(rows, ROW_BYTES)`,
@@ -35,6 +36,18 @@ class Part(NamedTuple):
 
 
 ScratchParts: TypeAlias = dict[str, Part]
+
+
+def joined(tables: Sequence[ScratchParts]) -> ScratchParts:
+    """For a handler that takes the same parts several times, each time for as many elements."""
+    return {
+        name: Part(
+            first.elements,
+            sum(table[name].size for table in tables),
+            sum(table[name].pieces for table in tables),
+        )
+        for name, first in (tables[0] if tables else {}).items()
+    }
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

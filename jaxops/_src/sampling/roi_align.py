@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,12 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core.autodiff import differentiable, gradients_of
 from jaxops._src.core.batch_axes import with_any_batch_axes
+from jaxops._src.core.checks import accumulator
 from jaxops._src.core.derivatives import with_all_derivatives
 from jaxops._src.core.op import NativeOp, gradient_types, item_type, real_attribute, widened
 from jaxops._src.core.per_axis import Ints
 from jaxops._src.core.primitive import call
 from jaxops._src.core.promotion import standard_promotion
-from jaxops._src.core.types import Gradients, NeedsGrad
+from jaxops._src.core.reductions import Scatter
+from jaxops._src.core.scratch import ScratchParts, joined
+from jaxops._src.core.types import Gradients, NeedsGrad, Platform, Shape
 from jaxops._src.sampling import roi_arguments, roi_reference
 from jaxops._src.sampling.roi_arguments import OP, Cropping, Features, Regions, Scales
 
@@ -151,14 +155,20 @@ class _CropBackward(NativeOp[_BackwardOperands, _Gradients]):
     target = "jaxops_roi_align_bwd_v1"
     forward: _Crop
     needs_grad: NeedsGrad
+    resums: tuple[Scatter, ...]  # of the levels, if contended pixels are summed again in float64
 
     def attributes(self) -> dict[str, int]:
-        return self.forward.attributes()
+        return self.forward.attributes() | {"resum": bool(self.resums)}
 
     def result_types(self, operands: _BackwardOperands) -> _Gradients:
         pyramid, boxes, _, _ = operands.forward
         levels = {name: widened(level) for name, level in pyramid.present().items()}
         return _Gradients(**gradient_types(self.needs_grad, boxes=boxes, **levels))
+
+    def scratch_parts(
+        self, platform: Platform, batch: Shape, operands: _BackwardOperands
+    ) -> ScratchParts:
+        return joined([scatter.resum_scratch(math.prod(batch)) for scatter in self.resums])
 
 
 def _forward(op: _Crop, operands: _Operands) -> jax.Array:
@@ -168,7 +178,15 @@ def _forward(op: _Crop, operands: _Operands) -> jax.Array:
 def _backward(
     op: _Crop, needs_grad: NeedsGrad, cotangent: jax.Array, operands: _Operands
 ) -> Gradients:
-    backward = _CropBackward(op.name, op, needs_grad)
+    # As in resum_portable.cc, a point is a sample, or with an adaptive ratio a bin.
+    points = math.prod(cotangent.shape[1:-1]) * (op.cropping.sampling_ratio or 1) ** 2
+    scatters = (
+        Scatter(level.shape[1:], accumulator(level.dtype), points, pixels_per_point=4)
+        for name, level in operands.pyramid.present().items()
+        if name in needs_grad
+    )
+    resums = tuple(scatter for scatter in scatters if scatter.needs_resum)
+    backward = _CropBackward(op.name, op, needs_grad, resums)
     return gradients_of(call(backward, _BackwardOperands(operands, cotangent)))
 
 

@@ -53,12 +53,13 @@ struct ChannelSlice {
   }
 };
 
+constexpr int kSliceChannels = 256;  // few enough for their sums to fit on the stack
+
 // Writes one row of a result, which is the sum of some samples. add_samples(slice, sum) gathers
-// them for a slice of the channels, few enough for their sums to fit on the stack.
+// them for a slice of the channels.
 template <typename T, typename AddSamples>
 void write_sum_of_samples(const ChannelSlice<const T>& image, T* row,
                           const AddSamples& add_samples) {
-  constexpr int kSliceChannels = 256;
   for (int first = 0; first < image.channels; first += kSliceChannels) {
     const int channels = std::min(kSliceChannels, image.channels - first);
     Accumulator<T> sum[kSliceChannels];

@@ -148,7 +148,7 @@ template <typename Real>
 __device__ __forceinline__ Farthest<Real> update_leaves(const ItemTree<const Real>& tree,
                                                         const LeafRange& leaves, Real* nearest,
                                                         const Point<Real>& point, uint32_t pick) {
-  constexpr int kAtOnce = 24 / sizeof(Real);
+  constexpr int kAtOnce = 24 / sizeof(Real);  // as many as fit a thread's 64 registers
   const int lane = threadIdx.x % kWarpSize;
   Farthest<Real> farthest = Farthest<Real>::none();
   JAXOPS_NO_UNROLL
@@ -225,7 +225,7 @@ void sample_with_tree(const Device& device, const FarthestParams& p, Real* neare
 
 template <typename Real>
 void sample_without_tree(const Device& device, const FarthestParams& p, Real* nearest) {
-  constexpr size_t kSharedBudget = 32 << 10;
+  constexpr size_t kSharedBudget = 32 << 10;  // which every GPU has, beside the static part
   const dim3 grid = item_grid(1, p.items);
   const int64_t warps = ceil_div(p.cloud.count, kPointsPerThread * kWarpSize);
   const int threads = std::clamp<int64_t>(warps, 1, kMaxWarps) * kWarpSize;

@@ -17,6 +17,20 @@ void for_each_roi(const Device& device, const RoiParams& p, const Body& body) {
   });
 }
 
+// `Roi::add_samples` for a slice of any number of channels. The first row needs no sum of its own.
+template <typename Real, typename T>
+void gather_bin(const Roi<Real>& roi, int i, int j, const ChannelSlice<const T>& slice, Real* sum) {
+  for (int a = 0; a < roi.samples_y(); ++a) {
+    Real row[kSliceChannels];
+    const int carried = a > 0 ? slice.channels : 0;
+    std::fill_n(row, carried, 0);
+    roi.for_each_in_row(i, j, a, [&](const auto& sample) {
+      slice.gather(sample.cell.terms(roi.sample_weight()), a > 0 ? row : sum);
+    });
+    for (int c = 0; c < carried; ++c) sum[c] += row[c];
+  }
+}
+
 }  // namespace
 
 void crop_rois(const Device& device, const RoiParams& p) {
@@ -28,9 +42,7 @@ void crop_rois(const Device& device, const RoiParams& p) {
         T* const y = p.crop<T>(item, index) + bin * p.channels;
         write_sum_of_samples(features, y, [&](const auto& slice, Real* sum) {
           if (roi.is_invalid()) std::fill_n(sum, slice.channels, kNaN<Real>);
-          roi.for_each_sample(bin / p.bins_x, bin % p.bins_x, [&](const auto& sample) {
-            slice.gather(sample.cell.terms(roi.sample_weight()), sum);
-          });
+          gather_bin(roi, bin / p.bins_x, bin % p.bins_x, slice, sum);
         });
       }
     });
@@ -45,8 +57,8 @@ void box_gradients(const Device& device, const RoiParams& p) {
       typename Roi<Real>::Sums sums = {};
       const T* const dy = p.crop<const T>(item, index);
       for (int bin = 0; bin < p.bins(); ++bin) {
-        roi.for_each_sample(bin / p.bins_x, bin % p.bins_x, [&](const auto& sample) {
-          roi.add_gradient(sample, features.dots(sample.cell, dy + bin * p.channels), sums);
+        roi.add_samples(bin / p.bins_x, bin % p.bins_x, sums, [&](const auto& sample, auto& row) {
+          roi.add_gradient(sample, features.dots(sample.cell, dy + bin * p.channels), row);
         });
       }
       if (roi.is_invalid())
@@ -56,6 +68,8 @@ void box_gradients(const Device& device, const RoiParams& p) {
     });
   });
 }
+
+int merged_terms(const RoiParams&) { return 1; }
 
 void scatter_feature_gradients(const Device& device, const RoiParams& p) {
   // Every slice locates all samples again, so there are only as many as keep the threads busy. Each
@@ -75,9 +89,11 @@ void scatter_feature_gradients(const Device& device, const RoiParams& p) {
                                            p.channels, end - begin};
             for (int bin = 0; bin < p.bins(); ++bin) {
               const T* const dy = p.crop<const T>(item, index) + bin * p.channels + begin;
-              roi.for_each_sample(bin / p.bins_x, bin % p.bins_x, [&](const auto& sample) {
-                slice.scatter(sample.cell.terms(roi.sample_weight()), dy);
-              });
+              for (int a = 0; a < roi.samples_y(); ++a) {
+                roi.for_each_in_row(bin / p.bins_x, bin % p.bins_x, a, [&](const auto& sample) {
+                  slice.scatter(sample.cell.terms(roi.sample_weight()), dy);
+                });
+              }
             }
           }
         });

@@ -47,8 +47,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < sizeof(double) ? 4 : 1)
   for (unsigned task = part * length + threadIdx.x; task < end; task += kThreads) {
     tasks.run<T, kWidth>(features, task, [&](const auto& channels, int i, int j) {
       auto sum = filled<Vector<Real, kWidth>>(roi.is_invalid() ? kNaN<Real> : 0);
-      roi.for_each_sample(
-          i, j, [&](const auto& sample) { channels.gather(sample.cell.terms(weight), sum); });
+      roi.add_samples(i, j, sum, [&](const auto& sample, auto& row) {
+        channels.gather(sample.cell.terms(weight), row);
+      });
       channels.store(crop + task * kWidth, sum);
     });
   }
@@ -71,8 +72,8 @@ __global__ void __launch_bounds__(kThreads)
     const auto dy = cotangent.load(task);
     sums.at[5] += any_nonzero(dy);
     tasks.run<T, kWidth>(features, task, [&](const auto& channels, int i, int j) {
-      roi.for_each_sample(i, j, [&](const auto& sample) {
-        roi.add_gradient(sample, channels.dots(sample.cell.pixels, dy), sums);
+      roi.add_samples(i, j, sums, [&](const auto& sample, Sums& row) {
+        roi.add_gradient(sample, channels.dots(sample.cell.pixels, dy), row);
       });
     });
   }

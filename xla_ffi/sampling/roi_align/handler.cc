@@ -64,6 +64,9 @@ void roi_align_bwd(const Device& device, Call& call) {
   RoiParams p = read_params(call, call.operand("cotangent"));
   const DType working = accumulator(call.operand("cotangent").dtype());
   p.d_boxes = call.result("d_boxes").optional_view(working, {p.rois, p.box_numbers()});
+  const bool resum = call.attribute("resum", 0, 1);
+  require(!resum || working == DType::kFloat32,
+          "only float32 gradients can be summed again in float64");
   bool has_feature_gradients = false;
   for (int l = 0; l < kMaxLevels; ++l) {
     const Buffer gradient = call.result(kGradients[l]);
@@ -73,7 +76,10 @@ void roi_align_bwd(const Device& device, Call& call) {
     has_feature_gradients = true;
   }
   if (p.items == 0 || p.rois == 0) return;
-  if (has_feature_gradients) scatter_feature_gradients(device, p);
+  if (has_feature_gradients) {
+    resum ? scatter_feature_gradients_with_resum(device, p, call)
+          : scatter_feature_gradients(device, p);
+  }
   if (p.d_boxes) box_gradients(device, p);
 }
 

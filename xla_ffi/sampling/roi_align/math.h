@@ -48,7 +48,7 @@ class Roi {
   JAXOPS_HD Roi(const RoiParams& p, int64_t item, int index) : p_(p) {
     if (p.mask && !p.mask.item<const uint8_t>(item)[index]) return;
     const Real* const box = p.boxes.item<const Real>(item) + int64_t{index} * p.box_numbers();
-    const int given = p.level_of ? p.level_of.item<const int>(item)[index] : 0;
+    const int given = p.level_of_roi(item, index);
     const Real angle = p.rotated ? box[4] : 0;
     is_invalid_ = !in_range(given, p.levels) || !is_finite(angle);
     for (int i = 0; i < 4; ++i) is_invalid_ |= !is_finite(box[i]);
@@ -90,11 +90,26 @@ class Roi {
     return sample;
   }
 
-  // Calls body(sample) for each sample of bin (i, j).
+  // A sample's share of its bin. Both are numbered row by row.
+  JAXOPS_HD BilinearTerms<Real> terms(int bin, int64_t number) const {
+    return sample(bin / p_.bins_x, bin % p_.bins_x, number / samples_x(), number % samples_x())
+        .cell.terms(sample_weight());
+  }
+
+  // Calls body(sample) for each sample in row a of bin (i, j).
   template <typename Body>
-  JAXOPS_HD void for_each_sample(int i, int j, const Body& body) const {
+  JAXOPS_HD void for_each_in_row(int i, int j, int a, const Body& body) const {
+    for (int b = 0; b < samples_x(); ++b) body(sample(i, j, a, b));
+  }
+
+  // Adds the samples of bin (i, j) to `total`, where add(sample, sum) adds one. It sums each row
+  // apart, since a bin can have millions of samples, over which one float32 sum would drift by 1%.
+  template <typename Sum, typename Add>
+  JAXOPS_HD void add_samples(int i, int j, Sum& total, const Add& add) const {
     for (int a = 0; a < samples_y(); ++a) {
-      for (int b = 0; b < samples_x(); ++b) body(sample(i, j, a, b));
+      Sum row = {};
+      for_each_in_row(i, j, a, [&](const RoiSample<Real>& sample) { add(sample, row); });
+      total += row;
     }
   }
 

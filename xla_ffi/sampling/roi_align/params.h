@@ -36,6 +36,11 @@ struct RoiParams {
   JAXOPS_HD int bins() const { return bins_y * bins_x; }
   JAXOPS_HD int box_numbers() const { return rotated ? 5 : 4; }
 
+  // As the caller gave it, so it may not exist.
+  JAXOPS_HD int level_of_roi(int64_t item, int roi) const {
+    return level_of ? level_of.item<const int>(item)[roi] : 0;
+  }
+
   template <typename T>
   JAXOPS_HD T* crop(int64_t item, int roi) const {
     return y.item<T>(item) + int64_t{roi} * bins() * channels;
@@ -51,6 +56,10 @@ struct RoiParams {
 // None of these is called without RoIs.
 void crop_rois(const Device& device, const RoiParams& p);
 void scatter_feature_gradients(const Device& device, const RoiParams& p);
+void scatter_feature_gradients_with_resum(const Device& device, const RoiParams& p, Call& call);
 void box_gradients(const Device& device, const RoiParams& p);
+
+// How many terms of a contended pixel the scatter adds up before it adds them to the pixel.
+int merged_terms(const RoiParams& p);
 
 }  // namespace jaxops::sampling

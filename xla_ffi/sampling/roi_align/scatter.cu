@@ -22,23 +22,27 @@ __global__ void __launch_bounds__(kScatterThreads, kIsBinned ? 4 : 1)
                             min(kScatterTileRows, p.bins() - first_bin),
                             p.channels,
                             int64_t{roi.samples_x()} * roi.samples_y()};
-  scatter_tile<kIsBinned>(tile, [&](int row, int64_t sample) {
-    const int bin = first_bin + row;
-    return roi
-        .sample(bin / p.bins_x, bin % p.bins_x, sample / roi.samples_x(), sample % roi.samples_x())
-        .cell.terms(roi.sample_weight());
-  });
+  scatter_tile<kIsBinned>(
+      tile, [&](int row, int64_t sample) { return roi.terms(first_bin + row, sample); });
+}
+
+bool is_binned(const RoiParams& p) {
+  int pixels = 0;
+  for (const PyramidLevel& level : p.pyramid) pixels = std::max(pixels, level.height * level.width);
+  return suits_binned_scatter(p.y.dtype, p.channels, pixels, p.is_aligned_to(sizeof(uint4)));
 }
 
 }  // namespace
 
+// A group of lanes adds up its share of a round's terms. With one sample in each bin, that is an
+// eighth as many as a tile has bins, and in a small box they lie on one or two pixels.
+int merged_terms(const RoiParams& p) {
+  return is_binned(p) ? std::clamp(p.bins(), 8, kScatterTileRows) / 8 : 1;
+}
+
 void scatter_feature_gradients(const Device& device, const RoiParams& p) {
-  int pixels = 0;
-  for (const PyramidLevel& level : p.pyramid) pixels = std::max(pixels, level.height * level.width);
-  const bool is_binned =
-      suits_binned_scatter(p.y.dtype, p.channels, pixels, p.is_aligned_to(sizeof(uint4)));
   const int64_t tiles = ceil_div(p.bins(), kScatterTileRows);
-  dispatch_scatter(p.y.dtype, is_binned, [&](auto element, auto binned) {
+  dispatch_scatter(p.y.dtype, is_binned(p), [&](auto element, auto binned) {
     launch(device, feature_gradient_kernel<decltype(element), binned>,
            item_grid(p.rois * tiles, p.items), kScatterThreads, 0, p, FastDivmod(tiles));
   });
