@@ -95,7 +95,7 @@ def test_features_are_copied_with_all_their_bits(dtype):
 
 
 @pytest.mark.parametrize(
-    "points", [np.zeros((0, 3)), np.zeros((70_000, 3)), normal(300, 3)], ids=len
+    "points", [np.zeros((0, 3)), np.zeros((70_000, 3)), normal(300, 3), normal(70_001, 3)], ids=len
 )
 def test_no_points_one_cell_and_a_vast_grid(points):
     assert_exact(
