@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -21,6 +22,7 @@ hypothesis.settings.load_profile("jaxops")
 
 
 def pytest_sessionfinish(session):
+    gc.freeze()  # or pytest's last collections would each take seconds to walk JAX's caches
     if not hasattr(session.config, "workerinput"):  # once, and not in each of xdist's workers
         program_cache.trim(PROGRAMS)
 

@@ -20,6 +20,8 @@ _QUICK_TO_COMPILE = (
 def apply():
     # Several processes share one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # After each product OpenBLAS's threads spin for a while, on the cores of the other workers.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Thousands of small programs are compiled, and each runs briefly.
     # The flags are part of a program's key in the cache, so a child process must not repeat them.
     given = os.environ.get("XLA_FLAGS", "")

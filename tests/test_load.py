@@ -46,8 +46,10 @@ def test_eight_threads_call_each_op_at_once_on_their_own_data():
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it reads Linux's /proc")
-def test_ten_thousand_steps_leave_memory_flat():
+def test_ten_thousand_steps_leave_memory_flat(request):
     """A step calls an op of each family. A leak of 400 bytes a step would fail this."""
+    gc.freeze()  # so that the collections do not walk what earlier tests left
+    request.addfinalizer(gc.unfreeze)
     names = "conv_depthwise", "convex_iou", "warp_by_depth", "sparse_conv3d"
     cases = [*map(CASES.get, names), crf((1, 4, 3, 3), capacity=99, num_iterations=1)]
     arrays = jax.device_put(
