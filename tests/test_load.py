@@ -51,7 +51,7 @@ def test_ten_thousand_steps_leave_memory_flat(request):
     gc.freeze()  # so that the collections do not walk what earlier tests left
     request.addfinalizer(gc.unfreeze)
     names = "conv_depthwise", "convex_iou", "warp_by_depth", "sparse_conv3d"
-    cases = [*map(CASES.get, names), crf((1, 4, 3, 3), capacity=99, num_iterations=1)]
+    cases = [*map(CASES.get, names), crf((1, 4, 3, 3), capacity=99)]
     arrays = jax.device_put(
         [{k: a if k in case.shared else a[:1] for k, a in case.arrays.items()} for case in cases]
     )
