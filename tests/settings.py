@@ -5,6 +5,7 @@ import os
 
 import jax
 
+# Thousands of small programs are compiled, and each runs briefly.
 _QUICK_TO_COMPILE = (
     "--xla_backend_optimization_level=0",
     # XLA's older CPU emitters compile in half the time. They are gone from jaxlib 0.12.
@@ -22,11 +23,9 @@ def apply():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # After each product OpenBLAS's threads spin for a while, on the cores of the other workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Thousands of small programs are compiled, and each runs briefly.
     # The flags are part of a program's key in the cache, so a child process must not repeat them.
-    given = os.environ.get("XLA_FLAGS", "")
-    if _QUICK_TO_COMPILE[0] not in given:
-        os.environ["XLA_FLAGS"] = " ".join([*_QUICK_TO_COMPILE, given])
+    given = os.environ.get("XLA_FLAGS", "").split()
+    os.environ["XLA_FLAGS"] = " ".join([*(f for f in _QUICK_TO_COMPILE if f not in given), *given])
     # Tracing makes millions of short-lived objects, and each full collection walks JAX's caches.
     gc.set_threshold(50_000, 20, 50)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
