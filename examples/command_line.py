@@ -48,18 +48,21 @@ def _could_replace(picture: Path, given: Path) -> bool:
     return given == picture or (is_beside and has_ending)
 
 
+def _input_paths(options: argparse.Namespace) -> list[Path]:
+    """Those of every option but --output, also where one takes several."""
+    values = jax.tree.leaves({**vars(options), "output": None})
+    return [value for value in values if isinstance(value, Path)]
+
+
 def parse_with_output(parser: argparse.ArgumentParser, picture: str) -> argparse.Namespace:
     """Adds the option --output, and stops if that could replace a file that another one names."""
     parser.add_argument(
         "--output", type=_picture_path, default=picture, help="the picture; results go beside it"
     )
     options = parser.parse_args()
-    for name, value in vars(options).items():
-        for path in value if isinstance(value, list) else [value]:
-            if name != "output" and isinstance(path, Path) and _could_replace(options.output, path):
-                parser.error(
-                    f"the results could replace {path}. Choose another name with --output."
-                )
+    for path in _input_paths(options):
+        if _could_replace(options.output, path):
+            parser.error(f"the results could replace {path}. Choose another name with --output.")
     return options
 
 

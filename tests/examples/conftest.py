@@ -7,7 +7,10 @@ import pytest
 
 @pytest.fixture
 def run_example(capsys, monkeypatch):
-    """Runs an example as `python -m` does, but in this process. Returns its output."""
+    """Runs an example in this process, as `python -m` would, and with JAX's usual promotion.
+
+    It returns what the example printed.
+    """
 
     def run(module, *arguments):
         monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])

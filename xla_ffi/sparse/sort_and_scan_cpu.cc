@@ -33,6 +33,7 @@ void sort_pairs(const Device& device, Call&, Pairs& pairs, Pairs& spare, int cou
     // Calls body(index, its part's count or next place for its digit) for each pair.
     const auto for_each_pair = [&](const auto& body) {
       device.parallel_for(parts, [&](int64_t part) {
+        // These are local copies, which the compiler need not reload after each store.
         const uint64_t* const keys = pairs.keys;
         int* const own = places[part].data();
         const int lowest = shift, end = (part + 1) * count / parts;
@@ -41,6 +42,7 @@ void sort_pairs(const Device& device, Call&, Pairs& pairs, Pairs& spare, int cou
       });
     };
     for_each_pair([](int, int& of_digit) { ++of_digit; });
+    // An exclusive scan, by digit and then by part, turns the counts into first places.
     for (int digit = 0, total = 0; digit < kDigits; ++digit) {
       for (auto& own : places) total += std::exchange(own[digit], total);
     }

@@ -10,8 +10,8 @@ from jaxops._src.core.scratch import ceil_div
 
 # A float32 sum of so many like terms drifts by less than 10⁻⁴.
 _BLOCK_INDICES = 4096
-# The blocks' own copies of the rows may take this share of the result's memory.
-_COPIES_SHARE = 32
+# Each block copies all rows. With so many indices for each, the copies are small beside the result.
+_LEAST_INDICES_PER_ROW = 32
 
 
 @standard_promotion
@@ -52,10 +52,9 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
     if jnp.issubdtype(x.dtype, jnp.floating):
         source, index = _copied_for_blocks(x.astype(checks.accumulator(x.dtype)), index)
     # The gradient drops an index past the end. With 0 there, all padding would contend for one row.
-    index, found = (
-        jnp.expand_dims(array, range(axis + 1, x.ndim))
-        for array in (jnp.where(found, index, source.shape[axis]), found)
-    )
+    index = jnp.where(found, index, source.shape[axis])
+    row_axes = range(axis + 1, x.ndim)
+    index, found = jnp.expand_dims(index, row_axes), jnp.expand_dims(found, row_axes)
     taken = jnp.take_along_axis(source, index, axis, mode="fill", fill_value=0)
     return jnp.where(found, taken.astype(x.dtype), fill)
 
@@ -69,7 +68,7 @@ def _copied_for_blocks(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.A
     rows, count = x.shape[axis], index.shape[axis]
     if not (isinstance(rows, int) and isinstance(count, int)):
         return x, index
-    blocks = min(count // _BLOCK_INDICES, count // (_COPIES_SHARE * rows))
+    blocks = min(count // _BLOCK_INDICES, count // (_LEAST_INDICES_PER_ROW * rows))
     if blocks < 2:
         return x, index
     copies = jnp.tile(x, (blocks, *[1] * (x.ndim - axis - 1)))

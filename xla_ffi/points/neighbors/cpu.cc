@@ -82,7 +82,9 @@ struct Children {
       const int slot = least % kFanOut;
       unopened &= ~(1u << slot);
       if (selection.needs({distances[slot], indices[slot]})) return slot;
-      // Its index ruled it out, and probably rules out most of the others.
+      // It is within reach, so its lowest index ruled it out, as happens among ties and in a search
+      // by index. Most others will fail too, so test them all now, without finding the best each
+      // time.
       for (uint32_t bits = unopened; bits; bits &= bits - 1) {
         const int other = lowest_bit(bits);
         unopened &= ~(uint32_t{!selection.needs({distances[other], indices[other]})} << other);
@@ -92,14 +94,14 @@ struct Children {
   }
 };
 
-// The home of a query that follows, in Z-order, one whose home was `last`. It is usually the same.
+// The queries come in Z-order, so a query's home is usually that of the one before, `last`, or the
+// next leaf. Only otherwise does it take a binary search.
 template <typename Real>
 int next_home_leaf(const SearchParams& p, const ItemTree<const Real>& tree,
                    const Point<Real>& query, int last) {
-  for (int home = last; last != kNoHome && home <= last + 1; ++home) {
-    if (home + 1 == p.tree.leaves) return home;
-    const auto next = bit_cast<PointBits<Real>>(tree.point(home + 1, 0));
-    if (!comes_before<Real>(next, bits_of(query), false)) return home;
+  if (last == kNoHome) return home_leaf(p, tree, query);
+  for (const int home : {last, last + 1}) {
+    if (home + 1 == p.tree.leaves || !starts_before(tree, home + 1, bits_of(query))) return home;
   }
   return home_leaf(p, tree, query);
 }
@@ -238,7 +240,7 @@ void search_tree(const Device& device, Call& call, const SearchParams& p) {
   dispatch_real(p.dtype, [&](auto real) {
     using Real = decltype(real);
     const auto sorted = SortedPoints<Real>::of(device, call, p.queries);
-    constexpr int kRangeLength = 256;
+    constexpr int kRangeLength = 256;  // queries, of which the first must search for its home
     for_each_range(device, p.items, p.queries.count, kRangeLength,
                    [&](int64_t item, int64_t begin, int64_t end) {
                      search_range(p, sorted, item, begin, end);

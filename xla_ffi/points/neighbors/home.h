@@ -11,6 +11,13 @@ namespace jaxops::points {
 
 constexpr int kNoHome = -1;
 
+// Whether a leaf's first point comes before a query in Z-order.
+template <typename Real>
+JAXOPS_HD bool starts_before(const ItemTree<const Real>& tree, int leaf,
+                             const PointBits<Real>& query) {
+  return comes_before<Real>(bit_cast<PointBits<Real>>(tree.point(leaf, 0)), query, false);
+}
+
 // Of several leaves of equal points it takes the first, whose indices are the lowest. Nearby points
 // are no help to a search by index.
 template <typename Real>
@@ -21,8 +28,7 @@ JAXOPS_HD int home_leaf(const SearchParams& p, const ItemTree<const Real>& tree,
   int low = 0;
   for (int high = p.tree.leaves - 1; low < high;) {
     const int middle = high - (high - low) / 2;
-    const auto first = bit_cast<PointBits<Real>>(tree.point(middle, 0));
-    comes_before<Real>(first, own, false) ? low = middle : high = middle - 1;
+    starts_before(tree, middle, own) ? low = middle : high = middle - 1;
   }
   return low;
 }

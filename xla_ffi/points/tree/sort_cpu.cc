@@ -10,6 +10,7 @@
 namespace jaxops::points {
 namespace {
 
+// A digit has up to so many bits of each coordinate.
 constexpr int kMaxAxisBits = 3, kMaxBuckets = 1 << kSpaceDims * kMaxAxisBits;
 // A range this short, or one that so many passes have not resolved, is sorted by comparisons.
 constexpr int kShortRange = 12, kMaxPasses = 12;
@@ -29,6 +30,8 @@ unsigned bits_from(Bits<Real> number, int lowest) {
   constexpr Bits<Real> kLeadingBit = Bits<Real>{1} << kMantissaBits;
   const int exponent = number << 1 >> (kMantissaBits + 1);
   const uint64_t mantissa = number % kLeadingBit | (exponent > 0 ? kLeadingBit : 0);
+  // `lowest` may lie below the mantissa, so zeros are appended first, and the shift is to the
+  // right.
   const int shift = std::clamp(lowest - exponent + kMaxAxisBits, 0, 63);
   return unsigned(mantissa << kMaxAxisBits >> shift) ^ -unsigned(number >> (kWidth - 1));
 }
@@ -74,7 +77,7 @@ void split(const Range<Real>& range, const Visit& visit) {
     }
     index_bits |= record->index ^ range.begin->index;
   }
-  // A digit is as wide as leaves a few records for each bucket.
+  // A longer range gets a wider digit, as long as a bucket still has a few records on average.
   const int axis_bits = std::clamp((highest_bit(range.size()) - 1) / kSpaceDims, 1, kMaxAxisBits);
   const int digit_bits = kSpaceDims * axis_bits, buckets = 1 << digit_bits;
 
@@ -84,7 +87,8 @@ void split(const Range<Real>& range, const Visit& visit) {
     return distribute(range, buckets, of_index, visit);
   }
   const auto of_coordinates = [&](const Record& record) {
-    constexpr unsigned kSpread[] = {0, 01, 010, 011, 0100, 0101, 0110, 0111};  // bit i to bit 3 i
+    // To interleave the axes, this moves bit i to bit 3 i. The numbers are octal.
+    constexpr unsigned kSpread[] = {0, 01, 010, 011, 0100, 0101, 0110, 0111};
     unsigned digit = 0;
     for (const Bits<Real> number : record.bits.at) {
       const unsigned bits = highest == kSignPlace

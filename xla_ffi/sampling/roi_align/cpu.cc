@@ -17,17 +17,19 @@ void for_each_roi(const Device& device, const RoiParams& p, const Body& body) {
   });
 }
 
-// `Roi::add_samples` for a slice of any number of channels. The first row needs no sum of its own.
+// Sums a bin row by row, as `Roi::add_samples` does, for channels whose number is not a constant.
+// The first row goes straight to `sum`, which saves much of the extra work in the usual small bins.
 template <typename Real, typename T>
 void gather_bin(const Roi<Real>& roi, int i, int j, const ChannelSlice<const T>& slice, Real* sum) {
   for (int a = 0; a < roi.samples_y(); ++a) {
     Real row[kSliceChannels];
-    const int carried = a > 0 ? slice.channels : 0;
-    std::fill_n(row, carried, 0);
+    const bool is_first = a == 0;
+    if (!is_first) std::fill_n(row, slice.channels, 0);
     roi.for_each_in_row(i, j, a, [&](const auto& sample) {
-      slice.gather(sample.cell.terms(roi.sample_weight()), a > 0 ? row : sum);
+      slice.gather(sample.cell.terms(roi.sample_weight()), is_first ? sum : row);
     });
-    for (int c = 0; c < carried; ++c) sum[c] += row[c];
+    if (is_first) continue;
+    for (int c = 0; c < slice.channels; ++c) sum[c] += row[c];
   }
 }
 

@@ -106,6 +106,7 @@ void fused_crf_fwd(const Device& device, Call& call) {
       copy_if_small(device, p, saved, l, p.values[l], saved.table(l, p.step + 1));
       if (p.fields == 2) copy_if_small(device, p, saved, l, p.masses[l], saved.masses(l));
     }
+    // The first logit difference is the unary term, so step 0 does not store it.
     p.last_states = p.is_binary() && p.step == 0 ? p.unary : p.states;
   }
   p.fields = 0;

@@ -40,8 +40,9 @@ struct StepParams {
   Batched values[kLattices];  // the blurred q that this step slices
   Batched masses[kLattices];  // the blurred 1, for two classes
   // A voxel that is too far for the lattice is its own only neighbour, so no table has its q. It
-  // reads its state of the step before from here. For two classes this is absent if the saved
-  // tables are whole, and the voxel then recomputes its d from the earlier steps' tables.
+  // reads its state of the step before from here. Two classes save no states beside whole tables
+  // (residuals.h). From step 2 on this is then absent, and the voxel recomputes its d from the
+  // earlier steps' tables.
   Batched last_states;
   Batched states;          // of this step: (state_rows, width), or absent
   bool stores_all_states;  // or else only those that the forward pass itself reads again
