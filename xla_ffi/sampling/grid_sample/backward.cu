@@ -3,62 +3,23 @@
 //
 // The gradient of x is scattered with atomics. Those of the coordinates and the camera are
 // gathered, and so are deterministic.
+#include "sampling/grid_sample/rgb_scatter.cuh"
 #include "sampling/grid_sample/variant.cuh"
 
 namespace jaxops::sampling {
 namespace {
 
-constexpr int kRgbRun = 6;  // the floats of two horizontally adjacent RGB taps
+// The scatter for any other number of channels, with the interface of RgbScatter and no window.
+template <typename V>
+struct DirectScatter {
+  typename V::Real* d_x;
 
-__device__ Vector<float, kRgbRun>* rgb_runs() {
-  __shared__ Vector<float, kRgbRun> runs[2 * kThreads];
-  return runs + 2 * (threadIdx.x - threadIdx.x % kWarpSize);
-}
+  __device__ DirectScatter(typename V::Real* d_x, const typename V::Image&) : d_x(d_x) {}
 
-// Scatters the bilinear taps of a warp's 32 RGB points. L2 handles atomics sector by sector, and if
-// each lane added its own point, an instruction would touch 32 sectors. So the warp transposes its
-// runs of six floats through shared memory, and adjacent lanes add adjacent floats.
-template <typename Stencil>
-__device__ __forceinline__ void scatter_rgb(float* d_x, uint32_t row_stride, const Stencil& stencil,
-                                            const Vector<float, 3>& cotangent) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  unsigned present = 0;
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    Vector<float, kRgbRun> run;
-#pragma unroll
-    for (int i = 0; i < kRgbRun; ++i)
-      run.at[i] = stencil.weight(2 * row + i / 3) * cotangent.at[i % 3];
-    rgb_runs()[row * kWarpSize + lane] = run;
-    present |= (stencil.has(2 * row) | stencil.has(2 * row + 1) << 1) << 2 * row;
-  }
-  __syncwarp();
-  // Five whole runs at a time, so that none is split between two instructions.
-  constexpr int kAtOnce = kWarpSize / kRgbRun;
-  const unsigned i = lane % kRgbRun;
-#pragma unroll
-  for (int first = 0; first < kWarpSize; first += kAtOnce) {
-    const unsigned owner = first + lane / kRgbRun;
-    const uint32_t offset = __shfl_sync(kFullWarpMask, stencil.offset(0), owner) + i;
-    const unsigned taps_present = __shfl_sync(kFullWarpMask, present, owner) >> (i / 3);
-    if (lane >= kAtOnce * kRgbRun || owner >= kWarpSize) continue;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Vector<float, 1> value{rgb_runs()[row * kWarpSize + owner].at[i]};
-      atomic_add_vector(d_x + (offset + row * row_stride), value, taps_present >> 2 * row & 1);
-    }
-  }
-  __syncwarp();
-}
-
-// d_x[tap] += weight * cotangent, for a lane's channels from `first` on.
-template <typename V, typename Stencil>
-__device__ __forceinline__ void scatter_taps(const V& v, typename V::Real* d_x,
-                                             const Stencil& stencil, int first,
-                                             const typename V::Values& cotangent) {
-  if constexpr (V::kWidth == 3) {
-    scatter_rgb(d_x, v.image.stride[1], stencil, cotangent);
-  } else {
+  // d_x[tap] += weight * cotangent, for a lane's channels from `first` on.
+  template <typename Stencil>
+  __device__ __forceinline__ void add(const Stencil& stencil, const typename V::Values& cotangent,
+                                      int first) const {
 #pragma unroll
     for (int tap = 0; tap < V::kStencilSize; ++tap) {
       typename V::Values term;
@@ -67,7 +28,7 @@ __device__ __forceinline__ void scatter_taps(const V& v, typename V::Real* d_x,
       atomic_add_vector(d_x + (stencil.offset(tap) + first), term, stencil.has(tap));
     }
   }
-}
+};
 
 // Without kScatters, the code for d_x is compiled out. With a camera, a block is one part of the
 // two-stage sum of its gradient.
@@ -82,12 +43,15 @@ __global__ void __launch_bounds__(kThreads)
   const auto points = v.points.for_item(p, item);
   const T* const x = opaque(p.x.item<const T>(item));
   const T* const dy = opaque(p.dy.item<const T>(item));
-  Real* const d_x = opaque(p.d_x.contiguous_item<Real>(item));
+  constexpr bool kHasWindow = kScatters && V::kWidth == 3;
+  std::conditional_t<kHasWindow, RgbScatter, DirectScatter<V>> scatter(
+      opaque(p.d_x.contiguous_item<Real>(item)), v.image);
   const bool gathers = V::kTaps > 1 && (p.d_coordinates || p.d_camera);
 
   CameraTerms<Real> terms = {};
   v.scheduler.for_each_point(points, [&](int point, bool is_real, const auto& stored) {
     const auto located = points.locate(stored, point);
+    if constexpr (kHasWindow) scatter.place_window(located.position);
     Position<Real, V::Points::kAxes> gradient;
     with_stencil<V::kTaps>(v.image, located, is_real, [&](const auto& stencil) {
       // One pass over the cotangent serves the dot products with the taps, and the scatter.
@@ -105,10 +69,15 @@ __global__ void __launch_bounds__(kThreads)
           }
           has_cotangent |= any_nonzero(cotangent);
         }
-        if (kScatters && p.d_x) scatter_taps(v, d_x, stencil, first, cotangent);
+        if constexpr (kHasWindow) {
+          scatter.add(stencil, cotangent);
+        } else if (kScatters && p.d_x) {
+          scatter.add(stencil, cotangent, first);
+        }
       });
       gradient = stencil.gradient(dots, has_cotangent);
     });
+    if constexpr (kHasWindow) scatter.flush_window();
     if (!gathers) return;
 
     // Sum the position's gradient over the point's lanes, and take it back to the point source.

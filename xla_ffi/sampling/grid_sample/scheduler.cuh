@@ -26,10 +26,12 @@ struct TileScheduler {
   TileScheduler(const SampleParams& p, int lanes) : lanes_log2(ceil_log2(lanes)), points(p.points) {
     // Several steps amortise a block's prologue, but small calls take fewer, to fill the device. A
     // patch of at least 8 points across loads whole sectors of coordinates.
+    // A step that scatters takes much longer, so fewer of those keep the last wave of blocks short.
     constexpr int kMaxSteps = 8, kMinPatchWidth = 8;
+    const int scatter_steps = p.axes == 2 ? 2 : 4;
     const int per_step = kThreads >> lanes_log2, groups = kWarpSize >> lanes_log2;
     const int64_t busy = 8 * device_attribute(cudaDevAttrMultiProcessorCount);
-    steps = kMaxSteps;
+    steps = p.d_x ? scatter_steps : kMaxSteps;
     while (steps > 1 && p.items * p.points < busy * steps * per_step) --steps;
     // A plane is cut into bands, which serve as slices.
     const int across = std::min(std::max(groups, kMinPatchWidth), per_step);

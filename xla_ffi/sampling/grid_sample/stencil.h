@@ -156,6 +156,9 @@ class Stencil {
     return all;
   }
 
+  // The first tap's pixel along an axis. It may be far outside the image.
+  JAXOPS_HD int first_index(int axis) const { return along_[axis].index[0]; }
+
   JAXOPS_HD Index offset(int tap) const {
     Index sum = 0;
     JAXOPS_UNROLL
