@@ -23,7 +23,7 @@ __device__ __forceinline__ Real sum_by_corner(const Vector<Real, kCellCorners>& 
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kAttentionThreads, sizeof(T) < sizeof(double) ? 3 : 1)
+__global__ void __launch_bounds__(kAttentionThreads, sizeof(T) < sizeof(double) ? 6 : 1)
     point_gradients_kernel(const __grid_constant__ AttentionParams p, const RowSchedule schedule) {
   using Real = Accumulator<T>;
   using Channels = ChannelVector<T, kWidth>;

@@ -11,8 +11,9 @@ __global__ void __launch_bounds__(kScatterThreads, kIsBinned ? 4 : 1)
     value_gradient_kernel(const __grid_constant__ AttentionParams p, const FastDivmod heads,
                           const FastDivmod parts, const int part_points) {
   using Real = Accumulator<T>;
-  const int64_t item = grid_item();
-  if (item >= p.items) return;
+  // The last items go first, since L2 still holds the end of the zeroed gradient.
+  const int64_t item = p.items - 1 - grid_item();
+  if (item < 0) return;
   int run = blockIdx.x;
   const int head = heads.divmod(run), first_point = parts.divmod(run) * part_points;
   const int first_query = run * kScatterTileRows;

@@ -5,7 +5,7 @@ namespace jaxops::deform {
 namespace {
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kAttentionThreads, sizeof(T) < sizeof(double) ? 4 : 1)
+__global__ void __launch_bounds__(kAttentionThreads, sizeof(T) < sizeof(double) ? 8 : 1)
     attend_kernel(const __grid_constant__ AttentionParams p, const RowSchedule schedule) {
   using Real = Accumulator<T>;
   using Channels = ChannelVector<T, kWidth>;

@@ -12,8 +12,8 @@
 
 namespace jaxops::deform {
 
-constexpr int kAttentionThreads = 256;
-constexpr int kMinLanes = 4;  // of a group: the points whose loads are in flight together
+constexpr int kAttentionThreads = 128;  // a decoder has few queries, and small blocks spread evenly
+constexpr int kMinLanes = 4;            // of a group: the points whose loads are in flight together
 
 struct RowSchedule {
   int lanes_log2, heads_log2;  // of a group, and of a block
