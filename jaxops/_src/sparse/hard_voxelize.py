@@ -101,7 +101,7 @@ class _Fill(NativeOp[_Cells, _Filled]):
 
     def scratch_parts(self, platform: Platform, batch: Shape, operands: _Cells) -> ScratchParts:
         items, points = math.prod(batch), operands.cells.shape[0]
-        parts = {  # the pairs of each of the two sorts, and a spare set
+        parts = {  # the pairs that are sorted, a spare set, and each point's run and row
             "keys": Part(items, 3 * 8 * points, pieces=3),
             "values": Part(items, 3 * 4 * points, pieces=3),
             "first_heads": Part(items, 4 * self.limits.clouds),

@@ -4,6 +4,9 @@
 // whose first point is its *head*. The second takes the heads in input order and sorts them by
 // cloud, which numbers each cloud's voxels. Then every point knows its voxel and its slot.
 //
+// Scattered writes are slow, so only one pass leaves the order of the first sort. The others follow
+// the input, and so do the voxels' rows.
+//
 // All items of the call are sorted together. A point's *id* counts through all of them, so the
 // points of one cell in several items lie item after item, and each item's part is a run of its
 // own.
@@ -38,6 +41,12 @@ struct Runs {
   }
 };
 
+// What a point learns from its run. It has the size of a key, and is stored as one.
+struct Membership {
+  int head;                         // its id, or -1 if the point is dropped
+  unsigned slot : 31, is_last : 1;  // the point's place in the run
+};
+
 // The first of `count` ascending keys that is not below `key`.
 JAXOPS_HD int lower_bound(const uint64_t* keys, int count, uint64_t key) {
   int low = 0;
@@ -53,11 +62,8 @@ JAXOPS_HD int lower_bound(const uint64_t* keys, int count, uint64_t key) {
 void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p) {
   const int64_t items = call.items();
   const int count = items * p.points;
-  Pairs points(call, count), heads(call, count), spare(call, count);
+  Pairs points(call, count), members(call, count), spare(call, count);
   int* const first_heads = call.scratch<int>("first_heads", product({items, p.clouds}));
-  device.fill(p.sources.data, items * p.sources.bytes_per_item, 0xff);
-  device.fill(p.coords.data, items * p.coords.bytes_per_item, 0xff);
-  device.zero(p.counts.data, items * p.counts.bytes_per_item);
 
   // Sort the points by cloud and cell. Those that are dropped go last.
   const uint64_t cells = product({p.sides[0], p.sides[1], p.sides[2]}), dropped = p.clouds * cells;
@@ -76,14 +82,25 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
   sort_pairs(device, call, points, spare, count, ceil_log2(dropped + 1));
   const Runs runs{points.keys, points.values, count, FastDivmod(std::max(p.points, 1))};
 
-  // Sort the heads by item and cloud. The other points go after an item's last cloud.
-  const uint64_t keys_per_item = p.clouds + 1;
+  // Tell each point of its run.
   for_each(device, 1, count, [=] JAXOPS_LAMBDA(int64_t, int64_t place) {
-    const int id = runs.ids[place];
-    const bool is_head = runs.keys[place] != dropped && !runs.share_run(place, place - 1);
-    heads.keys[id] =
-        id / p.points * keys_per_item + (is_head ? runs.keys[place] / cells : p.clouds);
-    heads.values[id] = place;
+    Membership own{-1, 0, 0};
+    if (runs.keys[place] != dropped) {
+      const int head = runs.head_of(place);
+      own = {runs.ids[head], unsigned(place - head), !runs.share_run(place, place + 1)};
+    }
+    members.keys[runs.ids[place]] = bit_cast<uint64_t>(own);
+  });
+
+  // Sort the heads by item and cloud. The other points go after an item's last cloud.
+  Pairs heads = points;
+  const uint64_t keys_per_item = p.clouds + 1;
+  for_each(device, items, p.points, [=] JAXOPS_LAMBDA(int64_t item, int64_t point) {
+    const int id = item * p.points + point;
+    const bool is_head = bit_cast<Membership>(members.keys[id]).head == id;
+    const int cloud = is_head ? p.cells.item<const Site>(item)[point].batch : p.clouds;
+    heads.keys[id] = item * keys_per_item + cloud;
+    heads.values[id] = id;
   });
   sort_pairs(device, call, heads, spare, count, ceil_log2(items * keys_per_item));
   for_each(device, items, p.clouds, [=] JAXOPS_LAMBDA(int64_t item, int64_t cloud) {
@@ -93,18 +110,22 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
   });
 
   // A head's voxel is its rank among those of its cloud. Any other point gets -1.
-  int* const row_at = spare.values;
+  int* const row_of_head = members.values;
   for_each(device, items, p.points, [=] JAXOPS_LAMBDA(int64_t item, int64_t i) {
     const int rank = item * p.points + i, cloud = heads.keys[rank] - item * keys_per_item;
     const int voxel = cloud < p.clouds ? rank - first_heads[item * p.clouds + cloud] : INT32_MAX;
-    row_at[heads.values[rank]] = voxel < p.max_voxels ? cloud * p.max_voxels + voxel : -1;
+    row_of_head[heads.values[rank]] = voxel < p.max_voxels ? cloud * p.max_voxels + voxel : -1;
   });
 
   // Each point takes its head's row. The first of a run writes the site, and the last the count.
-  for_each(device, 1, count, [=] JAXOPS_LAMBDA(int64_t, int64_t place) {
-    const int item = runs.ids[place] / p.points, point = runs.ids[place] % p.points;
-    const int head = runs.keys[place] == dropped ? place : runs.head_of(place);
-    const int row = p.index.contiguous_item<int>(item)[point] = row_at[head], slot = place - head;
+  // The results are cleared only now, so that the cache still holds them.
+  device.fill(p.sources.data, items * p.sources.bytes_per_item, 0xff);
+  device.fill(p.coords.data, items * p.coords.bytes_per_item, 0xff);
+  device.zero(p.counts.data, items * p.counts.bytes_per_item);
+  for_each(device, items, p.points, [=] JAXOPS_LAMBDA(int64_t item, int64_t point) {
+    const auto own = bit_cast<Membership>(members.keys[item * p.points + point]);
+    const int row = own.head < 0 ? -1 : row_of_head[own.head], slot = own.slot;
+    p.index.contiguous_item<int>(item)[point] = row;
     if (row < 0) return;
     if (slot < p.max_points)
       p.sources.contiguous_item<int>(item)[row * p.max_points + slot] = point;
@@ -112,8 +133,7 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
       Site::load(p.cells.item<const Site>(item) + point)
           .store(p.coords.contiguous_item<Site>(item) + row);
     }
-    if (!runs.share_run(place, place + 1))
-      p.counts.contiguous_item<int>(item)[row] = std::min(slot + 1, p.max_points);
+    if (own.is_last) p.counts.contiguous_item<int>(item)[row] = std::min(slot + 1, p.max_points);
   });
 }
 
