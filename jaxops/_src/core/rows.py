@@ -48,15 +48,30 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
     if index.dtype.itemsize < 4:  # or N might not fit it
         index = index.astype(jnp.int32)
     found = (index >= 0) & (index < rows)
-    source = x
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        source, index = _copied_for_blocks(x.astype(checks.accumulator(x.dtype)), index)
+    taken = _gather_rows(x, index, found)
+    return jnp.where(jnp.expand_dims(found, range(index.ndim, x.ndim)), taken, fill)
+
+
+def _gather(x: jax.Array, index: jax.Array, found: jax.Array) -> jax.Array:
+    axis = index.ndim - 1
     # The gradient drops an index past the end. With 0 there, all padding would contend for one row.
-    index = jnp.where(found, index, source.shape[axis])
-    row_axes = range(axis + 1, x.ndim)
-    index, found = jnp.expand_dims(index, row_axes), jnp.expand_dims(found, row_axes)
-    taken = jnp.take_along_axis(source, index, axis, mode="fill", fill_value=0)
-    return jnp.where(found, taken.astype(x.dtype), fill)
+    index = jnp.expand_dims(jnp.where(found, index, x.shape[axis]), range(index.ndim, x.ndim))
+    return jnp.take_along_axis(x, index, axis, mode="fill", fill_value=0)
+
+
+_gather_rows = jax.custom_jvp(_gather)
+
+
+@_gather_rows.defjvp
+def _gather_rows_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The values are copied bit for bit, and only their tangent is widened for its transpose."""
+    (x, index, found), tangent = primals, tangents[0]
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        tangent = tangent.astype(checks.accumulator(x.dtype))
+    taken = _gather(*_copied_for_blocks(tangent, index), found)
+    return _gather_rows(x, index, found), taken.astype(x.dtype)
 
 
 def _copied_for_blocks(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
