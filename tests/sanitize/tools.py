@@ -54,6 +54,7 @@ def _library(name):
 
 def _on_gpu(tool, catches, *options, spared=(), **variables):
     common = "--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"
+    common += "--show-backtrace", "device"  # or it walks the host's stack at every launch
     prefix = "compute-sanitizer", "--tool", tool, *common, *options
     variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
     return Tool("probes", "cuda,cpu", catches, variables, prefix, spared=spared)
@@ -110,5 +111,8 @@ ON_A_GPU = {
         # values are then unspecified, and memcheck sees to it that they stay in bounds.
         spared=("jaxops_lattice_filter_", "jaxops_lattice_crf_"),
     ),
-    "synccheck": _on_gpu("synccheck", {"barrier": "Barrier error"}, *_OUR_KERNELS),
+    # It counts too few mbarriers for a cluster, whose blocks use each other's.
+    "synccheck": _on_gpu(
+        "synccheck", {"barrier": "Barrier error"}, *("--num-cuda-barriers", "64"), *_OUR_KERNELS
+    ),
 }
