@@ -57,11 +57,12 @@ def test_taps_that_all_land_on_one_pixel(op):
     assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(1 / 2), TOLERANCE)
 
 
-def test_a_small_dense_kernel_that_meets_millions_of_pixels():
+@pytest.mark.parametrize("shape", [(1, *PLANE), (3, 541, 1283), (500, 64, 64)], ids=str)
+def test_a_small_dense_kernel_that_meets_millions_of_pixels(shape):
     def deform(kernel, x, offsets):
         return jaxops.deform_conv2d(x, offsets, kernel)
 
-    x = jnp.ones((1, *PLANE, 2))
+    x = jnp.ones((*shape, 2))
     got = gradient_of_mean(deform, jnp.ones((1, 1, 2, 2)), x, jnp.zeros_like(x))
     assert_close(got, np.full(got.shape, 1 / 2), TOLERANCE)
 

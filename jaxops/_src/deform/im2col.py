@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxops._src.core.checks import accumulator
 from jaxops._src.core.op import NativeOp, gradient_types, item_type
 from jaxops._src.core.primitive import call
-from jaxops._src.core.scratch import ScratchParts
+from jaxops._src.core.scratch import ScratchParts, ceil_div
 from jaxops._src.core.types import NeedsGrad, Platform, PrecisionLike, Shape, Tree
 from jaxops._src.deform import scope
 from jaxops._src.deform.arguments import Operands, Plan
@@ -25,7 +25,7 @@ from jaxops._src.deform.calls import OperandGradients, scatter_of
 
 _CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 
-# For a small kernel, XLA's CPU back end sums d_kernel over a chunk's rows one by one, which drifts.
+# For a small kernel, XLA sums d_kernel over a chunk's rows one by one, which drifts.
 _MOST_SUMMED_ROWS = 2**13
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _TILE_VOXELS = 64  # as in xla_ffi/deform/conv/volume/scheduler.cuh
@@ -85,13 +85,13 @@ class Im2col:
             return self.zeros(getattr(self.operands, name).shape[-1], self.wide)
 
         sums = OperandGradients(**{f"d_{name}": zeros(name) for name in needs_grad})
-        # A chunk of a volume barely fills a GPU, and the backward pass may take more memory.
+        # A chunk of a volume barely fills a GPU, and the backward pass may take more memory. A
+        # 16-bit call spends most of that on the float32 sums of its gradients.
         x = self.operands.x
         x_bytes = self.items * math.prod(x.shape[1:]) * x.dtype.itemsize
-        spare_bytes = min(x_bytes, _CHUNK_BYTES[self.platform]) // 4 if self.plan.axes == 3 else 0
+        spare_bytes = min(x_bytes, _CHUNK_BYTES[self.platform]) if self.plan.axes == 3 else 0
+        spare_bytes //= 1 if x.dtype == self.wide else 4
         rows = self.fitting_rows(_CHUNK_BYTES[self.platform] + spare_bytes)
-        if self.platform == "cpu" and "kernel" in needs_grad:
-            rows = min(rows, _MOST_SUMMED_ROWS)
         return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, rows)
 
     def backward_step(
@@ -103,8 +103,8 @@ class Im2col:
         sums: OperandGradients,
     ) -> OperandGradients:
         x = self.operands.x
-        dy_rows = self.as_rows(self.cut(dy, start, size))
-        d_columns = self.matmul("krgf,kcgf->krgc", dy_rows, self.kernel).astype(dy.dtype)
+        dy = self.cut(dy, start, size)
+        d_columns = self.matmul("krgf,kcgf->krgc", self.as_rows(dy), self.kernel).astype(dy.dtype)
         d_samples = d_columns = self.as_chunk(
             d_columns, size, self.groups, self.cells, self.kernel_shape[-2]
         )
@@ -129,7 +129,7 @@ class Im2col:
             columns, pull_back = jax.vjp(functools.partial(self.spread, samples), kernel_offsets)
             (d_kernel_offsets,) = pull_back(d_columns)
         if d_kernel is not None and columns is not None:
-            d_kernel += self.matmul("krgc,krgf->kcgf", self.as_rows(columns), dy_rows)
+            d_kernel += self.kernel_gradient(columns, dy)
 
         def pasted(whole: jax.Array | None, chunk: jax.Array | None) -> jax.Array | None:
             return None if whole is None or chunk is None else _paste(whole, chunk, start)
@@ -141,6 +141,27 @@ class Im2col:
             pasted(sums.d_kernel_offsets, d_kernel_offsets),
             d_kernel,
         )
+
+    def kernel_gradient(self, columns: jax.Array, dy: jax.Array) -> jax.Array:
+        """columns^T @ dy for one chunk. A long sum is split along K, within each image."""
+        (batch, size, features), kernels = dy.shape, self.kernel.shape[0]
+        rows = size * (self.items if kernels == 1 else 1)
+        # With fewer pixels than features, the partial sums would be larger than the columns.
+        if rows <= _MOST_SUMMED_ROWS or size < features // self.groups:
+            return self.matmul("krgc,krgf->kcgf", self.as_rows(columns), self.as_rows(dy))
+        splits = ceil_div(size, _MOST_SUMMED_ROWS)
+        length = ceil_div(size, splits)
+
+        def split(chunk: jax.Array) -> jax.Array:
+            width = math.prod(chunk.shape[2:]) // self.groups
+            chunk = chunk.reshape(batch, size, self.groups, width)
+            padded = jnp.pad(chunk, ((0, 0), (0, splits * length - size), (0, 0), (0, 0)))
+            return padded.reshape(batch, splits, length, self.groups, width)
+
+        parts = self.matmul("nsrgc,nsrgf->nscgf", split(columns), split(dy))
+        # Without the barrier, XLA would make one long sum of these two again.
+        by_image = jax.lax.optimization_barrier(parts).sum(1)
+        return by_image.sum(0, keepdims=True) if kernels == 1 else by_image
 
     def fitting_rows(self, chunk_bytes: int) -> int:
         """How many rows of the matrices fit into so much memory. Each is one pixel of one image."""
