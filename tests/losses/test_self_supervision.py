@@ -39,3 +39,12 @@ def test_scale_gradient_scales_a_tree_and_gets_no_gradient():
     value, (by_tree, by_scale) = jax.jit(jax.value_and_grad(total, (0, 1)))(tree, -0.5)
     assert value == 10 and by_scale == 0 and by_tree["b"] == (-1,)
     assert by_tree["a"].dtype == jnp.bfloat16 and by_tree["a"].tolist() == [-1, -1]
+
+
+def test_scale_gradient_takes_numpy_arrays_under_vmap():
+    def total(x, constant, scale):
+        return sum(jaxops.scale_gradient((x, constant), scale)).sum()
+
+    constants, scales = np.ones((2, 3), np.float32), np.float32([2, 5])
+    gradient = jax.jit(jax.grad(lambda x: jax.vmap(total)(x, constants, scales).sum()))
+    assert gradient(jnp.ones((2, 3))).tolist() == [[2, 2, 2], [5, 5, 5]]

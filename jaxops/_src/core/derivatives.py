@@ -30,6 +30,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from jaxops._src.core.buffers import as_jax_arrays
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.rule_primitive import Arrays, Rule, Tangents, apply_rule
 from jaxops._src.core.sharding import vary_alike
@@ -98,7 +99,7 @@ class _Function:
     def __call__(self, x: Arrays) -> object:
         function = jax.custom_jvp(lambda *x: self._attached(x, self.call.run(self.op, x)))
         function.defjvp(self._results_and_tangents, symbolic_zeros=True)
-        return function(*_as_jax_arrays(x))
+        return function(*as_jax_arrays(x))
 
     @standard_promotion
     def _results_and_tangents(
@@ -253,10 +254,6 @@ class _Jacobian:
 
 def _is_floating_tracer(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-# In JAX 0.12.1, `custom_jvp` fails on a NumPy array that `vmap` has wrapped.
-_as_jax_arrays = jax.jit(lambda arrays: arrays, inline=True)
 
 
 def _first(results: object) -> jax.Array:

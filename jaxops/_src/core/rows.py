@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.buffers import as_jax_arrays
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.scratch import ceil_div
 
@@ -48,7 +49,7 @@ def take_rows(x: ArrayLike, index: ArrayLike, *, fill_value: ArrayLike = 0) -> j
     if index.dtype.itemsize < 4:  # or N might not fit it
         index = index.astype(jnp.int32)
     found = (index >= 0) & (index < rows)
-    taken = _gather_rows(x, index, found)
+    taken = _gather_rows(*as_jax_arrays((x, index, found)))
     return jnp.where(jnp.expand_dims(found, range(index.ndim, x.ndim)), taken, fill)
 
 

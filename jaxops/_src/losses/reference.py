@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
 from jaxops._src.core.batch_axes import with_any_batch_axes
+from jaxops._src.core.buffers import as_jax_arrays
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.losses import arguments
 
@@ -63,7 +64,7 @@ def cross_entropy(
     loss = target.sum(-1) * jnp.log(jnp.exp(z).sum(-1)) - (
         target * jnp.where(target == 0, 0, z)
     ).sum(-1)
-    loss += _nan_where(is_invalid, logits.astype(dtype))
+    loss += _nan_where(is_invalid, as_jax_arrays(logits.astype(dtype)))
     if reduction == "none":
         return loss
     total, divisor = loss.sum(), weight.sum()

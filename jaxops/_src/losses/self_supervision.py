@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._src.core import checks
+from jaxops._src.core.buffers import as_jax_arrays
 from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.types import Tree
 
@@ -114,7 +115,8 @@ def scale_gradient(x: Tree, scale: ArrayLike) -> Tree:
     scale = _scalar("scale_gradient", "scale", scale)
 
     def scaled(leaf: ArrayLike) -> ArrayLike:
-        return _scaled(leaf, scale) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else leaf
+        is_inexact = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+        return _scaled(*as_jax_arrays((leaf, scale))) if is_inexact else leaf
 
     return jax.tree.map(scaled, x)
 
