@@ -111,8 +111,8 @@ ON_A_GPU = {
         # values are then unspecified, and memcheck sees to it that they stay in bounds.
         spared=("jaxops_lattice_filter_", "jaxops_lattice_crf_"),
     ),
-    # It counts too few mbarriers for a cluster, whose blocks use each other's.
+    # By default its table of mbarriers overflows, in the cluster of farthest point sampling.
     "synccheck": _on_gpu(
-        "synccheck", {"barrier": "Barrier error"}, *("--num-cuda-barriers", "64"), *_OUR_KERNELS
+        "synccheck", {"barrier": "Barrier error"}, *("--num-cuda-barriers", "2048"), *_OUR_KERNELS
     ),
 }
