@@ -9,7 +9,7 @@
 namespace jaxops::sampling {
 namespace {
 
-// The scatter for any other number of channels, with the interface of RgbScatter and no window.
+// The scatter for any number of channels but three, with an atomic for each tap.
 template <typename V>
 struct DirectScatter {
   typename V::Real* d_x;
