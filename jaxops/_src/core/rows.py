@@ -67,7 +67,11 @@ _gather_rows = jax.custom_jvp(_gather)
 def _gather_rows_jvp(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The values are copied bit for bit, and only their tangent is widened for its transpose."""
+    """y[k] = x[index[k]], so the transpose of this rule is d_x[n] = Σ dy[k] over index[k] = n.
+
+    The tangent is widened so that this sum is float32 or better. The values are not, since a
+    conversion could change the bits of a NaN.
+    """
     (x, index, found), tangent = primals, tangents[0]
     if jnp.issubdtype(x.dtype, jnp.floating):
         tangent = tangent.astype(checks.accumulator(x.dtype))

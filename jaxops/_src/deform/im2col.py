@@ -67,8 +67,7 @@ class Im2col:
             rows = self.matmul("krgc,kcgf->krgf", self.as_rows(columns), self.kernel)
             return _paste(y, self.as_chunk(rows, size, y.shape[2]), start)
 
-        y = self.zeros(self.kernel_shape[-1], self.operands.x.dtype)
-        y = self.loop(step, y, self.fitting_rows(_CHUNK_BYTES[self.platform]))
+        y = self.loop(step, self.zeros(self.kernel_shape[-1], self.operands.x.dtype))
         return y.reshape(y.shape[0], *self.plan.out_size, y.shape[2])
 
     def backward(self, needs_grad: NeedsGrad, dy: jax.Array) -> OperandGradients:
@@ -90,9 +89,9 @@ class Im2col:
         x = self.operands.x
         x_bytes = self.items * math.prod(x.shape[1:]) * x.dtype.itemsize
         spare_bytes = min(x_bytes, _CHUNK_BYTES[self.platform]) if self.plan.axes == 3 else 0
-        spare_bytes //= 1 if x.dtype == self.wide else 4
-        rows = self.fitting_rows(_CHUNK_BYTES[self.platform] + spare_bytes)
-        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, rows)
+        if x.dtype != self.wide:
+            spare_bytes //= 4
+        return self.loop(functools.partial(self.backward_step, needs_grad, dy), sums, spare_bytes)
 
     def backward_step(
         self,
@@ -163,21 +162,20 @@ class Im2col:
         by_image = jax.lax.optimization_barrier(parts).sum(1)
         return by_image.sum(0, keepdims=True) if kernels == 1 else by_image
 
-    def fitting_rows(self, chunk_bytes: int) -> int:
-        """How many rows of the matrices fit into so much memory. Each is one pixel of one image."""
-        channels: int = self.operands.x.shape[-1]
+    def loop(
+        self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, spare_bytes: int = 0
+    ) -> Tree:
+        """Folds `step(start, size, carry)` over the chunks."""
+        pixels, channels = self.plan.pixels, self.operands.x.shape[-1]
+        if pixels == 0:
+            return carry
+        # The bytes that one pixel needs, and from those the size of the chunks, as even as can be.
         row = self.plan.taps * channels * jnp.dtype(self.matmul_dtype).itemsize
         if self.scoped:
             shares = self.plan.scope_groups * self.plan.taps
             row += self.cells * (2 * channels + shares) * self.wide.itemsize
         row += self.kernel_shape[-1] * self.wide.itemsize
-        return int(chunk_bytes // row)
-
-    def loop(self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, rows: int) -> Tree:
-        """Folds `step(start, size, carry)` over even chunks, of at most `rows` in all images."""
-        pixels, most = self.plan.pixels, max(1, rows // max(self.items, 1))
-        if pixels == 0:
-            return carry
+        most = max(1, (_CHUNK_BYTES[self.platform] + spare_bytes) // (row * max(self.items, 1)))
         # A chunk is a multiple of the largest unit that it holds four times. For a volume, whole
         # tiles of the CUDA kernels come first.
         units = (_TILE_VOXELS, _ROW_UNIT) if self.plan.axes == 3 else (_ROW_UNIT,)

@@ -20,7 +20,8 @@ class RgbScatter {
     for (int i = threadIdx.x; i < kWindowRows * kRowFloats; i += kThreads) shared().window[i] = 0;
   }
 
-  // Centres the window on the position of the patch's middle point.
+  // Centres the window on the position of the patch's middle point, which is the middle lane of the
+  // middle warp. A badly placed window costs time, but changes no term.
   __device__ void place_window(const Position<float, 2>& position) {
     if (threadIdx.x == kThreads / 2 + kWarpSize / 2) {
       // fmaxf also turns a NaN into 0.
@@ -36,15 +37,15 @@ class RgbScatter {
   // A whole warp calls this, with a point for each lane.
   template <typename Stencil>
   __device__ __forceinline__ void add(const Stencil& stencil, const Rgb& cotangent) const {
-    unsigned taps = 0;
+    unsigned taps = 0;  // a bit for each that is still to be added
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) taps |= stencil.has(tap) << tap;
+    for (int tap = 0; tap < Stencil::kSize; ++tap) taps |= stencil.has(tap) << tap;
     const unsigned column = unsigned(stencil.first_index(0)) - corner_.x;
     const unsigned row = unsigned(stencil.first_index(1)) - corner_.y;
     if (column < kWindowColumns - 1 && row < kWindowRows - 1) {
       float* const first = shared().window + row * kRowFloats + column * 3;
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
+      for (int tap = 0; tap < Stencil::kSize; ++tap) {
         if (!stencil.has(tap)) continue;
 #pragma unroll
         for (int c = 0; c < 3; ++c) {
@@ -72,7 +73,6 @@ class RgbScatter {
   }
 
  private:
-  static constexpr int kTaps = 4;
   static constexpr int kRun = 6;  // the floats of two horizontally adjacent taps
   // A patch of 32 x 8 points, with a margin of five pixels.
   static constexpr int kRowFloats = 128, kWindowColumns = kRowFloats / 3, kWindowRows = 18;

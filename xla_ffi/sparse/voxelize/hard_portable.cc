@@ -4,8 +4,8 @@
 // whose first point is its *head*. The second takes the heads in input order and sorts them by
 // cloud, which numbers each cloud's voxels. Then every point knows its voxel and its slot.
 //
-// Scattered writes are slow, so only one pass leaves the order of the first sort. The others follow
-// the input, and so do the voxels' rows.
+// Scattered writes are slow, so only one pass scatters: it takes what the first sort found back to
+// input order. The later passes stay in that order, which is also that of each cloud's voxels.
 //
 // All items of the call are sorted together. A point's *id* counts through all of them, so the
 // points of one cell in several items lie item after item, and each item's part is a run of its
@@ -44,7 +44,7 @@ struct Runs {
 // What a point learns from its run. It has the size of a key, and is stored as one.
 struct Membership {
   int head;                         // its id, or -1 if the point is dropped
-  unsigned slot : 31, is_last : 1;  // the point's place in the run
+  unsigned slot : 31, is_last : 1;  // the point's place in the run, and whether the run ends there
 };
 
 // The first of `count` ascending keys that is not below `key`.
@@ -82,7 +82,7 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
   sort_pairs(device, call, points, spare, count, ceil_log2(dropped + 1));
   const Runs runs{points.keys, points.values, count, FastDivmod(std::max(p.points, 1))};
 
-  // Tell each point of its run.
+  // Store each point's Membership under its id.
   for_each(device, 1, count, [=] JAXOPS_LAMBDA(int64_t, int64_t place) {
     Membership own{-1, 0, 0};
     if (runs.keys[place] != dropped) {
@@ -93,7 +93,7 @@ void fill_hard_voxels(const Device& device, Call& call, const HardVoxelParams& p
   });
 
   // Sort the heads by item and cloud. The other points go after an item's last cloud.
-  Pairs heads = points;
+  Pairs heads = points;  // the first sort's buffers are free again
   const uint64_t keys_per_item = p.clouds + 1;
   for_each(device, items, p.points, [=] JAXOPS_LAMBDA(int64_t item, int64_t point) {
     const int id = item * p.points + point;
