@@ -57,13 +57,28 @@ def test_taps_that_all_land_on_one_pixel(op):
     assert_close(got, jnp.zeros_like(got).at[0, 0, 0].set(1 / 2), TOLERANCE)
 
 
-@pytest.mark.parametrize("shape", [(1, *PLANE), (3, 541, 1283), (500, 64, 64)], ids=str)
-def test_a_small_dense_kernel_that_meets_millions_of_pixels(shape):
-    def deform(kernel, x, offsets):
-        return jaxops.deform_conv2d(x, offsets, kernel)
+def small_dense_kernel_gradient(x):
+    def deform(kernel, x):
+        return jaxops.deform_conv2d(x, jnp.zeros_like(x), kernel)
 
-    x = jnp.ones((*shape, 2))
-    got = gradient_of_mean(deform, jnp.ones((1, 1, 2, 2)), x, jnp.zeros_like(x))
+    return gradient_of_mean(deform, jnp.ones((1, 1, 2, 2)), x)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, *PLANE), (3, 541, 1283), (500, 64, 64), (300_007, 1, 1)], ids=str
+)
+def test_a_small_dense_kernel_that_meets_a_vast_number_of_pixels(shape):
+    got = small_dense_kernel_gradient(jnp.ones((*shape, 2)))
+    assert_close(got, np.full(got.shape, 1 / 2), TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [(500, 64, 64), (300_007, 1, 1)], ids=str)
+def test_the_same_kernel_exported_for_any_batch(shape):
+    any_batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *shape[1:], 2), np.float32)
+    exported = jax.export.export(
+        jax.jit(small_dense_kernel_gradient), disabled_checks=jaxops.EXPORT_CHECKS
+    )(any_batch)
+    got = exported.call(jnp.ones((*shape, 2)))
     assert_close(got, np.full(got.shape, 1 / 2), TOLERANCE)
 
 

@@ -25,8 +25,9 @@ from jaxops._src.deform.calls import OperandGradients, scatter_of
 
 _CHUNK_BYTES = {"cuda": 24 << 20, "cpu": 8 << 20}  # on Hopper, cuBLAS takes 32 MiB more
 
-# For a small kernel, XLA sums d_kernel over a chunk's rows one by one, which drifts.
-_MOST_SUMMED_ROWS = 2**13
+# For a small kernel, XLA sums d_kernel over a chunk's rows one by one, which drifts. So a sum of
+# more rows than the first of these is split into sums of up to the second.
+_MOST_SUMMED_ROWS, _SPLIT_ROWS = 2**13, 2**11
 _ROW_UNIT = 8  # XLA pads, and so copies, a matrix whose side is not a multiple of this
 _TILE_VOXELS = 64  # as in xla_ffi/deform/conv/volume/scheduler.cuh
 
@@ -142,25 +143,31 @@ class Im2col:
         )
 
     def kernel_gradient(self, columns: jax.Array, dy: jax.Array) -> jax.Array:
-        """columns^T @ dy for one chunk. A long sum is split along K, within each image."""
+        """columns^T @ dy for one chunk. A long sum is split along K, within blocks of images."""
         (batch, size, features), kernels = dy.shape, self.kernel.shape[0]
+        is_static = isinstance(batch, int)
         rows = size * (self.items if kernels == 1 else 1)
-        # With fewer pixels than features, the partial sums would be larger than the columns.
-        if rows <= _MOST_SUMMED_ROWS or size < features // self.groups:
+        if rows <= _MOST_SUMMED_ROWS and (is_static or kernels != 1):
             return self.matmul("krgc,krgf->kcgf", self.as_rows(columns), self.as_rows(dy))
-        splits = ceil_div(size, _MOST_SUMMED_ROWS)
-        length = ceil_div(size, splits)
+        # A block is one image. But with fewer pixels than features, its partial sum would be larger
+        # than its columns, so then it is all the images that a device holds.
+        images = 1
+        if kernels == 1 and size < features // self.groups:
+            images = math.gcd(batch, self.items) if is_static else batch
+        blocks, rows = batch // images, images * size
+        splits = ceil_div(rows, _SPLIT_ROWS)
+        length = ceil_div(rows, splits)
 
         def split(chunk: jax.Array) -> jax.Array:
             width = math.prod(chunk.shape[2:]) // self.groups
-            chunk = chunk.reshape(batch, size, self.groups, width)
-            padded = jnp.pad(chunk, ((0, 0), (0, splits * length - size), (0, 0), (0, 0)))
-            return padded.reshape(batch, splits, length, self.groups, width)
+            chunk = chunk.reshape(blocks, rows, self.groups, width)
+            padded = jnp.pad(chunk, ((0, 0), (0, splits * length - rows), (0, 0), (0, 0)))
+            return padded.reshape(blocks, splits, length, self.groups, width)
 
         parts = self.matmul("nsrgc,nsrgf->nscgf", split(columns), split(dy))
         # Without the barrier, XLA would make one long sum of these two again.
-        by_image = jax.lax.optimization_barrier(parts).sum(1)
-        return by_image.sum(0, keepdims=True) if kernels == 1 else by_image
+        by_block = jax.lax.optimization_barrier(parts).sum(1)
+        return by_block.sum(0, keepdims=True) if kernels == 1 else by_block
 
     def loop(
         self, step: Callable[[jax.Array, int, Tree], Tree], carry: Tree, spare_bytes: int = 0
