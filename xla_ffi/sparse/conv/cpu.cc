@@ -58,6 +58,35 @@ Batched widened(const Device& device, Call& call, const Batched& array, int64_t 
   return copy;
 }
 
+// Lays out a tap's weights for one group as panels, by output channels and then by input channel.
+template <typename T>
+void pack_panels(const ConvParams& p, int64_t copy, int tap, int group,
+                 Panel<Accumulator<T>>* panels) {
+  constexpr int kWidth = Panel<Accumulator<T>>::kWidth;
+  const T* const kernel = p.kernel.item<const T>(copy * p.items_per_kernel);
+  // Square blocks read and write whole cache lines, whichever way the kernel lies.
+  for (int in = 0; in < p.ins; in += kWidth) {
+    for (int out = 0; out < p.outs; out += kWidth) {
+      const int depth = std::min(kWidth, p.ins - in), width = std::min(kWidth, p.outs - out);
+      const T* const first = kernel + p.weight_index(tap, group, in, out);
+      T block[kWidth][kWidth] = {};
+      if (p.transposed) {
+        for (int c = 0; c < width; ++c) {
+          for (int i = 0; i < depth; ++i) block[i][c] = first[int64_t{c} * p.in_channels() + i];
+        }
+      } else {
+        for (int i = 0; i < depth; ++i)
+          std::copy_n(first + int64_t{i} * p.out_channels(), width, block[i]);
+      }
+      auto* const target = panels + int64_t{out / kWidth} * p.ins + in;
+      for (int i = 0; i < depth; ++i) {
+#pragma omp simd
+        for (int c = 0; c < kWidth; ++c) target[i].at[c] = widen(block[i][c]);
+      }
+    }
+  }
+}
+
 // A task computes kRows rows and kPanels panels of one group, in accumulators that stay in the
 // cache.
 template <typename Real>
@@ -123,28 +152,24 @@ void convolve_in(const Device& device, Call& call, const ConvParams& p) {
   const int64_t matrices = product({p.kernels(), p.groups, p.taps});
   auto* const weights = call.scratch<Panel<Real>>("weights", product({matrices, panels, p.ins}));
   dispatch_float(p.dtype, [&](auto element) {
-    device.parallel_for(matrices, [&](int64_t matrix) {
-      Panel<Real>* panel = weights + matrix * panels * p.ins;
-      const int tap = matrix % p.taps, group = matrix / p.taps % p.groups;
-      const int64_t copy = matrix / p.taps / p.groups;
-      for (int out = 0; out < p.outs; out += Job::kWidth) {
-        for (int in = 0; in < p.ins; ++in, ++panel) {
-          for (int c = 0; c < Job::kWidth; ++c) {
-            panel->at[c] = p.weight<decltype(element)>(copy, tap, group, in, out + c);
-          }
-        }
-      }
-    });
+    using T = decltype(element);
+    if constexpr (std::is_same_v<Accumulator<T>, Real>) {
+      for_each_range(device, p.kernels(), p.groups * p.taps, 1, [&](int64_t copy, int own, int) {
+        const int64_t matrix = copy * p.groups * p.taps + own;
+        pack_panels<T>(p, copy, own % p.taps, own / p.taps, weights + matrix * panels * p.ins);
+      });
+    }
   });
   const Job job{p, widened(device, call, p.x, int64_t{p.sources} * p.in_channels()), weights,
                 panels};
-  for_each_range(device, p.items, p.rows, Job::kRows, [&](int64_t item, int begin, int end) {
-    for (int group = 0; group < p.groups; ++group) {
-      for (int panel = 0; panel < panels; panel += Job::kPanels) {
-        job.run(item, begin, end, group, panel);
-      }
-    }
-  });
+  // With few rows, the threads share out the output channels.
+  const int64_t row_tiles = ceil_div(p.rows, Job::kRows), strips = ceil_div(panels, Job::kPanels);
+  for_each_range(device, p.items, row_tiles * p.groups * strips, 1,
+                 [&](int64_t item, int64_t task, int64_t) {
+                   const int begin = task / strips / p.groups * Job::kRows;
+                   job.run(item, begin, std::min(begin + Job::kRows, p.rows),
+                           task / strips % p.groups, task % strips * Job::kPanels);
+                 });
 }
 
 // Adds the products of some pairs to `sums`, which has a row for each input channel of a group.
