@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/cuda/launch.cuh"
+#include "core/cuda/mbarrier.cuh"
 
 namespace jaxops {
 
@@ -42,11 +43,7 @@ class ClusterExchange {
  public:
 #if __CUDA_ARCH__ >= 900
   __device__ void open() {
-    if (threadIdx.x < 2)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;"
-                   :
-                   : "r"(address(arrived_ + threadIdx.x))
-                   : "memory");
+    if (threadIdx.x < 2) initialise_barrier(address(arrived_ + threadIdx.x), 1);
     synchronise();
   }
 
@@ -71,12 +68,7 @@ class ClusterExchange {
           : "memory");
     }
     __syncwarp();
-    asm volatile(
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
-        "vote.sync.all.pred p, p, -1; @!p bra.uni again;}"
-        :
-        : "r"(barrier), "r"(round / 2 % 2)
-        : "memory");
+    wait_for_phase(barrier, round / 2 % 2);
     return messages_[round % 2];
   }
 

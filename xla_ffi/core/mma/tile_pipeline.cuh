@@ -9,6 +9,7 @@
 // warps have released it. A barrier's phase parity flips each time the pipeline wraps round.
 #pragma once
 
+#include "core/cuda/mbarrier.cuh"
 #include "core/mma/tensor_map.cuh"
 
 namespace jaxops {
@@ -29,12 +30,12 @@ class TilePipeline {
       : tiles_(tiles), barriers_(shared_address(&barriers)), stages_(stages), warp_(warp_index()) {
     if (threadIdx.x >= stages) return;
     const SharedAddress own = barriers_ + threadIdx.x * sizeof(uint64_t);
-    initialise(own + kToEmpty, blockDim.x / kWarpSize);
+    initialise_barrier(own + kToEmpty, blockDim.x / kWarpSize);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    initialise(own, 1);
+    initialise_barrier(own, 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #else
-    initialise(own, kWarpgroupThreads);
+    initialise_barrier(own, kWarpgroupThreads);
 #endif
   }
 
@@ -85,7 +86,7 @@ class TilePipeline {
 
   // The consumer's side. Waits for the next tile, and returns its address.
   __device__ SharedAddress acquire() {
-    wait(full(), parity_);
+    wait_for_phase(full(), parity_);
     return stage();
   }
 
@@ -103,26 +104,9 @@ class TilePipeline {
   __device__ TilePipeline free_stage(int ahead) const {
     TilePipeline later = *this;
     if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
-    wait(later.full() + kToEmpty, later.parity_ ^ 1);  // passes at once for a stage's first use
+    wait_for_phase(later.full() + kToEmpty,
+                   later.parity_ ^ 1);  // passes at once for a stage's first use
     return later;
-  }
-
-  __device__ static void initialise(SharedAddress barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
-  }
-
-  __device__ static void wait(SharedAddress barrier, unsigned parity) {
-    asm volatile(
-        "{.reg .pred p; again:"
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-        "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
-#else
-        "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;"
-#endif
-        "vote.sync.all.pred p, p, -1; @!p bra.uni again;}"
-        :
-        : "r"(barrier), "r"(parity)
-        : "memory");
   }
 
   __device__ SharedAddress full() const { return barriers_ + stage_ * sizeof(uint64_t); }
