@@ -195,8 +195,9 @@ def test_enough_rows_to_be_sorted_and_to_fill_every_multiprocessor(size, options
         (300, 2, 1024, 1024, {"strides": 2}, "float16"),
         (300, (2, 17, 1), 512, 512, {}, "float16"),
         (12_000, (1, 1, 3), 256, 1024, {}, "bfloat16"),
+        (300, 3, 64, 256, {}, "float16"),
     ],
-    ids=["split", "groups", "strided", "two rounds", "several waves"],
+    ids=["split", "groups", "strided", "two rounds", "several waves", "a step for each tap"],
 )
 def test_wide_layers_that_read_their_weights_in_place(rows, size, ins, outs, options, dtype):
     sites = random_sites(rows, (7, 20, rows // 60))

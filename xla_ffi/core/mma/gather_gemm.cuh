@@ -39,8 +39,10 @@ class GatherGemm {
     }
   }
 
-  // Adds the product of the loaded rows with a tile of weights, and waits until that is done.
-  __device__ void mma(SharedAddress weights) {
+  // Adds the product of the loaded rows with a tile of weights, and waits until that is done. On
+  // Hopper, `meanwhile` is called while the tensor cores work.
+  template <typename Meanwhile>
+  __device__ void mma(SharedAddress weights, const Meanwhile& meanwhile) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     fence_accumulators(accumulators.at);
     cute::warpgroup_arrive();
@@ -53,9 +55,11 @@ class GatherGemm {
       mma_part(rows_[part], tile, std::make_index_sequence<columns / 2>{});
     }
     cute::warpgroup_commit_batch();
+    meanwhile();
     cute::warpgroup_wait<0>();
     fence_accumulators(accumulators.at);
 #else
+    meanwhile();
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

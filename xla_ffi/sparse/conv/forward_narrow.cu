@@ -1,9 +1,10 @@
 // The implicit GEMM for groups of up to 32 outputs. Their weights stay in L1, so the time goes on
 // the latency of the gathers, which many independent warps hide best.
 //
-// It is parallel over groups and rows. A warp owns 16 rows, and loads both operands straight into
-// mma.sync fragments. A *step* is four vectors of K, one for each of the four lanes that share a
-// row. That permutes K, which does no harm, since the weights are permuted alike.
+// It is parallel over groups and rows. A warp owns one or two tiles of 16 rows, and loads both
+// operands straight into mma.sync fragments. A *step* is four vectors of K, one for each of the
+// four lanes that share a row. That permutes K, which does no harm, since the weights are permuted
+// alike.
 #include "sparse/conv/dispatch.cuh"
 #include "sparse/conv/implicit_gemm.cuh"
 
@@ -15,26 +16,37 @@ constexpr int kStepVectors = 4;
 constexpr int kMaxColumns = 32;
 constexpr int kStepsAtOnce = 2;  // whose gathers a warp has in flight; more would cost it warps
 
+// With 32 columns, a step's weights take more of L1's bandwidth than one tile's rows, so two tiles
+// share them.
+template <int columns>
+constexpr int kTiles = columns / 16;
+
+template <typename T, int columns>
+using Sums = WarpAccumulators<T, columns, columns / 4>;
+
 struct Layout : ImplicitGemm {
   int steps, map_tile_bytes;
   uint4* weights;  // by kernel, group, step, eight columns, and lane
 };
 
-// Adds one step: a vector of each of the lane's two rows, times the weights that start at
+// Adds one step: a vector of the lane's two rows in each tile, times the weights that start at
 // `weights`.
 template <typename T, int columns>
-__device__ __forceinline__ void multiply(const uint4 (&rows)[2], const uint4* weights,
-                                         float (&sums)[columns / 2]) {
+__device__ __forceinline__ void multiply(const uint4 (&rows)[kTiles<columns>][2],
+                                         const uint4* weights,
+                                         Sums<T, columns> (&sums)[kTiles<columns>]) {
   const auto rounded = [](uint32_t word) { return round_operand<T>(word); };
-  const uint32_t first[] = {rounded(rows[0].x), rounded(rows[1].x), rounded(rows[0].y),
-                            rounded(rows[1].y)};
-  const uint32_t second[] = {rounded(rows[0].z), rounded(rows[1].z), rounded(rows[0].w),
-                             rounded(rows[1].w)};
 #pragma unroll
   for (int j = 0; j < columns / 8; ++j) {
     const uint4 b = __ldg(weights + j * kWarpSize);
-    warp_mma<T>(sums + 4 * j, first, b.x, b.y);
-    warp_mma<T>(sums + 4 * j, second, b.z, b.w);
+#pragma unroll
+    for (int t = 0; t < kTiles<columns>; ++t) {
+      const uint4 &one = rows[t][0], &two = rows[t][1];
+      const uint32_t first[] = {rounded(one.x), rounded(two.x), rounded(one.y), rounded(two.y)};
+      const uint32_t second[] = {rounded(one.z), rounded(two.z), rounded(one.w), rounded(two.w)};
+      warp_mma<T>(sums[t].at + 4 * j, first, b.x, b.y);
+      warp_mma<T>(sums[t].at + 4 * j, second, b.z, b.w);
+    }
   }
 }
 
@@ -62,10 +74,11 @@ struct StepList {
 // A warp does little work, so it matters that addresses are cheap: every buffer shares all batch
 // axes or none.
 template <typename T, int columns>
-__global__ void __launch_bounds__(kThreads, blocks_that_fit(kThreads, 8))
+__global__ void __launch_bounds__(kThreads, blocks_that_fit(kThreads, kTiles<columns> == 1 ? 8 : 5))
     narrow_kernel(const __grid_constant__ ConvParams p, const __grid_constant__ Layout layout) {
 #if __CUDA_ARCH__ >= 800
-  constexpr int kStepWeights = columns * kStepVectors;
+  constexpr int kStepWeights = columns * kStepVectors, kOwnTiles = kTiles<columns>;
+  constexpr int kOwnRows = kOwnTiles * kWarpRows;
   __shared__ StepList lists[kWarps];
   const int64_t item = grid_item();
   if (item >= p.items) return;
@@ -75,12 +88,19 @@ __global__ void __launch_bounds__(kThreads, blocks_that_fit(kThreads, 8))
 
   // The prologue: load the warp's rows of the map, and list the steps in which they have a tap.
   const int live_rows = min(max(__ldg(p.count.contiguous_item<const int>(item)), 0), p.rows);
-  int row = (row_tile * kWarps + warp) * kWarpRows + lane % kWarpRows;
+  int row = (row_tile * kWarps + warp) * kOwnRows + lane % kOwnRows;
   if (p.order && row < p.rows) row = __ldg(p.order.contiguous_item<const int>(item) + row);
-  const MapTile map(dynamic_shared<char>() + warp * layout.map_tile_bytes, p.sources);
-  map.start_load(p.table.contiguous_item<const int>(item), p.taps, p.taps,
-                 in_range(row, live_rows) ? row : -1);
-  const Epilogue epilogue(p, layout.norm, dynamic_shared<char>() + kWarps * layout.map_tile_bytes);
+  const auto map_memory = [&](int tile) {
+    return dynamic_shared<char>() + tile * layout.map_tile_bytes;
+  };
+  const auto map = [&](int t) { return MapTile(map_memory(warp * kOwnTiles + t), p.sources); };
+#pragma unroll
+  for (int t = 0; t < kOwnTiles; ++t) {
+    const int own = t == 0 ? row : __shfl_down_sync(kFullWarpMask, row, t * kWarpRows);
+    map(t).start_load(p.table.contiguous_item<const int>(item), p.taps, p.taps,
+                      in_range(own, live_rows) ? own : -1);
+  }
+  const Epilogue epilogue(p, layout.norm, map_memory(kWarps * kOwnTiles));
   if (layout.norm.mean) {
     const NormOperands& norm = layout.norm;
     __builtin_assume(!norm.mean.runs && !norm.var.runs && !norm.scale.runs && !norm.bias.runs);
@@ -88,46 +108,55 @@ __global__ void __launch_bounds__(kThreads, blocks_that_fit(kThreads, 8))
     __syncthreads();
   }
   const Stretches all{0, layout.steps, kStepVectors, 0};
-  const int steps = lists[warp].fill(all.touching(layout, map.finish_load(p.taps)));
+  unsigned taps = 0;
+#pragma unroll
+  for (int t = 0; t < kOwnTiles; ++t) taps |= map(t).finish_load(p.taps);
+  const int steps = lists[warp].fill(all.touching(layout, taps));
 
-  // The main loop. This lane's two rows of the MMA are adjacent rows of the map.
+  // The main loop. This lane's two rows of each MMA are adjacent rows of the map.
   const int own_rows = lane / 4 * 2;
   const uint4* const x =
       opaque(layout.x.contiguous_item<const uint4>(item) + group * layout.tap_vectors.value());
   const int64_t matrix = (p.items_per_kernel == 1 ? item : 0) * p.groups + group;
   const uint4* const weights = opaque(layout.weights + matrix * layout.steps * kStepWeights + lane);
-  WarpAccumulators<T, columns, columns / 4> sums;
+  Sums<T, columns> sums[kOwnTiles];
 #pragma unroll 1
   for (int first = 0; first < steps; first += kStepsAtOnce) {
     const auto taken =
         *reinterpret_cast<const Vector<uint8_t, kStepsAtOnce>*>(lists[warp].at + first);
-    uint4 rows[kStepsAtOnce][2] = {};
+    uint4 rows[kStepsAtOnce][kOwnTiles][2] = {};
 #pragma unroll
     for (int i = 0; i < kStepsAtOnce; ++i) {
       int tap = taken.at[i] * kStepVectors + lane % kStepVectors;
       const unsigned vector = layout.tap_vectors.divmod(tap);
-      const auto sources = map.sources_of<2>(min(tap, p.taps), own_rows);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const char* const address =
-            reinterpret_cast<const char*>(x + vector) + uint64_t{sources.at[r]} * layout.row_bytes;
-        load_early_if(rows[i][r], address, sources.at[r] < unsigned(p.sources));
+      for (int t = 0; t < kOwnTiles; ++t) {
+        const auto sources = map(t).template sources_of<2>(min(tap, p.taps), own_rows);
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const char* const address = reinterpret_cast<const char*>(x + vector) +
+                                      uint64_t{sources.at[r]} * layout.row_bytes;
+          load_early_if(rows[i][t][r], address, sources.at[r] < unsigned(p.sources));
+        }
       }
     }
 #pragma unroll
     for (int i = 0; i < kStepsAtOnce; ++i) {
       // Even the first is behind a branch, or ptxas would start it before the last gather.
       if (taken.at[i] == kMaxStretches) break;
-      multiply<T, columns>(rows[i], weights + unsigned{taken.at[i]} * kStepWeights, sums.at);
+      multiply<T, columns>(rows[i], weights + unsigned{taken.at[i]} * kStepWeights, sums);
     }
   }
 
   const OutputArrays<T> output{p.bias.contiguous_item<const T>(item),
                                layout.norm.residual.contiguous_item<const T>(item),
                                p.y.contiguous_item<T>(item), live_rows};
-  const int y_rows[] = {__shfl_sync(kFullWarpMask, row, own_rows),
-                        __shfl_sync(kFullWarpMask, row, own_rows + 1)};
-  epilogue.store(sums, output, y_rows, group, 0);
+#pragma unroll
+  for (int t = 0; t < kOwnTiles; ++t) {
+    const int y_rows[] = {__shfl_sync(kFullWarpMask, row, t * kWarpRows + own_rows),
+                          __shfl_sync(kFullWarpMask, row, t * kWarpRows + own_rows + 1)};
+    epilogue.store(sums[t], output, y_rows, group, 0);
+  }
 #endif
 }
 
@@ -150,9 +179,10 @@ void launch_narrow(const Device& device, Call& call, const ConvParams& p, Layout
       call.scratch<uint4>("weights", product({p.kernels(), steps, columns, kStepVectors}));
   launch(device, arrange_kernel<T, columns>, item_grid(steps, p.kernels()), columns * kStepVectors,
          0, p, layout, p.kernels());
+  constexpr int kBlockTiles = kWarps * kTiles<columns>;
   launch(device, narrow_kernel<T, columns>,
-         item_grid(ceil_div(p.rows, kWarps * kWarpRows) * p.groups, p.items), kThreads,
-         kWarps * layout.map_tile_bytes + Epilogue::shared_bytes(p, layout.norm), p, layout);
+         item_grid(ceil_div(p.rows, kBlockTiles * kWarpRows) * p.groups, p.items), kThreads,
+         kBlockTiles * layout.map_tile_bytes + Epilogue::shared_bytes(p, layout.norm), p, layout);
 }
 
 }  // namespace

@@ -116,24 +116,32 @@ struct MainLoop {
     }
   }
 
-  // Multiplies the oldest step in flight. With kRefills, it starts a new step in its place.
+  // Multiplies the oldest step in flight. With kRefills, it starts a new step in its place, while
+  // the tensor cores work.
   template <bool kRefills>
   __device__ __forceinline__ void step(typename Weights::Gemm& gemm) {
     const bool has_taps = in_flight & 2;
     in_flight >>= 2;
     wait_async_copies<kStepsAhead - 1>();
     __syncwarp();
-    if (has_taps) gemm.load_a(a_tile);
-    __syncwarp();
-    const int later_step = kRefills ? gather_next(a_tile) : 0;
-    commit_async_copies();
+    int later_step = 0;
+    const auto refill = [&] {
+      if (kRefills) later_step = gather_next(a_tile);
+      commit_async_copies();
+      // Where steps are long and few are in flight, the weights must start a whole step earlier.
+      if (kRefills && Weights::kIsInPlace) weights.fill(weight_pipeline, later_step, kStepsAhead);
+    };
+    if (has_taps) {
+      gemm.load_a(a_tile);
+      __syncwarp();
+      gemm.mma(weight_pipeline.acquire(), refill);
+    } else {
+      refill();
+      weight_pipeline.acquire();
+    }
+    weight_pipeline.release();
     a_tile += kWarpTileBytes;
     if (a_tile == a_tiles + kStepsAhead * kWarpTileBytes) a_tile = a_tiles;
-    // Where steps are long and few are in flight, the weights must start a whole step earlier.
-    if (kRefills && Weights::kIsInPlace) weights.fill(weight_pipeline, later_step, kStepsAhead);
-    const SharedAddress stage = weight_pipeline.acquire();
-    if (has_taps) gemm.mma(stage);
-    weight_pipeline.release();
     if (kRefills && !Weights::kIsInPlace)
       weights.fill(weight_pipeline, later_step, kStepsAhead - 1);
   }
@@ -407,10 +415,7 @@ int choose_splits(const ConvParams& p, const Layout& layout) {
 template <typename T, Major major>
 int launch_in_place(const Device& device, Call& call, const ConvParams& p, Layout layout) {
   using Weights = InPlaceWeights<T, major>;
-  // Arranging the weights costs as much as convolving about 2,000 rows, and arranged ones are a
-  // little faster. A small layer is better off with their narrower tiles, of which there are more.
-  const bool pays = int64_t{p.ins} * p.outs >= 1 << 18 && p.rows * p.items_per_kernel <= 1 << 16;
-  if (!pays || !Weights::suits(p) || !has_wgmma(wide_kernel<Weights>)) return 0;
+  if (!Weights::suits(p) || !has_wgmma(wide_kernel<Weights>)) return 0;
   layout.column_tiles = FastDivmod(p.outs / Weights::kColumns);
   if (const int wanted = choose_splits(p, layout); wanted > 1) {
     layout.round_stretches = ceil_div(layout.stretches, wanted);

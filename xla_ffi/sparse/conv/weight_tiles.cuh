@@ -69,8 +69,9 @@ __global__ void __launch_bounds__(columns* kTileRowVectors)
 constexpr int kInPlaceColumns = 256;
 
 // On Hopper, TMA copies 16-bit weights from where they are, since arranging those of a wide layer
-// can take as long as multiplying by them. The kernel is a matrix with a row for each tap and input
-// channel. So the forward pass gets N-major tiles, and the transposed one K-major tiles.
+// can take as long as multiplying by them, and tiles this wide gather each row half as often. The
+// kernel is a matrix with a row for each tap and input channel. So the forward pass gets N-major
+// tiles, and the transposed one K-major tiles.
 template <typename Element, Major major>
 struct InPlaceWeights {
   using T = Element;
