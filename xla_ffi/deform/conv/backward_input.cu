@@ -24,11 +24,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const ThreadCoords<V> thread(p, tiling, item);
-  // The prologue: locate the tile's taps, and sort them by their cell in the image.
+  // The prologue: locate the tile's taps, and sort them by their cell in the image. Meanwhile its
+  // cotangent comes from DRAM.
+  const Output<V, const T> d_out(p, g.d_out.item<const T>(item), thread.channel);
+  const int row = thread.top + (threadIdx.x >> tiling.width_log2);
+  const int col = thread.left + (threadIdx.x & ((1 << tiling.width_log2) - 1));
+  if (!V::kIm2col && threadIdx.x < Sorted<V>::kPixels && thread.covers(p, row, col))
+    prefetch(d_out.at(thread.pixel(p, row, col)));
   const Sorted<V> taps(p, tiling, thread, {p, item, thread.channel}, taps_per_pass,
                        &Tap<Real>::image);
   const Weights<V> weights(p, item, thread.channel);
-  const Output<V, const T> d_out(p, g.d_out.item<const T>(item), thread.channel);
   CellAccumulator<V, V::kDisplaced> cell(
       {g.d_x.contiguous_item<Real>(item), p.cols.size, p.channels, thread.channel},
       thread.has_channels);

@@ -116,7 +116,8 @@ __device__ __forceinline__ void store_tap_gradients(
     const int k = s / kGroupPixels;
     const CellRecord<V> image = slots[s].record.image();
     const Tap<Real> tap{image.cell(), {}, image.scale, image.is_invalid()};
-    const Interpolated<Real> d = image_gradient(tap, slots[s].dots, has_cotangent >> k & 1);
+    const Corners<Real> dots = slots[s].dots;  // as one vector, which has fewer bank conflicts
+    const Interpolated<Real> d = image_gradient(tap, dots, has_cotangent >> k & 1);
     const int64_t index = taps.offset_index(thread.pixel(p, row, col), first + k);
     d_mask.put<V, 1>(item, index, {d.value}, stores);
     if (V::kDisplaced) d_offsets.put<V, 2>(item, index, {d.row_slope, d.col_slope}, stores);

@@ -32,18 +32,31 @@ template <int taps>
 struct Shared {
   static constexpr int kStages = taps == kTapsPerRound ? 3 : 2;
 
+  // An MMA gives a lane two columns out of every eight, so g is kept in *panels* of eight columns.
+  // Their padding puts the four panels of a chunk into different banks.
+  static constexpr int kPanel = 8, kPanelPitch = (kGemmRows + 1) * kPanel;
+
   // The GEMM's result takes the place of its pipeline.
   union {
     Stage<taps * kChunk> stages[kStages];
-    Vector<float, 4> d_samples[taps * kGemmRows][kTileRowVectors];  // by entry
+    float d_samples[taps * kChunk / kPanel * kPanelPitch];  // by panel, pixel and column
   };
   Corners<float> dots[taps * kGemmRows];  // by entry, summed over the chunks so far
   int pixels[kGemmRows];                  // -1 past the last
   // The sorted taps follow.
 
-  // Swizzled, so that the epilogue's stores go to different banks.
-  __device__ Vector<float, 4>& d_sample(unsigned entry, int vector) {
-    return d_samples[entry][vector ^ entry % 4 * 2];
+  __device__ const Vector<float, 4>& d_sample(unsigned entry, unsigned vector) const {
+    const unsigned panel = entry / kGemmRows * (kChunk / kPanel) + vector / 2;
+    return reinterpret_cast<const Vector<float, 4>*>(d_samples + panel * kPanelPitch +
+                                                     entry % kGemmRows * kPanel)[vector % 2];
+  }
+
+  // Stores a lane's two adjacent accumulators. The address is linear in `column`, so that the
+  // stores of an epilogue differ by constants.
+  __device__ void store_pair(int row, int column, const Vector<float, 2>& pair) {
+    const int within = column % kPanel;
+    float* const place = d_samples + (column - within) * (kPanelPitch / kPanel) + row * kPanel;
+    *reinterpret_cast<Vector<float, 2>*>(place + within) = pair;
   }
 };
 
@@ -117,9 +130,7 @@ __device__ __forceinline__ void compute_d_samples(const ConvParams& p, const Lay
   wait_async_copies<0>();
   __syncthreads();
   gemm.for_each_pair([&](int row, int column, const Vector<float, 2>& pair) {
-    Vector<float, 4>& vector =
-        shared.d_sample(column / kChunk * kGemmRows + row, column % kChunk / 4);
-    *reinterpret_cast<Vector<float, 2>*>(vector.at + column % 4) = pair;
+    shared.store_pair(row, column, pair);
   });
   __syncthreads();
 }
