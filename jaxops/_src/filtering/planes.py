@@ -9,6 +9,8 @@ from jax.typing import DTypeLike
 from jaxops._src.core.invalid import mark_invalid
 from jaxops._src.core.types import Shape
 
+_MOST_STACKED_PLANES = 4
+
 
 def to_planes(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     """From `(B, *S, C)` to `(B, C, N)`."""
@@ -16,7 +18,11 @@ def to_planes(array: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def from_planes(planes: jax.Array, like: jax.Array) -> jax.Array:
-    return planes.swapaxes(1, 2).reshape(like.shape).astype(like.dtype)
+    """From `(B, C, N)` to the shape and dtype of `like`."""
+    # For a few planes XLA gives a transpose a pass of its own, but fuses a stack with its producer.
+    is_few = isinstance(planes.shape[1], int) and 1 < planes.shape[1] <= _MOST_STACKED_PLANES
+    points = jnp.stack(jnp.unstack(planes, axis=1), -1) if is_few else planes.swapaxes(1, 2)
+    return points.reshape(like.shape).astype(like.dtype)
 
 
 def three_axes(shape: Shape, fill: int = 1) -> Shape:

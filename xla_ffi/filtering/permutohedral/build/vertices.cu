@@ -1,6 +1,8 @@
 // The second half of building a lattice on CUDA: phases 2 to 6 of vertex_table.h, with a kernel for
 // each.
+#include <cub/block/block_load.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cub/block/block_store.cuh>
 
 #include "filtering/permutohedral/build/key_box.cuh"
 #include "filtering/permutohedral/build/vertex_table.h"
@@ -142,9 +144,9 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
         slots[j] = segment(j) < end ? vertices[segment(j)] : kMasked;
-      // These loads have no condition, so that all are in flight together.
+      // These loads bypass L1, so idle lanes must make none: they would queue for one address.
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) owners[j] = table.owner(max(slots[j], 0));
+      for (int j = 0; j < kAtOnce; ++j) owners[j] = slots[j] >= 0 ? table.owner(slots[j]) : 0;
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
         const bool owns = slots[j] >= 0 && owners[j] == segment(j);
@@ -163,21 +165,25 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
 // Phase 5. One block takes an item, and turns the tiles' counts into their prefix sums.
 __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ BuildParams p) {
   using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage storage;
+  using Load =
+      cub::BlockLoad<int, kScanThreads, kScanTilesPerThread, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
+  using Store =
+      cub::BlockStore<int, kScanThreads, kScanTilesPerThread, cub::BLOCK_STORE_WARP_TRANSPOSE>;
+  __shared__ union {
+    Load::TempStorage load;
+    Scan::TempStorage scan;
+    Store::TempStorage store;
+  } storage;
   if (grid_item() >= p.lattice.cloud.items) return;
   const VertexTable table(p, grid_item());
   const int tiles = p.lattice.cloud.tiling.tiles;
   for (int base = 0, before = 0; base < tiles; base += kScanThreads * kScanTilesPerThread) {
-    const int first = base + threadIdx.x * kScanTilesPerThread;
     int counts[kScanTilesPerThread], total;
-#pragma unroll
-    for (int i = 0; i < kScanTilesPerThread; ++i)
-      counts[i] = first + i < tiles ? table.of_tile(first + i) : 0;
-    Scan(storage).ExclusiveSum(counts, counts, total);
-#pragma unroll
-    for (int i = 0; i < kScanTilesPerThread; ++i) {
-      if (first + i < tiles) table.of_tile(first + i) = before + counts[i];
-    }
+    Load(storage.load).Load(&table.of_tile(base), counts, tiles - base, 0);
+    __syncthreads();
+    Scan(storage.scan).ExclusiveScan(counts, counts, before, cuda::std::plus<>{}, total);
+    __syncthreads();
+    Store(storage.store).Store(&table.of_tile(base), counts, tiles - base);
     before += total;
     __syncthreads();
   }

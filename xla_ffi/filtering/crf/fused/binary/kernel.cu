@@ -92,7 +92,7 @@ __device__ __forceinline__ void backward_tile(const StepParams& p, const Work& w
   __syncthreads();
   accumulators.bilateral.take_scales();
   accumulators.gaussian.take_scales();
-  JAXOPS_NO_UNROLL
+#pragma unroll
   for (int iter = 0; iter < kPointsPerThread; ++iter)
     work.splat(accumulators, work.load(own_place(iter)), pending[own_place(iter)]);
   finish_splat(accumulators, not_finite);
@@ -159,7 +159,7 @@ __device__ __forceinline__ bool load_tile(const StepParams& p, Shared<kBackward>
 
 // The launch bounds are the most blocks that leave a thread the registers for its voxels.
 template <int kAxes, int kColours, bool kBackward>
-__global__ void __launch_bounds__(kTileThreads, kBackward       ? 4
+__global__ void __launch_bounds__(kTileThreads, kBackward       ? 3
                                                 : kColours == 1 ? 6
                                                                 : 5)
     step_kernel(const __grid_constant__ StepParams p,
