@@ -97,9 +97,11 @@ __device__ __forceinline__ int wrap_together(const Point<Real>* points, int coun
       const int from = min((round + k) * lanes + int(lane), count - 1);
       searches[k] = {points[from], points[from], from};
     }
+    Point<Real> next = points[0];  // each is loaded a turn ahead
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      const Point<Real> point = points[i];
+      const Point<Real> point = next;
+      next = points[min(i + 1, count - 1)];
       bool is_decided[kAtOnce];
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) is_decided[k] = searches[k].try_quickly(point, i);

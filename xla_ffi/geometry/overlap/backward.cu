@@ -10,7 +10,7 @@
 namespace jaxops::geometry {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
+constexpr int kMaxWarps = 16;
 constexpr int kTestsAtOnce = 4;        // broad-phase tests whose loads a thread has in flight
 constexpr int kMaxBlockShapes = 64;    // so that a queue entry names its shape in a byte
 constexpr int kPairsPerBlock = 16384;  // to test: typically one narrow-phase round for each warp
@@ -28,10 +28,10 @@ struct Partition {
     return (shapes * side.own().points << warps_per_shape_log2) * sizeof(Point<typename V::Real>);
   }
 
-  explicit Partition(const OperandGradient<V>& side) : side(side) {
+  Partition(const OperandGradient<V>& side, int warps) : side(side) {
     const int64_t partners = std::max(side.other().count, 1);
     warps_per_shape_log2 =
-        std::min(ceil_log2(ceil_div(partners, kTestsAtOnce * kWarpSize)), ceil_log2(kWarps));
+        std::min(ceil_log2(ceil_div(partners, kTestsAtOnce * kWarpSize)), ceil_log2(warps));
     shapes = 1;
     const int64_t most =
         std::min<int64_t>({kPairsPerBlock / partners, kSumsBudget / int64_t(sums_bytes()),
@@ -110,10 +110,10 @@ __device__ __forceinline__ void add_by_shape(const Gradient& gradient, int shape
 }
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 1)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, sizeof(typename V::Real) == 4 ? 2 : 1)
     gradient_kernel(const __grid_constant__ Partitions<V> partitions) {
   using Real = typename V::Real;
-  __shared__ PairQueue queues[kWarps];
+  __shared__ PairQueue queues[kMaxWarps];
   __shared__ BlockShape<Real> block_shapes[kMaxBlockShapes];
 
   // The prologue: find the block's operand and shapes, stage those, and zero their sums.
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 
                                  row / side.own().count, side.partners(row / side.own().count),
                                  int(row % side.own().count), false};
   }
-  for (int i = threadIdx.x; i < warps_per_shape * shapes * points; i += kThreads) sums[i] = {};
+  for (int i = threadIdx.x; i < warps_per_shape * shapes * points; i += blockDim.x) sums[i] = {};
   __syncthreads();
 
   // The main loop: each warp alternates between the broad phase, until it has a pair for every
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 
       first_partner += kTestsAtOnce * stride;
       if (first_partner < partners) continue;
       first_partner = warp_in_shape * kWarpSize;
-      shape += kWarps >> partition.warps_per_shape_log2;
+      shape += blockDim.x / kWarpSize >> partition.warps_per_shape_log2;
     }
     __syncwarp();
     const int taken = min(queued, kWarpSize);
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 4 : 
   __syncthreads();
 
   // The epilogue: add up the warps' sums, and then a thread writes each shape's gradient.
-  for (int i = threadIdx.x; i < shapes * points; i += kThreads) {
+  for (int i = threadIdx.x; i < shapes * points; i += blockDim.x) {
     for (int other = 1; other < warps_per_shape; ++other)
       sums[i] += sums[other * shapes * points + i];
   }
@@ -185,11 +185,17 @@ void pairwise_overlaps_backward(const Device& device, const PairParams& p, const
   p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    Partitions<V> partitions{{Partition<V>({tables, out, d_out, d_a, false}),
-                              Partition<V>({tables, out, d_out, d_b, true})}};
+    // With fewer shapes than multiprocessors, the call lasts as long as one of them takes, so each
+    // gets more warps.
+    const bool has_few = p.items * std::min(p.a.count, p.b.count) <=
+                         device_attribute(cudaDevAttrMultiProcessorCount);
+    const int warps = has_few ? kMaxWarps : kMaxWarps / 2;
+    Partitions<V> partitions{{Partition<V>({tables, out, d_out, d_a, false}, warps),
+                              Partition<V>({tables, out, d_out, d_b, true}, warps)}};
     // The blocks with the most partners to test start first.
     if (p.a.count > p.b.count) std::swap(partitions.at[0], partitions.at[1]);
-    launch(device, gradient_kernel<V>, partitions.at[0].blocks + partitions.at[1].blocks, kThreads,
+    launch(device, gradient_kernel<V>, partitions.at[0].blocks + partitions.at[1].blocks,
+           warps * kWarpSize,
            std::max(partitions.at[0].sums_bytes(), partitions.at[1].sums_bytes()), partitions);
   });
 }
