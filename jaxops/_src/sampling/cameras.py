@@ -51,8 +51,8 @@ def pose_matrix(
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Elementwise, so that XLA fuses it."""
-    return functools.reduce(jnp.add, (a[..., :, k, None] * b[..., None, k, :] for k in range(3)))
+    """As a sum, which XLA fuses, and never multiplies as TF32."""
+    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
 
 
 def _sinc(square: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ namespace {
 
 // A warp walks its strip once for each group of channels, and adds that group's part to the loss.
 template <typename T, int kGroup, bool kMasked>
-__global__ void __launch_bounds__(kWarpSize, blocks_that_fit(kWarpSize, 20))
+__global__ void __launch_bounds__(kWarpSize, 16)
     photometric_kernel(const __grid_constant__ PhotometricParams p, const Strips strips,
                        const Dissimilarity<Accumulator<T>> measure) {
   using Real = Accumulator<T>;
