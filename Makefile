@@ -37,7 +37,7 @@ CMAKE_thread := $(CMAKE_probes) -DJAXOPS_SANITIZE=thread
 CMAKE_ampere := -DJAXOPS_IMITATE=80
 CMAKE_turing := -DJAXOPS_IMITATE=75
 CMAKE_cuda-check := "-DJAXOPS_TENSOR_CORE_ARCHITECTURES=80;90a"
-GPU_TOOLS := memcheck initcheck racecheck synccheck
+GPU_TOOLS := memcheck initcheck racecheck synccheck synccheck_clusters
 TOOLS ?= address thread $(if $(filter 1,$(JAXOPS_CUDA)),$(GPU_TOOLS))
 
 .PHONY: demo install test test-other-gpus test-torch check-cuda fuzz sanitize benchmark lint \

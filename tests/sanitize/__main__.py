@@ -31,6 +31,15 @@ def store(folder, names, platform):
         sys.exit("The programs could not be compiled.")
 
 
+def programs_for(name, stored):
+    """A new folder, with those of the stored programs that a tool takes."""
+    (folder := stored.with_name(name)).mkdir()
+    for file in stored.iterdir():
+        if TOOLS[name].takes(file.name):
+            (folder / file.name).symlink_to(file)
+    return folder
+
+
 def check(name, builds, programs):
     """Whether the tool catches its faults, and then finds no other."""
     tool, start = TOOLS[name], time.monotonic()
@@ -73,7 +82,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for platform in {TOOLS[name].platform for name in options.tools}:
             store(Path(folder, platform), names, platform)
-        passed = [check(name, builds, Path(folder, TOOLS[name].platform)) for name in options.tools]
+        passed = [
+            check(name, builds, programs_for(name, Path(folder, TOOLS[name].platform)))
+            for name in dict.fromkeys(options.tools)
+        ]
     sys.exit(not all(passed))
 
 

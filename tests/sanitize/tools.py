@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 
 from tests.helpers import ROOT
 
@@ -13,6 +14,7 @@ _TSAN_OPTIONS = (
     "halt_on_error=1 report_mutex_bugs=0 detect_deadlocks=0 "
     f"suppressions='{ROOT}/tests/sanitize/thread.supp'"
 )
+_CLUSTERS = "farthest_point_sample_of_many:"  # the program whose blocks exchange messages
 _OUR_KERNELS = "--kernel-name", "kns=jaxops", "--kernel-name", "kns=_ZN3cub"  # by mangled name
 
 
@@ -25,6 +27,7 @@ class Tool:
     prefix: tuple = ()
     preloads: tuple = ()
     spared: tuple = ()  # targets whose damaged calls it does not run
+    takes: Callable = lambda program: True  # by its name
 
     def run(self, builds, *arguments):
         """Runs Python under the tool, with all output in `stdout`."""
@@ -58,6 +61,12 @@ def _on_gpu(tool, catches, *options, spared=(), **variables):
     prefix = "compute-sanitizer", "--tool", tool, *common, *options
     variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
     return Tool("probes", "cuda,cpu", catches, variables, prefix, spared=spared)
+
+
+def _synccheck(barriers, takes):
+    options = "--num-cuda-barriers", str(barriers), *_OUR_KERNELS
+    tool = _on_gpu("synccheck", {"barrier": "Barrier error"}, *options)
+    return dataclasses.replace(tool, takes=takes)
 
 
 # Exceptions only work if the C++ library is loaded with the sanitizer.
@@ -111,8 +120,8 @@ ON_A_GPU = {
         # values are then unspecified, and memcheck sees to it that they stay in bounds.
         spared=("jaxops_lattice_filter_", "jaxops_lattice_crf_"),
     ),
-    # By default its table of mbarriers overflows, in the cluster of farthest point sampling.
-    "synccheck": _on_gpu(
-        "synccheck", {"barrier": "Barrier error"}, *("--num-cuda-barriers", "2048"), *_OUR_KERNELS
-    ),
+    # By default its table of mbarriers overflows in a cluster. With a table large enough for that,
+    # it takes tens of gigabytes for the other programs, and then lets launches pass unchecked.
+    "synccheck": _synccheck(64, lambda program: not program.startswith(_CLUSTERS)),
+    "synccheck_clusters": _synccheck(2048, lambda program: program.startswith(_CLUSTERS)),
 }
