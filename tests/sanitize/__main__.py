@@ -72,19 +72,24 @@ def main():
     names = fnmatch.filter(covering.read(), options.only)[:: options.every]
     if not names:
         parser.error(f"no program of tests/fuzz/covering.txt matches {options.only}")
+    chosen = [name for name in dict.fromkeys(options.tools) if any(map(TOOLS[name].takes, names))]
+    if not chosen:
+        parser.error(f"none of the chosen programs is for {' or '.join(options.tools)}")
+    for name in sorted(set(options.tools) - set(chosen)):
+        print(f"{name}: not run, since none of the chosen programs is for it", flush=True)
     builds = options.builds.resolve()
-    for tool in map(TOOLS.get, options.tools):
+    for tool in map(TOOLS.get, chosen):
         if not (builds / tool.build / "_jaxops_native").is_dir():
             parser.error(f"{builds / tool.build} holds no build; make sanitize makes it")
         if program := tool.missing():
             parser.error(f"{program} is not on the PATH")
 
     with tempfile.TemporaryDirectory() as folder:
-        for platform in {TOOLS[name].platform for name in options.tools}:
+        for platform in {TOOLS[name].platform for name in chosen}:
             store(Path(folder, platform), names, platform)
         passed = [
             check(name, builds, programs_for(name, Path(folder, TOOLS[name].platform)))
-            for name in dict.fromkeys(options.tools)
+            for name in chosen
         ]
     sys.exit(not all(passed))
 
