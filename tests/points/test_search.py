@@ -83,6 +83,15 @@ def test_float64_is_searched_in_float64(x64, dims):
     assert_exact(points[:20], points, k=35)
 
 
+@pytest.mark.parametrize("kind", SEARCHES)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("k", [1, 8, 17, 65])
+def test_ties_go_to_the_lowest_index_in_full_and_partly_full_lists(x64, kind, dtype, k):
+    """On the CPU these lists are a single slot, whole SIMD rows, a row more, and two passes."""
+    points = on_grid(300, 3, side=3).astype(dtype)
+    assert_exact(points[:30], points, k=k, **SEARCHES[kind])
+
+
 def test_against_scipy():
     queries, points = cloud(300, 3), cloud(5000, 3)
     lengths, indices = KDTree(points).query(queries, 7, distance_upper_bound=0.2)

@@ -3,65 +3,10 @@
 #include "core/math/bits.h"
 #include "core/parallel/for_each.h"
 #include "points/neighbors/home.h"
-#include "points/neighbors/selection.h"
+#include "points/neighbors/simd_list.h"
 
 namespace jaxops::points {
 namespace {
-
-// Bit i says whether distances[i] is at most `reach`.
-template <typename Real>
-uint32_t within(const Real (&distances)[kFanOut], Real reach) {
-  uint32_t bits = 0;
-#pragma omp simd reduction(| : bits)
-  for (int i = 0; i < kFanOut; ++i) bits |= uint32_t{distances[i] <= reach} << i;
-  return bits;
-}
-
-template <typename Real>
-class SortedList {
- public:
-  using Entry = Candidate<Real>;
-  Selection<Real> selection;
-
-  void start_pass(int k, int first) {
-    selection.start_pass(k, first);
-    length_ = 0;
-  }
-
-  // Offers 32 points. index_of(i) gives the index of each.
-  template <typename IndexOf>
-  void offer(const Real (&distances)[kFanOut], const IndexOf& index_of) {
-    for (uint32_t bits = within(distances, selection.reach()); bits; bits &= bits - 1) {
-      const int i = lowest_bit(bits);
-      const Entry point{distances[i], index_of(i)};
-      if (!selection.accepts(point)) continue;
-      selection.count(1);
-      if (selection.needs(point)) insert(point);
-    }
-  }
-
-  void store(const ItemResults<Real>& results, int query, int first) const {
-    for (int i = 0; i < selection.size(); ++i)
-      results.store(query, first + i, i < length_ ? entries_[i] : Entry::none());
-    results.store_overflow(query, selection);
-  }
-
- private:
-  // Most of the way, a comparison of the distances alone is enough.
-  void insert(const Entry added) {
-    length_ = std::min(length_ + 1, selection.size());
-    Entry* place = entries_ + length_ - 1;
-    if (!selection.is_by_index()) {
-      for (; place > entries_ && added.distance < place[-1].distance; --place) *place = place[-1];
-    }
-    for (; place > entries_ && selection.precedes(added, place[-1]); --place) *place = place[-1];
-    *place = added;
-    if (length_ == selection.size()) selection.set_last(entries_[length_ - 1]);
-  }
-
-  Entry entries_[kListSize];
-  int length_ = 0;
-};
 
 // The children of one node, on the path from the root.
 template <typename Real>
@@ -111,7 +56,7 @@ int next_home_leaf(const SearchParams& p, const ItemTree<const Real>& tree,
 // first. A search with no home starts at the root.
 template <typename Real>
 void traverse(const SearchParams& p, const ItemTree<const Real>& tree, const Point<Real>& query,
-              int home, SortedList<Real>& list) {
+              int home, SimdList<Real>& list) {
   const Tree& shape = p.tree;
   const uint32_t rank_mask = p.by_index ? 0 : UINT32_MAX;
   Children<Real> stack[kMaxLevels];
@@ -166,7 +111,7 @@ void search_range(const SearchParams& p, const SortedPoints<Real>& queries, int6
     const Point<Real> query = queries.point(item, place);
     const uint32_t index = queries.index(item, place);
     home = next_home_leaf(p, tree, query, home);
-    SortedList<Real> list;
+    SimdList<Real> list;
     list.selection = Selection<Real>(p, index, p.by_index);
     bool can_find = is_finite(query.at[0]);
     for (int64_t first = 0; first < p.k; first += kListSize) {
@@ -209,7 +154,7 @@ void measure_tile(const SearchParams& p, int64_t item, int64_t begin, int querie
 
 template <typename Real>
 void search_tile_of_queries(const SearchParams& p, int64_t item, int64_t begin, int queries) {
-  SortedList<Real> lists[kTileQueries];
+  SimdList<Real> lists[kTileQueries];
   bool can_find[kTileQueries];
   for (int q = 0; q < queries; ++q) {
     lists[q].selection = Selection<Real>(p, begin + q, p.by_index);
