@@ -27,7 +27,7 @@ class Tool:
     prefix: tuple = ()
     preloads: tuple = ()
     spared: tuple = ()  # targets whose damaged calls it does not run
-    takes: Callable = lambda program: True  # by its name
+    takes: Callable = lambda program: True  # whether it runs the program of this name
 
     def run(self, builds, *arguments):
         """Runs Python under the tool, with all output in `stdout`."""
@@ -120,8 +120,8 @@ ON_A_GPU = {
         # values are then unspecified, and memcheck sees to it that they stay in bounds.
         spared=("jaxops_lattice_filter_", "jaxops_lattice_crf_"),
     ),
-    # By default its table of mbarriers overflows in a cluster. With a table large enough for that,
-    # it takes tens of gigabytes for the other programs, and then lets launches pass unchecked.
+    # synccheck's default table of mbarriers overflows in a thread-block cluster. With a table large
+    # enough for that, the other programs take tens of gigabytes, and their launches go unchecked.
     "synccheck": _synccheck(64, lambda program: not program.startswith(_CLUSTERS)),
     "synccheck_clusters": _synccheck(2048, lambda program: program.startswith(_CLUSTERS)),
 }

@@ -51,7 +51,7 @@ def pose_matrix(
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """As a sum, which XLA fuses, and never multiplies as TF32."""
+    """`a @ b`, written as a sum so that XLA fuses it and never rounds it to TF32."""
     return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
 
 

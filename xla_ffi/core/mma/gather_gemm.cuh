@@ -40,7 +40,7 @@ class GatherGemm {
   }
 
   // Adds the product of the loaded rows with a tile of weights, and waits until that is done. On
-  // Hopper, `meanwhile` is called while the tensor cores work.
+  // Hopper, `meanwhile` is called while the tensor cores work. Elsewhere it is called first.
   template <typename Meanwhile>
   __device__ void mma(SharedAddress weights, const Meanwhile& meanwhile) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

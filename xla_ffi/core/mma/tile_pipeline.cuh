@@ -104,8 +104,8 @@ class TilePipeline {
   __device__ TilePipeline free_stage(int ahead) const {
     TilePipeline later = *this;
     if ((later.stage_ += ahead) >= stages_) later.stage_ -= stages_, later.parity_ ^= 1;
-    wait_for_phase(later.full() + kToEmpty,
-                   later.parity_ ^ 1);  // passes at once for a stage's first use
+    // This passes at once for a stage's first use.
+    wait_for_phase(later.full() + kToEmpty, later.parity_ ^ 1);
     return later;
   }
 

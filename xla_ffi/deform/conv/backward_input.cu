@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const ThreadCoords<V> thread(p, tiling, item);
-  // The prologue: locate the tile's taps, and sort them by their cell in the image. Meanwhile its
-  // cotangent comes from DRAM.
+  // The prologue: locate the tile's taps, and sort them by their cell in the image. The tile's
+  // cotangent is prefetched first, so that it comes from DRAM during the sort.
   const Output<V, const T> d_out(p, g.d_out.item<const T>(item), thread.channel);
   const int row = thread.top + (threadIdx.x >> tiling.width_log2);
   const int col = thread.left + (threadIdx.x & ((1 << tiling.width_log2) - 1));

@@ -185,8 +185,8 @@ void pairwise_overlaps_backward(const Device& device, const PairParams& p, const
   p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    // With fewer shapes than multiprocessors, the call lasts as long as one of them takes, so each
-    // gets more warps.
+    // With fewer shapes than multiprocessors, the call lasts as long as one shape takes, so each
+    // shape gets more warps.
     const bool has_few = p.items * std::min(p.a.count, p.b.count) <=
                          device_attribute(cudaDevAttrMultiProcessorCount);
     const int warps = has_few ? kMaxWarps : kMaxWarps / 2;

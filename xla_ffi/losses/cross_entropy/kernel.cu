@@ -135,10 +135,13 @@ __global__ void __launch_bounds__(kSumThreads, 4)
     if constexpr (kStaged) {
       staged = aligned_like(run, dynamic_shared<char>() + warp * plan.run_bytes);
       warp_copy<true>(staged, run, rows * p.classes);
-      // Where reading is all that takes time, DRAM also starts on the warp's next run.
-      const int later = done + kWarps * rows_per_run, own = lane * (kMaxLaneBytes / sizeof(T));
-      if (!kBackward && sizeof(T) > 2 && own < std::clamp(own_rows - later, 0, rows) * p.classes)
-        prefetch(logits + int64_t{later} * p.classes + own);
+      // The forward pass on logits of 32 bits or more is bound by reading them. So each lane also
+      // prefetches one cache line of the warp's next run.
+      const int next_run = done + kWarps * rows_per_run;
+      const int line_start = lane * (kMaxLaneBytes / sizeof(T));
+      if (!kBackward && sizeof(T) > 2 &&
+          line_start < std::clamp(own_rows - next_run, 0, rows) * p.classes)
+        prefetch(logits + int64_t{next_run} * p.classes + line_start);
     }
     const Target<Real> target(p, weights, labels.load(row), smoothing);
     if constexpr (kStaged) wait_warp_copies();

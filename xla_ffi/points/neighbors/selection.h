@@ -72,13 +72,13 @@ class Selection {
   // No point or box beyond this distance is needed.
   JAXOPS_HD Real reach() const { return by_index_ ? squared_radius_ : limit_.distance; }
 
-  // Before their insertion: so many points were accepted.
+  // Records that so many more points were accepted.
   JAXOPS_HD void count(int points) {
     seen_ = std::min(seen_ + points, kListSize + 1);
     set_last(last_);
   }
 
-  // After each insertion: the entry at the end of the list, or none if it is not yet full. Until a
+  // After insertions: the entry at the end of the list, or none if it is not yet full. Until a
   // ball is known to overflow, all its points must be counted, even those that rank after that.
   JAXOPS_HD void set_last(Entry last) {
     const bool is_counting = has_radius_ & !overflows();

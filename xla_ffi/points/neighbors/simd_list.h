@@ -2,8 +2,9 @@
 // mispredicted branches, so this list moves all its entries at once, with SIMD selects:
 //   slot[i] = added < slot[i - 1] ? slot[i - 1] : added < slot[i] ? added : slot[i].
 //
-// The slots run down the lanes: slot i is in row i % rows and lane i / rows. So the slots before
-// one row's are the row above, and only the first row needs a shuffle.
+// A *row* is one SIMD vector of slots. With R rows, slot i is in row i % R and lane i / R. So slot
+// i - 1 is in the same lane of the row above. Only the first row needs a shuffle, since its
+// predecessors are in the last row, one lane lower.
 #pragma once
 
 #include <limits>
@@ -103,7 +104,8 @@ class SimdList {
     Words above_major = rows_[row_count_ - 1].major, above_minor = rows_[row_count_ - 1].minor;
     shift_lanes(above_major, std::make_index_sequence<kLanes - 1>());
     shift_lanes(above_minor, std::make_index_sequence<kLanes - 1>());
-    // A true comparison of vectors gives -1, so a lower `minor` wins a tie of `major`.
+    // (a, b) < (c, d) exactly if a - (b < d) < c. A true comparison of vectors gives -1, so here it
+    // is added.
     Words precedes_above = major + (minor < above_minor) < above_major;
     for (Row *row = rows_, *const end = rows_ + row_count_; row < end; ++row) {
       const Words own_major = row->major, own_minor = row->minor;
@@ -114,7 +116,8 @@ class SimdList {
     }
   }
 
-  // The nearest neighbour alone, as for the chamfer distance, is not worth a shuffle.
+  // The nearest neighbour alone, as for the chamfer distance, is not worth a shuffle. This is
+  // the same comparison, on scalars.
   void keep_least(Word major, Word minor) {
     Row& own = rows_[0];
     const bool precedes = major - (minor < own.minor[0]) < own.major[0];

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kTileThreads) rank_kernel(const __grid_constan
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
         slots[j] = segment(j) < end ? vertices[segment(j)] : kMasked;
-      // These loads bypass L1, so idle lanes must make none: they would queue for one address.
+      // These loads bypass L1. If lanes without a slot read slot 0, they would all queue for it.
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) owners[j] = slots[j] >= 0 ? table.owner(slots[j]) : 0;
 #pragma unroll
