@@ -1,6 +1,9 @@
+import dataclasses
 import functools
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
@@ -115,9 +118,9 @@ def _wide_convolution(dice):
 
 
 def _altered(kmap, shift):
-    """Any number may stand in a map's table."""
-    (overflow, table, *sides), static = kmap.tree_flatten()
-    return kmap.tree_unflatten(static, (overflow, table + shift, *sides))
+    """Any number may stand in a map's table and in its rulebook."""
+    rulebook = jax.tree.map(lambda part: part + jnp.resize(shift, part.shape), kmap._rulebook)
+    return dataclasses.replace(kmap, _table=kmap._table + shift, _rulebook=rulebook)
 
 
 def _kernel_map(dice):

@@ -299,5 +299,5 @@ def test_layers_that_pass_no_map_build_each_once():
     arguments = (tensor(SITES), normal(3, 3, 3, 1, 1), normal(2, 2, 2, 1, 1))
     text = jax.jit(jax.grad(network, (1, 2))).lower(*arguments).compile().as_text()
     targets = ("table", "sites", "pairs", "reverse", "conv_kernel_gradient")
-    counts = [text.count(f'custom_call_target="jaxops_sparse_{name}_v1"') for name in targets]
+    counts = [text.count(f'custom_call_target="jaxops_sparse_{name}_v') for name in targets]
     assert counts == [3, 1, 3, 1, 20]

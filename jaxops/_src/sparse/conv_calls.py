@@ -19,7 +19,14 @@ from jaxops._src.core.scratch import Part, ScratchParts, ceil_div, round_up
 from jaxops._src.core.types import Gradients, NeedsGrad, Platform, PrecisionLike, Shape
 from jaxops._src.sparse import arguments, map_builder, maps
 from jaxops._src.sparse.norm import Normalise, NormOperands
-from jaxops._src.sparse.records import Geometry, KernelMap, RowOrders, SparseTensor, live_mask
+from jaxops._src.sparse.records import (
+    Geometry,
+    KernelMap,
+    RowOrders,
+    Rulebook,
+    SparseTensor,
+    live_mask,
+)
 from jaxops._src.sparse.unbatched import call_unbatched
 
 _LEAST_GROUP_WIDTH = 8  # for the tensor cores, which would multiply mostly padding
@@ -53,6 +60,7 @@ class ConvArguments(NamedTuple):
     in_count: jax.Array
     out_count: jax.Array
     orders: RowOrders | None
+    rulebook: Rulebook | None
 
 
 def prepare(
@@ -72,7 +80,14 @@ def prepare(
         tensor_cores=is_wide and is_allowed,
     )
     return options, ConvArguments(
-        x.features, kernel, bias, kmap._table, source.count, output.count, kmap._orders
+        x.features,
+        kernel,
+        bias,
+        kmap._table,
+        source.count,
+        output.count,
+        kmap._orders,
+        kmap._rulebook,
     )
 
 
@@ -103,7 +118,7 @@ def backward(
         gradients["x"] = _gather_gemm(options, operands, given.orders, None, transposed=True)
     if "kernel" in needs_grad:
         op = _KernelGradient(options.op, options, given.kernel.shape)
-        rulebook = maps.rulebook(options.op, given.table)
+        rulebook = given.rulebook or maps.rulebook(options.op, given.table, options.geometry)
         gradients["kernel"] = call_unbatched(
             op, _GradientOperands(given.x, cotangent, rulebook)
         ).d_kernel
@@ -227,7 +242,7 @@ class _Convolve(NativeOp[_Operands, _Results]):
 class _GradientOperands(NamedTuple):
     x: jax.Array
     cotangent: jax.Array
-    rulebook: maps.Rulebook
+    rulebook: Rulebook
 
 
 class _GradientResults(NamedTuple):
@@ -236,7 +251,7 @@ class _GradientResults(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _KernelGradient(NativeOp[_GradientOperands, _GradientResults]):
-    target = "jaxops_sparse_conv_kernel_gradient_v1"
+    target = "jaxops_sparse_conv_kernel_gradient_v2"
     options: Options
     kernel_shape: Shape
 
@@ -258,6 +273,7 @@ class _KernelGradient(NativeOp[_GradientOperands, _GradientResults]):
             "groups": self.options.groups,
             "tensor_cores": self.options.tensor_cores,
             "reversed": self.options.upwards,
+            "symmetric": self.options.geometry.is_symmetric,
             "spare_slots": self.spare_splits,
         }
 
@@ -269,9 +285,8 @@ class _KernelGradient(NativeOp[_GradientOperands, _GradientResults]):
     ) -> ScratchParts:
         x, cotangent, rulebook = operands
         items, taps = math.prod(batch), self.kernel_shape[0]
-        spare = jax.core.min_dim(
-            self.spare_splits, items * (rulebook.pairs.shape[0] // _MIN_PAIRS_PER_SPLIT)
-        )
+        most_pairs = rulebook.pairs.shape[0] * (2 if self.options.geometry.is_symmetric else 1)
+        spare = jax.core.min_dim(self.spare_splits, items * (most_pairs // _MIN_PAIRS_PER_SPLIT))
         copies = sum(_copy_bytes(self.options, platform, array, 8) for array in (x, cotangent))
         return {
             "partial_sums": Part(

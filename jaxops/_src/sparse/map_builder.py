@@ -15,6 +15,7 @@ from jaxops._src.sparse.records import (
     Geometry,
     KernelMap,
     RowOrders,
+    Rulebook,
     SparseTensor,
     Triple,
 )
@@ -38,6 +39,7 @@ class Builder(NamedTuple):
     sites: Callable[[map_plan.Plan, SparseTensor], NewSites]
     table: Callable[[str, Geometry, SparseTensor, SparseTensor], NeighbourMap]  # fine, then coarse
     row_order: Callable[[str, KernelMap], jax.Array]  # of the map's output
+    rulebook: Callable[[str, jax.Array, Geometry], Rulebook]  # of a table
 
     def build(
         self,
@@ -80,11 +82,14 @@ class Builder(NamedTuple):
         size = map_plan.kernel_size(op, "kernel_size", kernel_size)
         upwards = bool(checks.choice(op, "transpose", transpose, (True, False)))
         kmap = self.build(op, x, target, size, options, upwards=upwards)
-        if kmap._geometry.has_row_orders:
+        geometry = kmap._geometry
+        if geometry.has_row_orders:
             down = kmap.T if upwards else kmap
-            of_reversed = None if kmap._geometry.is_symmetric else self.row_order(op, down.T)
+            of_reversed = None if geometry.is_symmetric else self.row_order(op, down.T)
             orders = RowOrders(self.row_order(op, down), of_reversed)
-            kmap = dataclasses.replace(kmap, _orders=orders)
+            # Several layers share a symmetric map, and its rulebook is only as large as its table.
+            rulebook = self.rulebook(op, kmap._table, geometry) if geometry.is_symmetric else None
+            kmap = dataclasses.replace(kmap, _orders=orders, _rulebook=rulebook)
         return unshared(kmap)
 
     def resolve(

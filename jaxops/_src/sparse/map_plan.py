@@ -14,6 +14,7 @@ from jaxops._src.sparse.records import (
     Geometry,
     KernelMap,
     RowOrders,
+    Rulebook,
     SparseTensor,
     Stride,
     Triple,
@@ -184,13 +185,13 @@ def _is_map(op: str, kmap: object) -> None:
         raise TypeError(f"{op}: kmap must be a KernelMap, got {type(kmap).__name__}.")
 
 
-def _row_order(op: str, given: jax.Array | None, rows: int) -> jax.Array:
-    order = checks.array(op, "kmap", given)
-    if order.shape != (rows,) or order.dtype != "int32":
+def _map_part(op: str, name: str, given: jax.Array | None, *shape: int) -> jax.Array:
+    part = checks.array(op, "kmap", given)
+    if part.shape != shape or part.dtype != "int32":
         raise ValueError(
-            f"{op}: kmap's row order must be int32 {(rows,)}, got {order.dtype} {order.shape}."
+            f"{op}: kmap's {name} must be int32 {shape}, got {part.dtype} {part.shape}."
         )
-    return order
+    return part
 
 
 def given_map(
@@ -207,19 +208,20 @@ def given_map(
     if target is not None:
         raise ValueError(f"{op}: give a target or a kmap, not both.")
     fine, coarse = (arguments.sites(op, "kmap", side) for side in (kmap._fine, kmap._coarse))
-    table, wanted = checks.array(op, "kmap", kmap._table), (coarse.capacity, kmap._geometry.taps)
-    if table.shape != wanted or table.dtype != "int32":
-        raise ValueError(
-            f"{op}: kmap's table must be int32 {wanted}, got {table.dtype} {table.shape}."
-        )
+    geometry, rows = kmap._geometry, coarse.capacity
+    table = _map_part(op, "table", kmap._table, rows, geometry.taps)
     overflow = arguments.flags(op, "kmap.overflow", kmap.overflow, ())
     orders = kmap._orders and RowOrders(
-        _row_order(op, kmap._orders.of_table, coarse.capacity),
+        _map_part(op, "row order", kmap._orders.of_table, rows),
         None
-        if kmap._geometry.is_symmetric
-        else _row_order(op, kmap._orders.of_reversed, fine.capacity),
+        if geometry.is_symmetric
+        else _map_part(op, "row order", kmap._orders.of_reversed, fine.capacity),
     )
-    kmap = KernelMap(overflow, table, fine, coarse, kmap._geometry, kmap._upwards, orders)
+    rulebook = kmap._rulebook and Rulebook(
+        _map_part(op, "list of pairs", kmap._rulebook.pairs, rows * geometry.listed_taps, 2),
+        _map_part(op, "list of starts", kmap._rulebook.starts, geometry.listed_taps + 1),
+    )
+    kmap = KernelMap(overflow, table, fine, coarse, geometry, kmap._upwards, orders, rulebook)
     for what, its, ours in (
         ("kernel size", kmap.kernel_size, size or kmap.kernel_size),
         ("input capacity", kmap._input.capacity, x.capacity),

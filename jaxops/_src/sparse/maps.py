@@ -1,9 +1,9 @@
 """Neighbour maps, and what can be derived from one.
 
 A *neighbour map* is an int32 table `(rows, taps)`. For each output row and tap, it holds the row of
-the source, or -1. A `KernelMap` stores that table, and the order in which to take its rows. Its
-reverse and its rulebook, which are larger and quicker to make, are derived where they are used: XLA
-merges the equal calls, and drops the unused ones.
+the source, or -1. A `KernelMap` stores that table, the order in which to take its rows, and if it
+is symmetric its rulebook. Whatever else a call needs is derived where it is used: XLA merges the
+equal calls, and drops the unused ones.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jaxops._src.core.types import Platform, Shape
 from jaxops._src.sparse import arguments, map_builder, map_plan
 from jaxops._src.sparse.map_builder import NeighbourMap, NewSites
 from jaxops._src.sparse.merge import merge_sites
-from jaxops._src.sparse.records import Geometry, KernelMap, SparseTensor, Triple
+from jaxops._src.sparse.records import Geometry, KernelMap, Rulebook, SparseTensor, Triple
 from jaxops._src.sparse.unbatched import call_unbatched, int32, ranked_bits_scratch
 
 _MAX_SEARCHED_CELLS = 64  # of a stride: beyond this, sorting is less work than a search for each
@@ -150,13 +150,6 @@ def _output_sites(plan: map_plan.Plan, x: SparseTensor) -> NewSites:
     return call_unbatched(_GenerateSites(plan.op, plan), _Sites(x.coords, x.count))
 
 
-def _row_order(op: str, kmap: KernelMap) -> jax.Array:
-    return schedule(op, table_of(op, kmap), kmap.kernel_size)
-
-
-builder = map_builder.Builder(_output_sites, _neighbour_map, _row_order)
-
-
 class _Table(NamedTuple):
     table: jax.Array
 
@@ -179,28 +172,25 @@ def reverse(op: str, table: jax.Array, sources: int) -> jax.Array:
     return call_unbatched(_Reverse(op, sources), _Table(table)).reversed
 
 
-class Rulebook(NamedTuple):
-    # The pairs (source, row), tap by tap. There is room for a full table, but nothing is written
-    # past the last pair.
-    pairs: jax.Array
-    starts: jax.Array  # where each tap's pairs start, and where the last tap's end
-
-
 @dataclasses.dataclass(frozen=True)
 class _ListPairs(NativeOp[_Table, Rulebook]):
-    target = "jaxops_sparse_pairs_v1"
+    target = "jaxops_sparse_pairs_v2"
+    geometry: Geometry
+
+    def attributes(self) -> dict[str, int]:
+        return {"symmetric": self.geometry.is_symmetric}
 
     def result_types(self, operands: _Table) -> Rulebook:
-        rows, taps = operands.table.shape
+        rows, taps = operands.table.shape[0], self.geometry.listed_taps
         return Rulebook(int32(rows * taps, 2), int32(taps + 1))
 
     def scratch_parts(self, platform: Platform, batch: Shape, operands: _Table) -> ScratchParts:
-        rows, taps = operands.table.shape
+        rows, taps = operands.table.shape[0], self.geometry.listed_taps
         return ranked_bits_scratch(platform, math.prod(batch), taps, rows)
 
 
-def rulebook(op: str, table: jax.Array) -> Rulebook:
-    return call_unbatched(_ListPairs(op), _Table(table))
+def rulebook(op: str, table: jax.Array, geometry: Geometry) -> Rulebook:
+    return call_unbatched(_ListPairs(op, geometry), _Table(table))
 
 
 class _Order(NamedTuple):
@@ -232,3 +222,10 @@ class _Schedule(NativeOp[_Table, _Order]):
 def schedule(op: str, table: jax.Array, kernel_size: Triple) -> jax.Array:
     """An order of the table's rows in which the convolution can skip many taps."""
     return call_unbatched(_Schedule(op, kernel_size), _Table(table)).order
+
+
+def _row_order(op: str, kmap: KernelMap) -> jax.Array:
+    return schedule(op, table_of(op, kmap), kmap.kernel_size)
+
+
+builder = map_builder.Builder(_output_sites, _neighbour_map, _row_order, rulebook)

@@ -132,12 +132,26 @@ class Geometry(NamedTuple):
         axes = zip(self.size, self.dilation, self.lows, strict=True)
         return self.sites == "submanifold" and all(d * (k - 1) == 2 * lo for k, d, lo in axes)
 
+    @property
+    def listed_taps(self) -> int:
+        """The taps in a rulebook. Those past a symmetric map's centre mirror the others."""
+        return (self.taps + 1) // 2 if self.is_symmetric else self.taps
+
 
 class RowOrders(NamedTuple):
     """The orders in which a GPU takes a map's rows, to skip absent taps. Any order is right."""
 
     of_table: jax.Array
     of_reversed: jax.Array | None  # absent for a symmetric map, which is its own reverse
+
+
+class Rulebook(NamedTuple):
+    """A map's pairs (source, row), tap by tap, from which the kernel's gradient is summed."""
+
+    # There is room for a full table. What follows the last pair is -1 for a symmetric map, and is
+    # otherwise not written.
+    pairs: jax.Array
+    starts: jax.Array  # where each listed tap's pairs start, and where the last one's end
 
 
 @jax.tree_util.register_pytree_node_class
@@ -158,6 +172,7 @@ class KernelMap:
     _geometry: Geometry = dataclasses.field(repr=False)
     _upwards: bool = dataclasses.field(repr=False)
     _orders: RowOrders | None = dataclasses.field(default=None, repr=False)
+    _rulebook: Rulebook | None = dataclasses.field(default=None, repr=False)  # only beside orders
 
     @property
     def kernel_size(self) -> Triple:
@@ -183,11 +198,11 @@ class KernelMap:
         return dataclasses.replace(self, _upwards=not self._upwards)
 
     def compact(self) -> "KernelMap":
-        """The same map without the order of its rows, which convolutions then work out again.
+        """The same map without its row order and pair lists, which convolutions then make again.
 
         This is the pytree that jaxops 0.1.0 stored in checkpoints and exported programs.
         """
-        return dataclasses.replace(self, _orders=None)
+        return dataclasses.replace(self, _orders=None, _rulebook=None)
 
     @property
     def _input(self) -> SparseTensor:
@@ -205,16 +220,19 @@ class KernelMap:
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Geometry, bool]]:
         # A submanifold map has one set of sites, and stores it once.
         coarse = None if self._geometry.sites == "submanifold" else self._coarse
-        children = (self.overflow, self._table, self._fine, coarse, *(self._orders or ()))
+        prepared = *(self._orders or ()), *(self._rulebook or ())
+        children = (self.overflow, self._table, self._fine, coarse, *prepared)
         return children, (self._geometry, self._upwards)
 
     @classmethod
     def tree_unflatten(
         cls, static: tuple[Geometry, bool], children: tuple[Any, ...]
     ) -> "KernelMap":
-        overflow, table, fine, coarse, *orders = children
+        overflow, table, fine, coarse, *prepared = children
         coarse = fine if static[0].sites == "submanifold" else coarse
-        return cls(overflow, table, fine, coarse, *static, RowOrders(*orders) if orders else None)
+        orders = RowOrders(*prepared[:2]) if prepared else None
+        rulebook = Rulebook(*prepared[2:]) if prepared[2:] else None
+        return cls(overflow, table, fine, coarse, *static, orders, rulebook)
 
 
 class Voxels(NamedTuple):

@@ -24,7 +24,14 @@ from jaxops._src.core.promotion import standard_promotion
 from jaxops._src.core.rows import take_rows
 from jaxops._src.core.types import PrecisionLike
 from jaxops._src.sparse import arguments, grid, map_builder, map_plan
-from jaxops._src.sparse.records import Geometry, KernelMap, Lengths, SparseTensor, StrideLike
+from jaxops._src.sparse.records import (
+    Geometry,
+    KernelMap,
+    Lengths,
+    Rulebook,
+    SparseTensor,
+    StrideLike,
+)
 
 _LAST = np.iinfo(np.int32).max
 
@@ -109,7 +116,16 @@ def _row_order(op: str, kmap: KernelMap) -> jax.Array:
     return jnp.arange(kmap._output.capacity, dtype=jnp.int32)
 
 
-_builder = map_builder.Builder(_sites, _table, _row_order)
+def _rulebook(op: str, table: jax.Array, g: Geometry) -> Rulebook:
+    sources = table[:, : g.listed_taps].T
+    pairs = jnp.stack([sources, jnp.indices(sources.shape, jnp.int32)[1]], -1).reshape(-1, 2)
+    exists = pairs[:, 0] >= 0
+    places = jnp.where(exists, jnp.cumsum(exists, dtype=jnp.int32) - 1, -1)
+    counts = (sources >= 0).sum(1, jnp.int32)
+    return Rulebook(_placed(pairs, places, len(pairs), -1), jnp.pad(jnp.cumsum(counts), (1, 0)))
+
+
+_builder = map_builder.Builder(_sites, _table, _row_order, _rulebook)
 
 
 def _reduce(reduce: str, x: jax.Array, rows: jax.Array, index: jax.Array, size: int) -> jax.Array:

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename V::Real) == 4 ? 2 : 
   // The prologue: locate the tile's taps, and sort them by their cell in the image. The tile's
   // cotangent is prefetched first, so that it comes from DRAM during the sort.
   const Output<V, const T> d_out(p, g.d_out.item<const T>(item), thread.channel);
-  const int row = thread.top + (threadIdx.x >> tiling.width_log2);
-  const int col = thread.left + (threadIdx.x & ((1 << tiling.width_log2) - 1));
+  const int row = thread.top + Sorted<V>::down(threadIdx.x, tiling.width_log2);
+  const int col = thread.left + Sorted<V>::across(threadIdx.x, tiling.width_log2);
   if (!V::kIm2col && threadIdx.x < Sorted<V>::kPixels && thread.covers(p, row, col))
     prefetch(d_out.at(thread.pixel(p, row, col)));
   const Sorted<V> taps(p, tiling, thread, {p, item, thread.channel}, taps_per_pass,

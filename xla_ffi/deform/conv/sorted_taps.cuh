@@ -110,6 +110,14 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
                    thread.top + down(threadIdx.x, tiling.width_log2),
                    thread.left + across(threadIdx.x, tiling.width_log2)) {}
 
+  // The entry's row and column within the tile.
+  __device__ static int down(unsigned entry, int width_log2) {
+    return entry % kPixels >> width_log2;
+  }
+  __device__ static int across(unsigned entry, int width_log2) {
+    return entry & ((1 << width_log2) - 1);
+  }
+
   // The entry's place among the call's pixels.
   __device__ typename V::Index pixel(unsigned entry) const {
     return corner_ + typename V::Index(down(entry, width_log2_)) * out_width_ +
@@ -133,13 +141,6 @@ class SortedTile : public SortedTaps<V, threads, pixels_log2> {
         width_log2_(tiling.width_log2),
         out_width_(p.cols.out_size),
         corner_(thread.pixel(p, thread.top, thread.left)) {}
-
-  __device__ static int down(unsigned entry, int width_log2) {
-    return entry % kPixels >> width_log2;
-  }
-  __device__ static int across(unsigned entry, int width_log2) {
-    return entry & ((1 << width_log2) - 1);
-  }
 
   const int width_log2_, out_width_;
   const typename V::Index corner_;

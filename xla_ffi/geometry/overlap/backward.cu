@@ -185,13 +185,15 @@ void pairwise_overlaps_backward(const Device& device, const PairParams& p, const
   p.dispatch([&](auto variant) {
     using V = decltype(variant);
     const PairTables<V> tables(device, p, call);
-    // With fewer shapes than multiprocessors, the call lasts as long as one shape takes, so each
-    // shape gets more warps.
-    const bool has_few = p.items * std::min(p.a.count, p.b.count) <=
-                         device_attribute(cudaDevAttrMultiProcessorCount);
-    const int warps = has_few ? kMaxWarps : kMaxWarps / 2;
-    Partitions<V> partitions{{Partition<V>({tables, out, d_out, d_a, false}, warps),
-                              Partition<V>({tables, out, d_out, d_b, true}, warps)}};
+    const OperandGradient<V> of_a{tables, out, d_out, d_a, false},
+        of_b{tables, out, d_out, d_b, true};
+    // If an operand that gets a gradient has fewer shapes than there are multiprocessors, the call
+    // lasts as long as one of them takes, so each shape gets more warps.
+    const auto has_few = [](const OperandGradient<V>& side) {
+      return side.rows() > 0 && side.rows() <= device_attribute(cudaDevAttrMultiProcessorCount);
+    };
+    const int warps = has_few(of_a) || has_few(of_b) ? kMaxWarps : kMaxWarps / 2;
+    Partitions<V> partitions{{Partition<V>(of_a, warps), Partition<V>(of_b, warps)}};
     // The blocks with the most partners to test start first.
     if (p.a.count > p.b.count) std::swap(partitions.at[0], partitions.at[1]);
     launch(device, gradient_kernel<V>, partitions.at[0].blocks + partitions.at[1].blocks,

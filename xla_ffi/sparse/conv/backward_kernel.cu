@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kGradientThreads)
   const auto load_rows = [&] {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const bool exists = p.orient(pairs[i]);
+      const bool exists = p.orient(split_range, pairs[i]);
       inputs.load(i, x + uint64_t{unsigned(pairs[i].source)} * x_pitch, exists && in < layout.ins);
       cotangents.load(i, dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch,
                       exists && out < layout.outs);
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline
         stages + stage * Pipeline::kStageBytes + swizzled_index(row, vector) * sizeof(uint4);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const bool exists = p.orient(pairs[i]);
+      const bool exists = p.orient(split_range, pairs[i]);
       const T* const input = x + uint64_t{unsigned(pairs[i].source)} * x_pitch;
       const T* const cotangent = dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch;
 #pragma unroll

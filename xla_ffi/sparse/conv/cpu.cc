@@ -174,15 +174,15 @@ void convolve_in(const Device& device, Call& call, const ConvParams& p) {
 
 // Adds the products of some pairs to `sums`, which has a row for each input channel of a group.
 template <typename Real>
-void add_pairs(const KernelGradientParams& p, const Real* x, const Real* dy, const Pair* pairs,
-               int count, Real* sums) {
+void add_pairs(const KernelGradientParams& p, const SplitRange& split_range, const Real* x,
+               const Real* dy, const Pair* pairs, int count, Real* sums) {
   constexpr int kWidth = Panel<Real>::kWidth, kStep = 128;
   for (int first = 0; first < count; first += kStep) {
     const Real *inputs[kStep], *cotangents[kStep];
     int depth = 0;
     for (int i = first; i < std::min(first + kStep, count); ++i) {
       Pair pair = pairs[i];
-      if (!p.orient(pair)) continue;
+      if (!p.orient(split_range, pair)) continue;
       inputs[depth] = x + int64_t{pair.source} * p.in_channels();
       cotangents[depth++] = dy + int64_t{pair.row} * p.out_channels();
     }
@@ -229,7 +229,7 @@ void kernel_gradient_in(const Device& device, Call& call, const KernelGradientPa
     const int64_t count = std::max(split_range.end - split_range.begin, 0);
     const int first = count * split_range.part / split_range.parts,
               end = count * (split_range.part + 1) / split_range.parts;
-    add_pairs(p, x.item<const Real>(item), dy.item<const Real>(item),
+    add_pairs(p, split_range, x.item<const Real>(item), dy.item<const Real>(item),
               p.pairs.item<const Pair>(item) + split_range.begin + first, end - first, sums);
   });
   add_partial_sums(device, p, partial_sums);

@@ -105,7 +105,7 @@ void kernel_gradient_as(const Device& device, Call& call, const KernelGradientPa
          first < split_range.end; first += int64_t{split_range.parts} * kStep) {
       for (int64_t i = first; i < first + kStep && i < split_range.end; ++i) {
         Pair pair = pairs[i];
-        if (!p.orient(pair)) continue;
+        if (!p.orient(split_range, pair)) continue;
         const Run<Real> values = inputs.load(x + int64_t{pair.source} * p.in_channels() + in);
         const T* const factors = dy + int64_t{pair.row} * p.out_channels() + channel;
         JAXOPS_UNROLL

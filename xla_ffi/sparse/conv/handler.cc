@@ -54,6 +54,8 @@ void convolution(const Device& device, Call& call) {
   if (has_norm && !is_normalised) normalise(device, call, norm);
 }
 
+// Version 1 takes only rulebooks that list every tap.
+template <int kVersion>
 void convolution_kernel_gradient(const Device& device, Call& call) {
   call.declare({"x", "cotangent", "pairs", "starts"}, {"d_kernel"});
   const Buffer x = call.operand("x"), dy = call.operand("cotangent"), list = call.operand("pairs");
@@ -61,23 +63,27 @@ void convolution_kernel_gradient(const Device& device, Call& call) {
   KernelGradientParams p{};
   static_cast<GemmShape&>(p) = read_gemm_shape(call, x, dy, d_kernel.item_shape(3)[0]);
   p.reversed = call.attribute("reversed", 0, 1);
+  const bool symmetric = kVersion > 1 && call.attribute("symmetric", 0, 1);
+  p.listed_taps = listed_taps(p.taps, symmetric);
   p.max_pairs = checked("pairs", list.item_shape(2)[0]);
   // Each tap has one split. The spare ones are shared among the items, and each should have enough
   // pairs to outweigh storing its partial sum.
   constexpr int kMinPairsPerSplit = 128;
   const int64_t spare =
       call.attribute("spare_slots", 0, kMaxSplits) / std::max<int64_t>(p.items, 1);
-  p.splits = p.taps + std::min<int64_t>(spare, p.max_pairs / kMinPairsPerSplit);
+  p.splits =
+      p.taps + std::min<int64_t>(spare, (int64_t{p.max_pairs} << symmetric) / kMinPairsPerSplit);
   p.x = x.view(p.dtype, {p.sources, p.in_channels()});
   p.dy = dy.view(p.dtype, {p.rows, p.out_channels()});
   p.pairs = aligned_view(list, {p.max_pairs, 2});
-  p.starts = call.operand("starts").view(DType::kInt32, {p.taps + 1});
+  p.starts = call.operand("starts").view(DType::kInt32, {p.listed_taps + 1});
   p.d_kernel = d_kernel.view(p.dtype, {p.taps, p.ins, p.out_channels()});
   if (p.d_kernel) kernel_gradient(device, call, p);
 }
 
 JAXOPS_TARGET("jaxops_sparse_conv_v1", convolution);
-JAXOPS_TARGET("jaxops_sparse_conv_kernel_gradient_v1", convolution_kernel_gradient);
+JAXOPS_TARGET("jaxops_sparse_conv_kernel_gradient_v1", convolution_kernel_gradient<1>);
+JAXOPS_TARGET("jaxops_sparse_conv_kernel_gradient_v2", convolution_kernel_gradient<2>);
 
 }  // namespace
 }  // namespace jaxops::sparse

@@ -58,6 +58,7 @@ struct ConvParams : GemmShape {
 // and so on.
 struct SplitRange {
   int begin, end, part, parts;
+  bool reversed;  // a pair's source is a row of dy, and its row one of x
 };
 
 // The kernel's gradient is a GEMM for each tap, whose K runs over the tap's pairs. K is long and
@@ -67,19 +68,28 @@ struct SplitRange {
 // added in a fixed order. A tap's splits interleave their steps along its pairs, so all splits
 // sweep through the rows together, and share them in L2.
 struct KernelGradientParams : GemmShape {
-  bool reversed;  // a pair's source is a row of dy, and its row one of x
+  bool reversed;    // the convolution goes from the pairs' rows to their sources
+  int listed_taps;  // each later tap has the pairs of its opposite, reversed (maps/params.h)
   int max_pairs, splits;
   Batched x, dy, pairs, starts, d_kernel;
 
   JAXOPS_HD int start(int64_t item, int tap) const {
     const int* const own = starts.item<const int>(item);
-    const int last = std::min(read_only(own + taps), max_pairs);
+    const int last = std::min(read_only(own + listed_taps), max_pairs);
     return tap == 0 ? 0 : std::max(std::min(read_only(own + tap), last), 0);
+  }
+
+  // The pairs of the taps before this one, listed or not.
+  JAXOPS_HD int64_t pairs_before(int64_t item, int tap) const {
+    if (tap <= listed_taps) return start(item, tap);
+    return int64_t{start(item, listed_taps)} + start(item, taps - listed_taps) -
+           start(item, taps - tap);
   }
 
   JAXOPS_HD int first_split(int64_t item, int tap) const {
     if (tap == taps) return splits;
-    return tap + int64_t{splits - taps} * start(item, tap) / std::max(start(item, taps), 1);
+    const int64_t all = std::max<int64_t>(pairs_before(item, taps), 1);
+    return tap + (splits - taps) * pairs_before(item, tap) / all;
   }
 
   JAXOPS_HD SplitRange split_range(int64_t item, int split) const {
@@ -88,12 +98,15 @@ struct KernelGradientParams : GemmShape {
       const int middle = (tap + high) / 2, found = first_split(item, middle);
       found <= split ? (tap = middle, first = found) : (high = middle, end = found);
     }
-    return {start(item, tap), start(item, tap + 1), split - first, end - first};
+    const bool is_listed = tap < listed_taps;
+    const int listed = is_listed ? tap : taps - 1 - tap;
+    return {start(item, listed), start(item, listed + 1), split - first, end - first,
+            reversed == is_listed};
   }
 
   // Turns a pair into a row of x and one of dy. Returns whether both exist.
-  JAXOPS_HD bool orient(Pair& pair) const {
-    if (reversed) pair = {pair.row, pair.source};
+  JAXOPS_HD bool orient(const SplitRange& range, Pair& pair) const {
+    if (range.reversed) pair = {pair.row, pair.source};
     return in_range(pair.source, sources) && in_range(pair.row, rows);
   }
 };

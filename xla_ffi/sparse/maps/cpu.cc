@@ -43,19 +43,24 @@ void schedule_rows(const Device& device, Call& call, const NeighbourMap& table, 
 }
 
 void write_pairs(const Device& device, int64_t items, const NeighbourMap& table,
-                 const RankedBits& present, const Batched& pairs, const Batched& starts) {
-  const FastDivmod taps(table.taps);
+                 const RankedBits& present, const Rulebook& book) {
+  const FastDivmod taps(book.taps);
   for_each(device, items, present.item_words, [&](int64_t item, int64_t task) {
     int index = task;
     const int tap = taps.divmod(index), first = index * kWordBits;
     const RankedBits own = present.of(item);
     int place = own.before_place(tap, first);
-    if (index == 0) starts.contiguous_item<int>(item)[tap] = place;
-    if (task == 0) starts.contiguous_item<int>(item)[table.taps] = own.total();
+    int* const starts = book.starts.contiguous_item<int>(item);
+    Pair* const pairs = book.pairs.contiguous_item<Pair>(item);
+    if (index == 0) starts[tap] = place;
+    if (task == 0) {
+      starts[book.taps] = own.total();
+      for (int spare = own.total(); spare < book.padded_size; ++spare) pairs[spare] = {-1, -1};
+    }
     const int* const entries = table.entries.item<const int>(item);
     for (uint32_t word = own.word(tap, index); word != 0; word &= word - 1) {
       const int row = first + lowest_bit(word);
-      pairs.contiguous_item<Pair>(item)[place++] = {entries[row * table.taps + tap], row};
+      pairs[place++] = {entries[row * table.taps + tap], row};
     }
   });
 }

@@ -80,12 +80,18 @@ void reverse(const Device& device, Call& call) {
                 reversed.view(DType::kInt32, {table.sources, table.taps}));
 }
 
+// A KernelMap keeps the rulebook of a symmetric map, so that one is written in full. Version 1
+// knows no such maps.
+template <int kVersion>
 void rulebook(const Device& device, Call& call) {
   call.declare({"table"}, {"pairs", "starts"});
   const NeighbourMap table = read_table(call, kMaxEntries);
-  const Batched list = aligned_view(call.result("pairs"), {table.rows * table.taps, 2});
-  const Batched starts = call.result("starts").view(DType::kInt32, {table.taps + 1});
-  if (call.items() > 0) list_pairs(device, call, table, list, starts);
+  const bool symmetric = kVersion > 1 && call.attribute("symmetric", 0, 1);
+  const int taps = listed_taps(table.taps, symmetric), size = table.rows * taps;
+  const Rulebook book{aligned_view(call.result("pairs"), {size, 2}),
+                      call.result("starts").view(DType::kInt32, {taps + 1}), taps,
+                      symmetric ? size : 0};
+  if (call.items() > 0) list_pairs(device, call, table, book);
 }
 
 void schedule(const Device& device, Call& call) {
@@ -103,7 +109,8 @@ void schedule(const Device& device, Call& call) {
 JAXOPS_TARGET("jaxops_sparse_table_v1", neighbour_map);
 JAXOPS_TARGET("jaxops_sparse_sites_v1", output_sites);
 JAXOPS_TARGET("jaxops_sparse_reverse_v1", reverse);
-JAXOPS_TARGET("jaxops_sparse_pairs_v1", rulebook);
+JAXOPS_TARGET("jaxops_sparse_pairs_v1", rulebook<1>);
+JAXOPS_TARGET("jaxops_sparse_pairs_v2", rulebook<2>);
 JAXOPS_TARGET("jaxops_sparse_schedule_v1", schedule);
 
 }  // namespace

@@ -69,7 +69,7 @@ constexpr int kPairWarps = 4;
 // takes a row, and finds its pair's place from the prefix counts of `present`.
 __global__ void __launch_bounds__(kPairWarps* kWarpSize)
     pairs_kernel(int64_t items, const __grid_constant__ NeighbourMap table, RankedBits present,
-                 const __grid_constant__ Batched pairs, const __grid_constant__ Batched starts) {
+                 const __grid_constant__ Rulebook book) {
   __shared__ int transposed[kPairWarps][kWarpSize][kWarpSize + 1];
   const int64_t item = grid_item();
   const int lane = threadIdx.x % kWarpSize, warp = warp_index();
@@ -77,33 +77,39 @@ __global__ void __launch_bounds__(kPairWarps* kWarpSize)
   if (item >= items || index >= present.line_words) return;
   present = present.of(item);
   const int* const entries = table.entries.item<const int>(item) + first * table.taps;
-  Pair* const list = pairs.contiguous_item<Pair>(item);
-  if (index == 0 && lane == 0) starts.contiguous_item<int>(item)[table.taps] = present.total();
-  for (int first_tap = 0; first_tap < table.taps; first_tap += kWarpSize) {
-    const int tap = min(first_tap + lane, table.taps - 1);
+  Pair* const list = book.pairs.contiguous_item<Pair>(item);
+  int* const starts = book.starts.contiguous_item<int>(item);
+  const int total = present.total();
+  if (index == 0 && lane == 0) starts[book.taps] = total;
+  for (int first_tap = 0; first_tap < book.taps; first_tap += kWarpSize) {
+    const int tap = min(first_tap + lane, book.taps - 1);
     const uint32_t word = present.word(tap, index);
     const int place = present.before_place(tap, first);
-    if (index == 0) starts.contiguous_item<int>(item)[tap] = place;
+    if (index == 0) starts[tap] = place;
 #pragma unroll
     for (int row = 0; row < kWordBits; ++row) {
       transposed[warp][lane][row] = word >> row & 1 ? __ldg(entries + row * table.taps + tap) : -1;
     }
     __syncwarp();
-    for (int t = 0; t < min(kWarpSize, table.taps - first_tap); ++t) {
+    for (int t = 0; t < min(kWarpSize, book.taps - first_tap); ++t) {
       const uint32_t rows = __shfl_sync(kFullWarpMask, word, t);
       const int own = __shfl_sync(kFullWarpMask, place, t) + count_bits(rows & ((1u << lane) - 1));
       if (rows >> lane & 1) list[own] = {transposed[warp][t][lane], first + lane};
     }
     __syncwarp();
   }
+  // The warps share out the padding.
+  const int stride = present.line_words * kWarpSize;
+  for (int64_t spare = int64_t{total} + first + lane; spare < book.padded_size; spare += stride)
+    list[spare] = {-1, -1};
 }
 
 }  // namespace
 
 void write_pairs(const Device& device, int64_t items, const NeighbourMap& table,
-                 const RankedBits& present, const Batched& pairs, const Batched& starts) {
+                 const RankedBits& present, const Rulebook& book) {
   launch(device, pairs_kernel, item_grid(ceil_div(present.line_words, kPairWarps), items),
-         kPairWarps * kWarpSize, 0, items, table, present, pairs, starts);
+         kPairWarps * kWarpSize, 0, items, table, present, book);
 }
 
 void look_up(const Device& device, const Lookup& p) {

@@ -6,7 +6,8 @@
 // the source's rows for -1.
 //
 // A *rulebook* lists the same entries as (source, output) pairs, tap by tap. The gradient of the
-// kernel uses that form.
+// kernel uses that form. In a *symmetric* map, tap `taps - 1 - t` has the pairs of tap t, reversed,
+// so its rulebook ends with the central tap.
 #pragma once
 
 #include "core/ffi/call.h"
@@ -96,6 +97,14 @@ struct NeighbourMap {
   int rows, taps, sources;
 };
 
+inline int listed_taps(int taps, bool symmetric) { return symmetric ? (taps + 1) / 2 : taps; }
+
+struct Rulebook {
+  Batched pairs, starts;  // starts[tap] is where a tap's pairs begin
+  int taps;               // that are listed
+  int padded_size;        // the places from the last pair up to this one get (-1, -1)
+};
+
 void look_up(const Device& device, const Lookup& p);
 // Finds the output sites of a strided or transposed convolution: all that the window reaches from
 // `source`.
@@ -105,14 +114,13 @@ void generate_sites(const Device& device, Call& call, const Sites& source, const
 // The map of the transposed convolution: for each source and tap, the output that reads it.
 void reverse_table(const Device& device, int64_t items, const NeighbourMap& table,
                    const Batched& reversed);
-// Builds the rulebook. starts[tap] is where a tap's pairs begin.
-void list_pairs(const Device& device, Call& call, const NeighbourMap& table, const Batched& pairs,
-                const Batched& starts);
+// Builds the rulebook.
+void list_pairs(const Device& device, Call& call, const NeighbourMap& table, const Rulebook& book);
 
-// Its last step, which each back end has. `present` has a line for each tap, with a bit for each
-// row.
+// Its last step, which each back end has. `present` has a line for each listed tap, with a bit for
+// each row.
 void write_pairs(const Device& device, int64_t items, const NeighbourMap& table,
-                 const RankedBits& present, const Batched& pairs, const Batched& starts);
+                 const RankedBits& present, const Rulebook& book);
 
 // Orders the rows so that those with the same taps are adjacent, which speeds up the convolution on
 // CUDA. A row's taps must fit a 32-bit mask.

@@ -127,10 +127,9 @@ void reverse_table(const Device& device, int64_t items, const NeighbourMap& tabl
   });
 }
 
-void list_pairs(const Device& device, Call& call, const NeighbourMap& table, const Batched& pairs,
-                const Batched& starts) {
-  const RankedBits present(call, table.taps, table.rows);
-  const FastDivmod taps(table.taps);
+void list_pairs(const Device& device, Call& call, const NeighbourMap& table, const Rulebook& book) {
+  const RankedBits present(call, book.taps, table.rows);
+  const FastDivmod taps(book.taps);
   // Adjacent tasks take adjacent taps, and so read adjacent entries.
   for_each(device, call.items(), present.item_words, [=] JAXOPS_LAMBDA(int64_t item, int64_t task) {
     int index = task;
@@ -145,7 +144,7 @@ void list_pairs(const Device& device, Call& call, const NeighbourMap& table, con
     present.of(item).word(tap, index) = word;
   });
   present.rank(device, call);
-  write_pairs(device, call.items(), table, present, pairs, starts);
+  write_pairs(device, call.items(), table, present, book);
 }
 
 }  // namespace jaxops::sparse
