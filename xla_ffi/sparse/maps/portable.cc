@@ -1,5 +1,5 @@
 // Generating output sites, reversing a neighbour map and counting its pairs, on either back end.
-#include "core/parallel/for_each.h"
+#include "core/parallel/for_each_if.h"
 #include "sparse/maps/params.h"
 #include "sparse/ranked_bits.h"
 
@@ -21,16 +21,19 @@ struct SiteGenerator {
   uint32_t* faults;
   FastDivmod rows, periods[3];  // `periods` counts them
 
-  // A task takes one source, and one period of taps on each axis. It finds the output site that
-  // those reach, if any, and sets its bit in `owners` unless an earlier tap also finds a source.
-  JAXOPS_HD void mark_owner(int64_t item, int task) const {
-    const SiteList list = source.of(item);
-    const int row = rows.divmod(task);
-    if (task == 0 && !list.is_canonical(row)) atomic_or(faults + item, kDisorder);
-    if (row >= list.count) return;
-    const Site own = list[row];
-    Site out{own.batch, {}};
-    int tap = 0;
+  // A source's row, a tap, and the output site whose tap reads that source.
+  struct Candidate {
+    int row, tap;
+    Site site;
+  };
+
+  // A task takes one source, and one period of taps on each axis. This finds the output site that
+  // those reach, and returns whether there is one.
+  JAXOPS_HD bool find_candidate(const SiteList& list, int task, Candidate& found) const {
+    found.row = rows.divmod(task), found.tap = 0;
+    if (found.row >= list.count) return false;
+    const Site own = list[found.row];
+    found.site.batch = own.batch;
     JAXOPS_UNROLL
     for (int a = 0; a < 3; ++a) {
       const Axis& axis = window.axes[a];
@@ -38,19 +41,43 @@ struct SiteGenerator {
       const int last = std::min(k + axis.period, axis.taps) - 1;
       Quotient image = axis.image(own.at[a], k);
       while (!image.exact && k < last) image = axis.image(own.at[a], ++k);
-      if (!image.exact || axis.crops(image.value)) return;
-      out.at[a] = image.value;
-      tap = tap * axis.taps + k;
+      if (!image.exact || axis.crops(image.value)) return false;
+      found.site.at[a] = image.value;
+      found.tap = found.tap * axis.taps + k;
     }
-    if (!out.is_legal()) return atomic_or(faults + item, kOutOfRange);
+    return true;
+  }
+
+  // The tests that need no search. Most tasks reach no site, or one that also reads the row before
+  // theirs.
+  JAXOPS_HD bool may_own(int64_t item, int task) const {
+    const SiteList list = source.of(item);
+    if (task < rows.value() && !list.is_canonical(task)) atomic_or(faults + item, kDisorder);
+    Candidate own;
+    if (!find_candidate(list, task, own)) return false;
+    if (!own.site.is_legal()) {
+      atomic_or(faults + item, kOutOfRange);
+      return false;
+    }
+    return own.row == 0 || !window.reads(own.site, list[own.row - 1]);
+  }
+
+  // Sets the task's bit in `owners`, unless an earlier tap also finds a source for its site.
+  JAXOPS_HD void mark_owner(int64_t item, int task) const {
+    const SiteList list = source.of(item);
+    Candidate own;
+    if (!find_candidate(list, task, own)) return;
     bool owns = true;
-    if (tap > 0) {
-      window.walk<true>(list, out, 0, window.axes[0].taps, [&](int other, int, bool found) {
-        owns = !found || other >= tap;
-        return owns && other + 1 < tap;
-      });
+    if (own.tap > 0) {
+      const SiteList earlier{list.sites, own.row, false};
+      window.walk<true>(earlier, own.site, 0, own.tap / window.plane_taps() + 1,
+                        [&](int other, int, bool found) {
+                          owns = !found;
+                          return owns && other + 1 < own.tap;
+                        });
     }
-    if (owns) atomic_or(&owners.of(item).word(tap, row / kWordBits), 1u << row % kWordBits);
+    if (owns)
+      atomic_or(&owners.of(item).word(own.tap, own.row / kWordBits), 1u << own.row % kWordBits);
   }
 
   // The site of the n-th owner, and its row.
@@ -88,8 +115,10 @@ void generate_sites(const Device& device, Call& call, const Sites& source, const
   }
   // Mark the owners, and count them.
   device.zero(owners.words, call.items() * (owners.item_words + 1) * sizeof(uint32_t));
-  for_each(device, call.items(), candidates,
-           [=] JAXOPS_LAMBDA(int64_t item, int64_t task) { p.mark_owner(item, task); });
+  for_each_if(
+      device, call.items(), candidates,
+      [=] JAXOPS_LAMBDA(int64_t item, int64_t task) { return p.may_own(item, task); },
+      [=] JAXOPS_LAMBDA(int64_t item, int64_t task) { p.mark_owner(item, task); });
   p.owners.rank(device, call);
 
   // Write each owner's site to its row, and pad the rest. After an overflow, any owner may be among

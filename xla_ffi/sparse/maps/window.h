@@ -32,6 +32,12 @@ struct Axis {
     return divide(near(int64_t{source} * source_step.value() - (dilation * tap - shift)), out_step);
   }
 
+  // Whether any tap of `out` reads this source.
+  JAXOPS_HD bool reads(int out, int source) const {
+    const int64_t reach = int64_t{source} * source_step.value() - origin(out);
+    return 0 <= reach && reach < taps * dilation && (dilation == 1 || int(reach) % dilation == 0);
+  }
+
   JAXOPS_HD bool crops(int out) const { return size >= 0 && !in_range(out, size); }
 
  private:
@@ -54,6 +60,11 @@ struct Window {
 
   JAXOPS_HD int plane_taps() const { return axes[1].taps * axes[2].taps; }
   JAXOPS_HD int taps() const { return axes[0].taps * plane_taps(); }
+
+  JAXOPS_HD bool reads(const Site& out, const Site& source) const {
+    return out.batch == source.batch && axes[0].reads(out.at[0], source.at[0]) &&
+           axes[1].reads(out.at[1], source.at[1]) && axes[2].reads(out.at[2], source.at[2]);
+  }
 
   // Calls visit(tap, row, found) for the taps of planes [first_plane, end_plane), until it returns
   // false. `row` counts the sites of `list` below the tap's source, and `found` says that the
