@@ -18,7 +18,7 @@ constexpr int kChannelMultiple = 8;
 struct GradientLayout {
   Batched x, dy;  // with groups of these widths:
   int ins, outs;
-  FastDivmod in_tiles, out_tiles, groups;
+  FastDivmod in_tiles, out_tiles, groups, group_outs;
   int64_t tasks;        // each is one tile of one split
   float* partial_sums;  // by item, split, input channel, group and output channel; or null
 };
@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline
 #endif
 }
 
-constexpr int kAddingThreads = 256;
+constexpr int kAddingThreads = 256, kMostSlices = 128;
 
 // The split-K reduction. `slices` threads share four elements of the gradient, so that many splits
 // do not make one long chain of loads.
@@ -265,17 +265,19 @@ __global__ void __launch_bounds__(kAddingThreads)
     add_splits_kernel(const __grid_constant__ KernelGradientParams p,
                       const __grid_constant__ GradientLayout layout, int slices) {
   __shared__ Vector<float, 4> of_slice[kAddingThreads];
+  __shared__ int first_splits[2];  // of the block's tap, and of the next
   const int64_t item = grid_item();
   if (item >= p.items) return;
   const int tap = blockIdx.x % p.taps, runs = kAddingThreads / slices, slice = threadIdx.x / runs;
+  if (threadIdx.x < 2) first_splits[threadIdx.x] = p.first_split(item, tap + threadIdx.x);
+  __syncthreads();
   const int pitch = p.groups * layout.outs;
   const int64_t size = int64_t{layout.ins} * pitch;
   const int64_t first = (int64_t{blockIdx.x / p.taps} * runs + threadIdx.x % runs) * 4;
   Vector<float, 4> sum = {};
   if (first < size) {
-    const int end = p.first_split(item, tap + 1);
 #pragma unroll 4
-    for (int split = p.first_split(item, tap) + slice; split < end; split += slices) {
+    for (int split = first_splits[0] + slice; split < first_splits[1]; split += slices) {
       multiply_add(sum, 1.f,
                    load_vector<4>(layout.partial_sums + (item * p.splits + split) * size + first));
     }
@@ -285,7 +287,9 @@ __global__ void __launch_bounds__(kAddingThreads)
   if (slice > 0 || first >= size) return;
   for (int other = 1; other < slices; ++other)
     multiply_add(sum, 1.f, of_slice[threadIdx.x + other * runs]);
-  const int in = first / pitch, group = first % pitch / layout.outs, out = first % layout.outs;
+  const int in = first / pitch;
+  int group = first - int64_t{in} * pitch;
+  const int out = layout.group_outs.divmod(group);
   const int64_t place = ((int64_t{tap} * p.ins + in) * p.groups + group) * p.outs + out;
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
@@ -361,10 +365,15 @@ static void launch_gradient(const Device& device, Call& call, KernelGradientPara
          tiling.threads, tiling.shared_bytes, p, layout);
   if (is_direct) return;
 
-  const int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - 2, 0, 5);
-  launch(device, add_splits_kernel,
-         item_grid(p.taps * ceil_div(size / 4 * slices, kAddingThreads), p.items), kAddingThreads,
-         0, p, layout, slices);
+  // A thread adds about four of an average tap's splits. The central tap may have far more, so a
+  // gradient that is too small to fill the device gets more slices.
+  int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - 2, 0, 5);
+  const auto blocks = [&] { return p.taps * ceil_div(size / 4 * slices, kAddingThreads); };
+  while (slices < std::min(int{kMostSlices}, p.splits) &&
+         blocks() * p.items < 2 * device_attribute(cudaDevAttrMultiProcessorCount))
+    slices *= 2;
+  launch(device, add_splits_kernel, item_grid(blocks(), p.items), kAddingThreads, 0, p, layout,
+         slices);
 }
 
 void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {
@@ -374,7 +383,7 @@ void kernel_gradient(const Device& device, Call& call, KernelGradientParams p) {
     GradientLayout layout{};
     layout.ins = round_up(p.ins, kChannelMultiple);
     layout.outs = round_up(p.outs, kChannelMultiple);
-    layout.groups = FastDivmod(p.groups);
+    layout.groups = FastDivmod(p.groups), layout.group_outs = FastDivmod(layout.outs);
     layout.x =
         padded_groups<T>(device, call, p.x, int64_t{p.sources} * p.groups, p.ins, layout.ins);
     layout.dy =
