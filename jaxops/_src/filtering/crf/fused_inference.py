@@ -45,8 +45,10 @@ def _binary_messages(params: CheckedParams) -> jax.Array:
 def _logit_difference(op: str, logits: jax.Array) -> jax.Array:
     """NaN wherever a softmax would be."""
     first, second = jnp.unstack(logits, axis=-1)
-    is_invalid = (first == np.inf) | (second == np.inf)
-    return second - first + nans.where(op, is_invalid, jnp.zeros_like(first))
+    # Only +inf less itself is not 0. On a GPU, XLA would give a test for it a pass of its own.
+    largest = jax.lax.stop_gradient(jnp.maximum(jnp.maximum(first, second), 0))
+    with nans.blamed_on(op):
+        return second - first + (largest - largest)
 
 
 def _run_binary(
