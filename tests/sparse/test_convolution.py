@@ -147,6 +147,7 @@ def check_at_default_precision(case, dtype):
         (40, 12),
         (32, 96),
         (64, 64),
+        (56, 136),
         (72, 24),
         (136, 200),
     ],

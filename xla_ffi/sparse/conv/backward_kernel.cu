@@ -146,36 +146,40 @@ __global__ void __launch_bounds__(kGradientThreads)
 #endif
 }
 
-// The wide kernel's tile has 128 input channels. Two warpgroups each take 64, and share dy.
-constexpr int kWideWarpgroups = 2, kWideThreads = kWideWarpgroups * kWarpgroupThreads,
-              kWideIns = kWideWarpgroups * kWarpgroupRows;
-
-// With 128 outputs, two blocks share a multiprocessor and fill each other's pauses. With 256 there
-// is room for only one, so it issues each step before the last has finished, which takes a stage
-// more.
+// The wide kernel's tile is 64 by 64, or else has 128 input channels. A warpgroup takes 64 of
+// those, and shares dy with the other.
+//
+// With up to 128 outputs, several blocks share a multiprocessor and fill each other's pauses. With
+// 256 there is room for only one, so it issues each step before the last has finished, which takes
+// a stage more.
 template <int outs>
 struct WidePipeline {
+  static constexpr int kWarpgroups = outs > kWarpgroupRows ? 2 : 1;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupThreads,
+                       kIns = kWarpgroups * kWarpgroupRows;
   static constexpr int kBlocks = 256 / outs, kPendingSteps = outs / 256,
                        kStages = 3 + kPendingSteps;
-  static constexpr int kTiles = (kWideIns + outs) / kWarpgroupRows;
+  static constexpr int kTiles = (kIns + outs) / kWarpgroupRows;
   static constexpr int kStageBytes = kTiles * kWarpgroupTileBytes;
 };
 
 // A step is 64 pairs. Their rows are copied as they are, so the tiles are MN-major, which wgmma
 // supports only for 16-bit elements. Eight threads copy one row of a tile.
 template <typename T, int outs>
-__global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline<outs>::kBlocks)
+__global__ void __launch_bounds__(threads_with_wgmma(WidePipeline<outs>::kThreads),
+                                  WidePipeline<outs>::kBlocks)
     wide_gradient_kernel(const __grid_constant__ KernelGradientParams p,
                          const __grid_constant__ GradientLayout layout) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Pipeline = WidePipeline<outs>;
-  constexpr int kRowsAtOnce = kWideThreads / kTileRowVectors, kPairs = kWarpgroupRows / kRowsAtOnce;
+  constexpr int kRowsAtOnce = Pipeline::kThreads / kTileRowVectors,
+                kPairs = kWarpgroupRows / kRowsAtOnce;
   const int64_t item = grid_item();
   if (item >= p.items) return;
   // Find the task's tile and split.
   int split = blockIdx.x;
   const int first_out = layout.out_tiles.divmod(split) * outs;
-  const int first_in = layout.in_tiles.divmod(split) * kWideIns,
+  const int first_in = layout.in_tiles.divmod(split) * Pipeline::kIns,
             group = layout.groups.divmod(split);
   const int row = threadIdx.x / kTileRowVectors, vector = threadIdx.x % kTileRowVectors;
   const int in = first_in + vector * kChannelMultiple, out = first_out + vector * kChannelMultiple;
@@ -209,8 +213,8 @@ __global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline
       const T* const cotangent = dy + uint64_t{unsigned(pairs[i].row)} * dy_pitch;
 #pragma unroll
       for (int tile = 0; tile < Pipeline::kTiles; ++tile) {
-        const bool is_input = tile < kWideWarpgroups;
-        const int channel = (is_input ? tile : tile - kWideWarpgroups) * kWarpgroupRows;
+        const bool is_input = tile < Pipeline::kWarpgroups;
+        const int channel = (is_input ? tile : tile - Pipeline::kWarpgroups) * kWarpgroupRows;
         async_copy_vector(first + tile * kWarpgroupTileBytes + i * kRowsAtOnce * kTileRowBytes,
                           (is_input ? input : cotangent) + channel,
                           exists && channel < (is_input ? layout.ins - in : layout.outs - out));
@@ -233,7 +237,7 @@ __global__ void __launch_bounds__(threads_with_wgmma(kWideThreads), WidePipeline
     __syncthreads();
     const SharedAddress tiles = stages + stage * Pipeline::kStageBytes;
     gemm.start(tiles + warpgroup * kWarpgroupTileBytes,
-               tiles + kWideWarpgroups * kWarpgroupTileBytes);
+               tiles + Pipeline::kWarpgroups * kWarpgroupTileBytes);
     fill(spare);
     gemm.template finish<Pipeline::kPendingSteps>();
     stage = stage + 1 < Pipeline::kStages ? stage + 1 : 0;
@@ -315,15 +319,19 @@ struct Tiling {
 
 template <typename T, int outs>
 Tiling wide_tiling() {
-  constexpr int kBytes = WidePipeline<outs>::kStages * WidePipeline<outs>::kStageBytes;
-  return {wide_gradient_kernel<T, outs>, kWideIns, outs, kWideThreads, 1, kBytes + kTileAlignment};
+  using Pipeline = WidePipeline<outs>;
+  constexpr int kBytes = Pipeline::kStages * Pipeline::kStageBytes;
+  return {wide_gradient_kernel<T, outs>, Pipeline::kIns, outs, Pipeline::kThreads, 1,
+          kBytes + kTileAlignment};
 }
 
 template <typename T>
 Tiling choose_tiling(const GradientLayout& layout) {
   if constexpr (sizeof(T) == 2) {
-    if (std::min(layout.ins, layout.outs) > kWarpgroupRows &&
-        has_wgmma(wide_gradient_kernel<T, 128>)) {
+    constexpr int kLeastWideChannels = 56;  // or a tile would be too much padding
+    const int narrower = std::min(layout.ins, layout.outs);
+    if (narrower >= kLeastWideChannels && has_wgmma(wide_gradient_kernel<T, 128>)) {
+      if (narrower <= kWarpgroupRows) return wide_tiling<T, 64>();
       return layout.outs % 256 == 0 ? wide_tiling<T, 256>() : wide_tiling<T, 128>();
     }
   }
