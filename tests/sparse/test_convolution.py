@@ -225,6 +225,36 @@ def test_a_map_keeps_its_row_order_and_a_compact_one_gives_the_same_bits(strides
     assert_close(both_passes(*arrays, kmap), both_passes(*arrays, kmap.compact()), 0)
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((3, 3, 3), {}),
+        ((1, 5, 3), {"kernel_dilation": (1, 1, 2)}),
+        ((2, 1, 3), {"kernel_dilation": (2, 1, 1), "padding": ((1, 1), (0, 0), (1, 1))}),
+    ],
+    ids=["cube", "dilated", "no central tap"],
+)
+def test_a_symmetric_map_keeps_half_of_its_pairs(size, options, transpose):
+    x = tensor(SITES, normal(len(SITES), 8), capacity=len(SITES) + 50)
+    ours, reference = (
+        ops.sparse_kernel_map(x, kernel_size=size, **options) for ops in (jaxops, jaxops.reference)
+    )
+    assert len(ours._rulebook.pairs) == x.capacity * ((np.prod(size) + 1) // 2)
+    jax.tree.map(np.testing.assert_array_equal, ours._rulebook, reference._rulebook)
+
+    def loss(ops, kernel, kmap):
+        y = ops.sparse_conv3d(x, kernel, kmap=kmap.T if transpose else kmap)
+        return jnp.sin(y.features).sum()
+
+    gradient = jax.jit(jax.grad(loss, 1), static_argnums=0)
+    kernel = normal(*size, 8, 5) / 8
+    expected = gradient(jaxops.reference, kernel, reference)
+    for kmap, lists in ((ours, False), (ours.compact(), True)):
+        assert ("jaxops_sparse_pairs" in gradient.lower(jaxops, kernel, kmap).as_text()) == lists
+        assert_close(gradient(jaxops, kernel, kmap), expected, 1e-5)
+
+
 def test_highest_precision_is_true_float32():
     case = convolution(SITES, 3, 64, 64, precision="highest")
     with jax.default_matmul_precision("default"):

@@ -35,6 +35,17 @@ def kmap(x=X, **options):
     return lambda: jaxops.sparse_kernel_map(x, **{"kernel_size": 3} | options)
 
 
+def with_short(leaf):
+    """A map in which the leaf with this number has lost a row."""
+
+    def build():
+        leaves, structure = jax.tree.flatten(kmap()())
+        leaves[leaf] = leaves[leaf][1:]
+        return jax.tree.unflatten(structure, leaves)
+
+    return build
+
+
 WRONG = [
     ("sparse_tensor", {"coords": np.float32(SITES)}, TypeError, "signed integers.*use voxelize"),
     ("sparse_tensor", {"coords": np.uint8(SITES)}, TypeError, "signed integers"),
@@ -97,6 +108,9 @@ WRONG = [
     ("sparse_conv3d", {"precision": "best"}, ValueError, "precision must be"),
     ("sparse_conv3d", {"kmap": KERNEL}, TypeError, "kmap must be a KernelMap"),
     ("sparse_conv3d", {"kmap": kmap(), "strides": 2}, ValueError, "strides must keep its default"),
+    ("sparse_conv3d", {"kmap": with_short(-3)}, ValueError, "kmap's row order must be"),
+    ("sparse_conv3d", {"kmap": with_short(-2)}, ValueError, "kmap's list of pairs must be"),
+    ("sparse_conv3d", {"kmap": with_short(-1)}, ValueError, "kmap's list of starts must be"),
     ("sparse_conv3d", {"kmap": kmap(kernel_size=2)}, ValueError, "kmap has kernel size"),
     ("sparse_conv3d", {"kmap": kmap(tensor(SITES, capacity=3))}, ValueError, "input capacity 3"),
     ("sparse_conv3d", {"kmap": kmap(X.replace(stride=2))}, ValueError, "input stride"),

@@ -45,13 +45,17 @@ def _records(arrays):
     """Our pytrees, whose names and static fields are stored too."""
     x, _ = jaxops.voxelize(arrays["points"], arrays["points"], voxel_size=0.5)
     up = jaxops.sparse_kernel_map(x, kernel_size=2, strides=2, transpose=True, capacity=40)
+    level = jaxops.sparse_kernel_map(x, kernel_size=3)
     # Each back end has its own order of a map's rows.
-    up = dataclasses.replace(up, _orders=jax.tree.map(jnp.sort, up._orders))
+    up, level = (
+        dataclasses.replace(kmap, _orders=jax.tree.map(jnp.sort, kmap._orders))
+        for kmap in (up, level)
+    )
     kept = jaxops.polygon_nms(
         arrays["points"][None, :, :2], np.ones(1), iou_threshold=0.5, max_output_size=2
     )
     match = jaxops.linear_sum_assignment(arrays["points"])
-    return x, up, kept, match, jaxops.CRFParams(compatibility=arrays["points"][:3])
+    return x, up, level, kept, match, jaxops.CRFParams(compatibility=arrays["points"][:3])
 
 
 def _point_records(arrays):

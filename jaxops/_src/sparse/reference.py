@@ -121,8 +121,8 @@ def _rulebook(op: str, table: jax.Array, g: Geometry) -> Rulebook:
     pairs = jnp.stack([sources, jnp.indices(sources.shape, jnp.int32)[1]], -1).reshape(-1, 2)
     exists = pairs[:, 0] >= 0
     places = jnp.where(exists, jnp.cumsum(exists, dtype=jnp.int32) - 1, -1)
-    counts = (sources >= 0).sum(1, jnp.int32)
-    return Rulebook(_placed(pairs, places, len(pairs), -1), jnp.pad(jnp.cumsum(counts), (1, 0)))
+    ends = jnp.cumsum((sources >= 0).sum(1), dtype=jnp.int32)
+    return Rulebook(_placed(pairs, places, len(pairs), -1), jnp.pad(ends, (1, 0)))
 
 
 _builder = map_builder.Builder(_sites, _table, _row_order, _rulebook)
