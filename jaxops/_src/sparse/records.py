@@ -148,8 +148,8 @@ class RowOrders(NamedTuple):
 class Rulebook(NamedTuple):
     """A map's pairs (source, row), tap by tap, from which the kernel's gradient is summed."""
 
-    # There is room for a full table. What follows the last pair is -1 for a symmetric map, and is
-    # otherwise not written.
+    # There is room for every row in each listed tap. What follows the last pair is -1 for a
+    # symmetric map, and is otherwise not written.
     pairs: jax.Array
     starts: jax.Array  # where each listed tap's pairs start, and where the last one's end
 

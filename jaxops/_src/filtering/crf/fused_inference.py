@@ -45,7 +45,8 @@ def _binary_messages(params: CheckedParams) -> jax.Array:
 def _logit_difference(op: str, logits: jax.Array) -> jax.Array:
     """NaN wherever a softmax would be."""
     first, second = jnp.unstack(logits, axis=-1)
-    # Only +inf less itself is not 0. On a GPU, XLA would give a test for it a pass of its own.
+    # largest - largest is NaN if a logit is +inf, and otherwise 0. On a GPU, XLA would spend a
+    # separate pass on a comparison with inf.
     largest = jax.lax.stop_gradient(jnp.maximum(jnp.maximum(first, second), 0))
     with nans.blamed_on(op):
         return second - first + (largest - largest)
