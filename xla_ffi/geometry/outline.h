@@ -1,8 +1,8 @@
 // From an operand's point sets or rotated boxes to convex *outlines*, and from the gradient of an
 // outline's corners back to that of the operand.
 //
-// An outline is a convex polygon, whose corners turn from +x towards +y. It is the convex hull of a
-// point set, or the four corners of a box.
+// An outline is a convex polygon, whose corners start at the leftmost and turn from +x towards +y.
+// It is the convex hull of a point set, or the four corners of a box.
 #pragma once
 
 #include "core/ffi/batched.h"
@@ -98,6 +98,13 @@ struct Box {
            axis.perpendicular() * (signs.y * std::abs(size.y) / 2);
   }
 
+  // Which corner is corner i of the box's outline. That of a flat box is its diagonal.
+  JAXOPS_HD bool is_flat() const { return size.x == 0 || size.y == 0; }
+  JAXOPS_HD int corner_of_outline(int i) const {
+    const int leftmost = axis.y > 0 ? (axis.x > 0 ? 3 : 2) : (axis.x > 0 ? 0 : 1);
+    return (is_flat() ? 2 * i : leftmost + i) % 4;
+  }
+
   // The gradient of the box's numbers, from the gradients d_k of its corners c_k:
   //   d centre = sum of d_k,   d angle = sum of cross(c_k, d_k),
   //   d width = sum of ±dot(d_k, axis) / 2,   d height = sum of ±dot(d_k, axis rotated) / 2.
@@ -165,10 +172,9 @@ JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item,
   if (V::kHasHeight || shapes.has_boxes()) {
     const Box<Real, V::kHasHeight> box(numbers);
     if (!box.finite) return summary;
-    for (int k = 0; k < 4; ++k) corners[k] = box.corner(k);
+    for (int i = 0; i < 4; ++i) corners[i] = box.corner(box.corner_of_outline(i));
     summary.origin = box.centre;
-    summary.count = box.size.x != 0 && box.size.y != 0 ? 4 : 2;
-    if (summary.count == 2) corners[1] = corners[2];  // a flat box is its diagonal
+    summary.count = box.is_flat() ? 2 : 4;
     if constexpr (V::kHasHeight) corners[kHeightEntry] = {box.z, std::abs(box.height)};
   } else {
     Point<Real> points[V::kCapacity];
@@ -236,10 +242,11 @@ struct CornerGradient {
     constexpr bool kHasHeight = capacity == kBox3dEntries;
     if (kHasHeight || shapes.has_boxes()) {
       if (corners <= 0) return;
-      Point<Real> d[kBox3dEntries] = {at[0], {}, at[1]};  // as for a diagonal
-      if (corners == 4) d[1] = at[1], d[2] = at[2], d[3] = at[3];
+      const Box<Real, kHasHeight> box(shapes.at(item, index));
+      Point<Real> d[kBox3dEntries] = {};
+      for (int i = 0; i < corners; ++i) d[box.corner_of_outline(i)] = at[i];
       if constexpr (kHasHeight) d[kHeightEntry] = at[kHeightEntry];
-      Box<Real, kHasHeight>(shapes.at(item, index)).backward(d, out);
+      box.backward(d, out);
     } else {
       for (int i = 0; i < corners; ++i) {
         out[2 * sources[i]] = at[i].x;

@@ -56,6 +56,33 @@ JAXOPS_HD float fast_reciprocal(float x) {
 #endif
 }
 
+// The lesser and the greater of two numbers. They return `a` if `b` is NaN, and `a` must not be.
+template <typename Real>
+JAXOPS_HD Real fast_min(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return fmin(a, b);
+#else
+  return b < a ? b : a;
+#endif
+}
+template <typename Real>
+JAXOPS_HD Real fast_max(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return fmax(a, b);
+#else
+  return b > a ? b : a;
+#endif
+}
+
+// Clamps x to [0, 1], and turns NaN into 0. A GPU does this within the instruction that makes x.
+template <typename Real>
+JAXOPS_HD Real saturate(Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Real) == 4) return __saturatef(x);
+#endif
+  return fast_min(Real{1}, fast_max(Real{0}, x));
+}
+
 template <typename Real>
 JAXOPS_HD Real reciprocal_sqrt(Real x) {
 #ifdef __CUDA_ARCH__

@@ -14,7 +14,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/dtype.h"
+#include "core/math/fast_math.h"
 
 namespace jaxops::filtering {
 
@@ -111,8 +111,8 @@ class Simplex {
       JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < j; ++i) {
         const Real held = weights[i];
-        weights[i] = greater(held, next);
-        next = lesser(held, next);
+        weights[i] = fast_max(held, next);
+        next = fast_min(held, next);
       }
       weights[j] = next;
     }
@@ -149,10 +149,10 @@ class Simplex {
 
   // Number j of the last corner's key, and the least of any corner's. The greatest is one more.
   JAXOPS_HD Real last(int j) const { return whole_[j] - whole_[dims_.count()]; }
-  JAXOPS_HD Real least(int j) const { return last(j) - clamped(rank_[j] - rank_[dims_.count()]); }
+  JAXOPS_HD Real least(int j) const { return last(j) - saturate(rank_[j] - rank_[dims_.count()]); }
 
   // 1 if it `is_raised`, and else 0.
-  JAXOPS_HD float raised(int j, int corner) const { return clamped(corner + 1 - rank_[j]); }
+  JAXOPS_HD float raised(int j, int corner) const { return saturate(corner + 1 - rank_[j]); }
 
   // The dot product of a corner's key with unit(j), in that unsigned type. The corners of a simplex
   // share most of this work.
@@ -196,17 +196,6 @@ class Simplex {
     whole_[j] = std::ceil(u - Real{0.5});
     remainder_[j] = u - whole_[j];
   }
-
-  // One instruction each, on either back end. Nothing reads the weights of a NaN point.
-#ifdef __CUDA_ARCH__
-  static __device__ Real greater(Real a, Real b) { return fmax(a, b); }
-  static __device__ Real lesser(Real a, Real b) { return fmin(a, b); }
-  static __device__ float clamped(float a) { return __saturatef(a); }
-#else
-  static JAXOPS_HD Real greater(Real a, Real b) { return a > b ? a : b; }
-  static JAXOPS_HD Real lesser(Real a, Real b) { return b > a ? a : b; }
-  static JAXOPS_HD float clamped(float a) { return a < 0 ? 0 : a > 1 ? 1 : a; }
-#endif
 
   D dims_;
   Corners whole_, remainder_;

@@ -4,7 +4,8 @@
 // and the hull is projected on its direction and on the perpendicular.
 #pragma once
 
-#include "geometry/overlap/math.h"
+#include "geometry/framed_outline.h"
+#include "geometry/outline.h"
 
 namespace jaxops::geometry {
 
@@ -21,7 +22,7 @@ class Rectangle {
  public:
   // The outline must be finite. The variant's lanes share out its edges.
   JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form)
-      : hull_{outline.corners, outline.count, {}, unit_scale(outline.extent)} {
+      : hull_{outline.corners, outline.count, unit_scale(outline.extent), {}} {
     if (hull_.count == 1) return;
     Real least = std::numeric_limits<Real>::infinity();
     for (int i = V::lane(); i < (hull_.count == 2 ? 1 : hull_.count); i += V::kLanes) {
@@ -92,8 +93,8 @@ class Rectangle {
       const int i = end ? u_.at_high : u_.at_low, j = end ? v_.at_high : v_.at_low;
       gradient[i] += axis_ * d_u[end];
       gradient[j] += axis_.perpendicular() * d_v[end];
-      d_angle +=
-          d_u[end] * dot(hull_.at(i), axis_.perpendicular()) - d_v[end] * dot(hull_.at(j), axis_);
+      d_angle += d_u[end] * dot(hull_.between(i, 0), axis_.perpendicular()) -
+                 d_v[end] * dot(hull_.between(j, 0), axis_);
     }
     if (hull_.count == 1) return;
     const Point<Real> along = direction(edge_);
@@ -124,7 +125,7 @@ class Rectangle {
   JAXOPS_HD Interval project(Point<Real> axis) const {
     Interval span{};
     for (int i = 1; i < hull_.count; ++i) {
-      const Real place = dot(hull_.at(i), axis);
+      const Real place = dot(hull_.between(i, 0), axis);
       if (place < span.low) span = {place, span.high, i, span.at_high};
       if (place > span.high) span = {span.low, place, span.at_low, i};
     }

@@ -89,10 +89,15 @@ struct BoxCornersBackward {
   JAXOPS_HD void operator()(int64_t item) const {
     Real cotangent[8];
     const bool has_cotangent = load_cotangent(d_out.floats(item), 8, cotangent);
-    CornerGradient<Real, 4> gradient(0);
-    for (int k = 0; k < 4; ++k) gradient.at[k] = {cotangent[2 * k], cotangent[2 * k + 1]};
-    gradient.is_nan = has_cotangent && !Box<Real>(shapes.at(item, 0)).finite;
-    gradient.write(shapes, item, 0, has_cotangent ? 4 : 0, nullptr, d_boxes);
+    const Box<Real> box(shapes.at(item, 0));
+    Real* const gradient = d_boxes.contiguous_item<Real>(item);
+    if (!has_cotangent || !box.finite) {
+      for (int i = 0; i < kBoxNumbers; ++i) gradient[i] = has_cotangent ? kNaN<Real> : 0;
+      return;
+    }
+    Point<Real> d_corners[4];
+    for (int k = 0; k < 4; ++k) d_corners[k] = {cotangent[2 * k], cotangent[2 * k + 1]};
+    box.backward(d_corners, gradient);
   }
 };
 

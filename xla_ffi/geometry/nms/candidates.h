@@ -8,7 +8,7 @@
 
 namespace jaxops::geometry {
 
-// Shapes that are compared by clipping their outlines.
+// Shapes that are compared by intersecting their outlines.
 template <typename V>
 struct OutlineShapes : OutlineTable<V> {
   using OutlineTable<V>::OutlineTable;

@@ -8,6 +8,7 @@
 // lists' order varies between runs, but whether some shape suppresses does not depend on it.
 #pragma once
 
+#include "core/math/bits.h"
 #include "core/parallel/atomic.h"
 #include "geometry/nms/candidates.h"
 

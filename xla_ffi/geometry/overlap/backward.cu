@@ -89,16 +89,17 @@ __device__ __forceinline__ void broad_phase(const BlockShape<Real>* block_shapes
   }
 }
 
-// A segmented reduction. Each lane has the gradient of one pair of `shape`, which is -1 for an idle
-// lane. Pairs of one shape are in adjacent lanes, and the first of them adds their sum to that
-// shape's corners in `sums`.
+// A segmented reduction. Each lane has a gradient of `shape`, which is -1 for an idle lane.
+// Those of one shape are in adjacent lanes, and the first of them adds their sum to that shape's
+// corners in `sums`. The lanes' gradients are then zero again.
 template <typename Real, typename Gradient>
-__device__ __forceinline__ void add_by_shape(const Gradient& gradient, int shape, int points,
-                                             int lane, Point<Real>* sums, int first_shape) {
+__device__ __forceinline__ void move_by_shape(Gradient& gradient, int shape, int points, int lane,
+                                              Point<Real>* sums, int first_shape) {
   const unsigned same = __match_any_sync(kFullWarpMask, shape);
   for (int i = 0; i < points; ++i) {
     Point<Real> sum = gradient.at[i];
     if (!__any_sync(kFullWarpMask, sum.x != 0 || sum.y != 0)) continue;
+    gradient.at[i] = {};
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
       const Point<Real> next{__shfl_down_sync(kFullWarpMask, sum.x, step),
@@ -107,6 +108,7 @@ __device__ __forceinline__ void add_by_shape(const Gradient& gradient, int shape
     }
     if (shape >= 0 && lane == __ffs(same) - 1) sums[(first_shape + shape) * points + i] += sum;
   }
+  gradient.is_nan = false;
 }
 
 template <typename V>
@@ -138,10 +140,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, sizeof(typename V::Real)
   __syncthreads();
 
   // The main loop: each warp alternates between the broad phase, until it has a pair for every
-  // lane, and the narrow phase on those pairs.
+  // lane, and the narrow phase on those pairs. A lane keeps adding to its own gradient until some
+  // lane's shape changes.
   int queued = 0, shape = partners > 0 ? warp >> partition.warps_per_shape_log2 : shapes;
-  int first_partner = warp_in_shape * kWarpSize;
-  while (shape < shapes || queued > 0) {
+  int first_partner = warp_in_shape * kWarpSize, own_shape = -1;
+  typename OperandGradient<V>::Gradient gradient(points);
+  while (true) {
     while (shape < shapes && queued < kWarpSize) {
       broad_phase(block_shapes, shape, first_partner, stride, partners, lane, queue, queued);
       first_partner += kTestsAtOnce * stride;
@@ -151,15 +155,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, sizeof(typename V::Real)
     }
     __syncwarp();
     const int taken = min(queued, kWarpSize);
-    if (taken == 0) break;
     queued -= taken;
-    const int own_shape = lane < taken ? queue.shape[queued + lane] : -1;
-    typename OperandGradient<V>::Gradient gradient(points);
+    const int next_shape = lane < taken ? queue.shape[queued + lane] : -1;
+    if (__any_sync(kFullWarpMask, next_shape != own_shape && own_shape >= 0)) {
+      if (gradient.is_nan) atomicOr(&block_shapes[own_shape].is_nan, 1);
+      move_by_shape(gradient, own_shape, points, lane, sums, warp_in_shape * shapes);
+    }
+    if (taken == 0) break;
+    own_shape = next_shape;
     if (own_shape >= 0)
       side.add(block_shapes[own_shape].item, block_shapes[own_shape].index,
                queue.partner[queued + lane], gradient);
-    if (gradient.is_nan) atomicOr(&block_shapes[own_shape].is_nan, 1);
-    add_by_shape(gradient, own_shape, points, lane, sums, warp_in_shape * shapes);
     __syncwarp();
   }
   __syncthreads();

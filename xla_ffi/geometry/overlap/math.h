@@ -1,159 +1,17 @@
 // The overlap of two convex outlines, and its gradient. This is the narrow phase of the pairwise
-// ops and of NMS.
-//
-// A pair is first moved to a frame of its own, which sits on the smaller outline and is scaled by a
-// power of two. The results therefore do not depend on where the pair lies, or on how large it is.
+// ops and of NMS. A pair is first moved to a frame of its own (framed_outline.h).
 #pragma once
 
-#include "core/math/bits.h"
-#include "core/math/fast_math.h"
 #include "geometry/outline.h"
+#include "geometry/overlap/area_gradient.h"
 #include "geometry/overlap/heights.h"
+#include "geometry/overlap/intersection.h"
 
 namespace jaxops::geometry {
 
 enum class Measure { kIou, kIof, kGiou, kGiouLoss };
 
 JAXOPS_HD bool is_generalised(Measure measure) { return measure >= Measure::kGiou; }
-
-// An outline in a pair's frame, where the pair is about 1 across.
-template <typename Real>
-struct FramedOutline {
-  const Point<Real>* corners;
-  int count;
-  Point<Real> shift;  // of the first corner, in eighths
-  Real scale;
-
-  JAXOPS_HD int after(int i) const { return i + 1 < count ? i + 1 : 0; }
-  JAXOPS_HD Point<Real> between(int to, int from) const {
-    return difference_in_eighths(corners[to], corners[from]) * scale;
-  }
-  JAXOPS_HD Point<Real> at(int i) const {
-    return (difference_in_eighths(corners[i], corners[0]) + shift) * scale;
-  }
-  // Not a difference of `at`: after that rounding, a very short edge could point anywhere, and its
-  // half-plane would cut through the outline.
-  JAXOPS_HD Point<Real> edge(int i) const { return between(after(i), i); }
-
-  JAXOPS_HD Real area() const {
-    Real twice = 0;
-    for (int i = 2; i < count; ++i) twice += cross(between(i - 1, 0), between(i, 0));
-    return std::max(twice / 2, Real{0});
-  }
-
-  // Adds `factor` times the gradient of the area. By the shoelace formula, that of corner i is half
-  // the perpendicular of p[i - 1] - p[i + 1].
-  JAXOPS_HD void add_area_gradient(Real factor, Point<Real>* gradient) const {
-    for (int i = 0, before = count - 1; count > 2 && i < count; before = i++) {
-      gradient[i] += between(before, after(i)).perpendicular() * (factor / 2);
-    }
-  }
-};
-
-// Sutherland-Hodgman clipping of `subject` by each edge of `window`. Returns the area that is left,
-// or -1 if nothing is.
-//
-// Each cut removes only the run of corners around the one that is farthest outside. Any other
-// corner that is outside is there by rounding alone. Keeping it bounds the growth to one corner for
-// each cut, which is what makes the buffers large enough for any input.
-template <int capacity, typename Real>
-JAXOPS_HD Real intersection_area(const FramedOutline<Real>& subject,
-                                 const FramedOutline<Real>& window) {
-  using Bits = std::conditional_t<2 * capacity <= 32, uint32_t, uint64_t>;  // one for each corner
-  Point<Real> buffers[2][2 * capacity];
-  Point<Real>*in = buffers[0], *out = buffers[1];
-  int count = subject.count;
-  for (int i = 0; i < count; ++i) in[i] = subject.at(i);
-
-  for (int j = 0; j < window.count; ++j) {
-    const Point<Real> start = window.at(j), edge = window.edge(j);
-    // How far a corner is inside the edge's half-plane, times the edge's length.
-    const auto depth = [&](int i) {
-      return std::fma(edge.x, in[i].y - start.y, -(edge.y * (in[i].x - start.x)));
-    };
-    int farthest = 0;
-    Real least = 0;
-    Bits inside = 0;
-    JAXOPS_NO_UNROLL
-    for (int i = count - 1; i >= 0; --i) {
-      const Real d = depth(i);
-      farthest = d <= least ? i : farthest;
-      least = std::min(least, d);
-      inside = 2 * inside + (d > 0);
-    }
-    if (least == 0) continue;  // all inside
-    if (!inside) return -1;
-
-    // Counting from the farthest corner, those from `first` to `last` stay.
-    const auto corner_at = [&](int step) {
-      return farthest + step - (farthest + step < count ? 0 : count);
-    };
-    const Bits wrapped = inside & ((Bits{1} << farthest) - 1);
-    const Bits rotated = inside >> farthest | wrapped << 1 << (count - 1 - farthest);
-    const int first = lowest_bit(rotated), last = highest_bit(rotated);
-    const auto crossing = [&](int inside, int outside) {
-      const Real kept = depth(inside);
-      return in[inside] + (in[outside] - in[inside]) * (kept / (kept - depth(outside)));
-    };
-    int size = 0;
-    out[size++] = crossing(corner_at(first), corner_at(first - 1));
-    JAXOPS_NO_UNROLL
-    for (int step = first; step <= last; ++step) out[size++] = in[corner_at(step)];
-    out[size++] = crossing(corner_at(last), corner_at(last + 1));
-    Point<Real>* const spare = in;
-    in = out;
-    out = spare;
-    count = size;
-  }
-  Real twice = 0;
-  for (int i = 2; i < count; ++i) twice += cross(in[i - 1] - in[0], in[i] - in[0]);
-  return std::max(twice / 2, Real{0});
-}
-
-// Adds `factor` times the gradient of the intersection's area by the corners of `own`.
-//
-// If the part [t0, t1] of an edge lies in the other outline, then moving the edge's ends sweeps
-// that part along the outward normal n, which is as long as the edge. The far end gets n w, where w
-// = (t1^2 - t0^2) / 2, and the near end gets n (t1 - t0 - w). Unlike the derivative of the clipping
-// itself, this stays bounded for parallel edges.
-template <typename Real>
-JAXOPS_HD void add_intersection_gradient(const FramedOutline<Real>& own,
-                                         const FramedOutline<Real>& other, Real factor,
-                                         Point<Real>* gradient) {
-  // Four edges are clipped together, so that a GPU thread has independent work to hide latency.
-  constexpr int kEdges = 4;
-  JAXOPS_NO_UNROLL
-  for (int first = 0; first < own.count; first += kEdges) {
-    Point<Real> ends[kEdges + 1];
-    Real t0[kEdges], t1[kEdges];
-    JAXOPS_UNROLL
-    for (int k = 0; k <= kEdges; ++k) ends[k] = own.at(first + k < own.count ? first + k : 0);
-    JAXOPS_UNROLL
-    for (int k = 0; k < kEdges; ++k) t0[k] = 0, t1[k] = 1;
-    JAXOPS_NO_UNROLL
-    for (int j = 0; j < other.count; ++j) {
-      const Point<Real> start = other.at(j), edge = other.edge(j);
-      Real d0 = cross(edge, ends[0] - start);
-      JAXOPS_UNROLL
-      for (int k = 0; k < kEdges; ++k) {
-        const Real d1 = cross(edge, ends[k + 1] - start), t = d0 * fast_reciprocal(d0 - d1);
-        const Real entry = d1 <= 0 ? 1 : t, exit = d0 <= 0 ? 0 : t;
-        t0[k] = d0 < 0 && entry > t0[k] ? entry : t0[k];
-        t1[k] = d1 < 0 && exit < t1[k] ? exit : t1[k];
-        d0 = d1;
-      }
-    }
-    JAXOPS_UNROLL
-    for (int k = 0; k < kEdges; ++k) {
-      const int i = first + k;
-      if (i >= own.count || t1[k] <= t0[k]) continue;
-      const Point<Real> normal = own.edge(i).perpendicular() * -factor;
-      const Real w = (t1[k] - t0[k]) * (t1[k] + t0[k]) / 2;
-      gradient[i] += normal * (t1[k] - t0[k] - w);
-      gradient[own.after(i)] += normal * w;
-    }
-  }
-}
 
 // One of the Measures of a pair of outlines. Neither may be masked. For 3-D boxes, each area is
 // multiplied by its height.
@@ -196,30 +54,46 @@ class Overlap {
     }
     if (equal_) return;
 
-    // The frame sits on the smaller outline, which so keeps its precision however small it is.
-    const bool a_is_smaller = a.extent <= b.extent;
-    second_origin_ = difference_in_eighths(b.origin, a.origin);
-    const Point<Real> apart = second_origin_ + difference_in_eighths(b.corners[0], a.corners[0]);
-    const Real scale = unit_scale(std::max(apart.max_norm(), std::max(a.extent, b.extent)));
-    a_ = {a.corners, a.count, a_is_smaller ? Point<Real>{} : apart * -1, scale};
-    b_ = {b.corners, b.count, a_is_smaller ? apart : Point<Real>{}, scale};
+    find_frame(a, b);
     area_a_ = a_.area(), area_b_ = b_.area();
     const Real size_a = area_a_ * heights_.a, size_b = area_b_ * heights_.b;
     if (ratio > 0) {
       shared_area_ = ratio * (measure == Measure::kIof ? size_a : (size_a + size_b) / (1 + ratio));
       shared_area_ /= heights_.shared;
+      intersect_ = true;
     } else if (a.count > 2 && b.count > 2 && heights_.shared > 0) {
-      const FramedOutline<Real> smaller = a_is_smaller ? a_ : b_, larger = a_is_smaller ? b_ : a_;
-      shared_area_ = intersection_area<kCapacity>(smaller, larger);
+      find_shared_area();
     }
-    intersect_ = shared_area_ >= 0;
-    shared_area_ = std::min(std::max(shared_area_, Real{0}), std::min(area_a_, area_b_));
+    shared_area_ = std::min(shared_area_, std::min(area_a_, area_b_));
     const Real intersection = shared_area_ * heights_.shared;
     const Real union_size = size_a + size_b - intersection;
     inverse_base_ = inverse_area(measure == Measure::kIof ? size_a : union_size);
     if (inverse_base_ > 0)
       ratio_ = std::min(intersection / (measure == Measure::kIof ? size_a : union_size), Real{1});
     if (is_generalised(measure)) find_joint_hull(union_size);
+  }
+
+  // The frame sits on the smaller outline, which so keeps its precision however small it is.
+  JAXOPS_HD void find_frame(const Outline<Real>& a, const Outline<Real>& b) {
+    second_origin_ = difference_in_eighths(b.origin, a.origin);
+    const Point<Real> apart = second_origin_ + difference_in_eighths(b.corners[0], a.corners[0]);
+    const Real size = std::max(apart.max_norm(), std::max(a.extent, b.extent));
+    // An eighth of the scale must be a normal number too.
+    const Real scale = std::max(unit_scale(size), std::numeric_limits<Real>::min() / kEighth);
+    const bool on_a = a.extent <= b.extent;
+    const Point<Real> shift = (on_a ? a.corners[0] : b.corners[0]) * -kEighth;
+    a_ = {a.corners, a.count, scale, (on_a ? shift : shift - second_origin_) * scale};
+    b_ = {b.corners, b.count, scale, (on_a ? shift + second_origin_ : shift) * scale};
+  }
+
+  // An outline that lies within the other shares exactly its own area, so that its IoF is 1.
+  JAXOPS_HD void find_shared_area() {
+    const bool a_is_less = area_a_ <= area_b_;
+    const FramedOutline<Real> less = a_is_less ? a_ : b_, more = a_is_less ? b_ : a_;
+    const Intersection<Real> shared = intersect(less, more);
+    intersect_ = shared.is_all_of_first || shared.area > 0;
+    if (intersect_)
+      shared_area_ = shared.is_all_of_first ? std::min(area_a_, area_b_) : shared.area;
   }
 
   JAXOPS_HD Real value() const {
@@ -239,22 +113,21 @@ class Overlap {
     if (!finite_ || equal_) return;
     const FramedOutline<Real> own = second ? b_ : a_, other = second ? a_ : b_;
     const bool iof = measure_ == Measure::kIof;
-    CornerGradient<Real, kCapacity> local(own.count);
     const Real d_own = inverse_hull_ - (iof && second ? 0 : ratio_ * inverse_base_);
     const Real d_shared = (iof ? 1 : 1 + ratio_) * inverse_base_ - inverse_hull_;
     const Real d_joint = -union_over_hull_ * inverse_hull_;
-    own.add_area_gradient(d_own * (second ? +heights_.b : +heights_.a), local.at);
-    if (intersect_) add_intersection_gradient(own, other, d_shared * heights_.shared, local.at);
+    Point<Real> local[kCapacity];
+    set_area_gradient(own, other, intersect_, d_own * (second ? +heights_.b : +heights_.a),
+                      d_shared * heights_.shared, local);
     for (int i = 0, before = hull_count_ - 1; hull_count_ > 2 && i < hull_count_; before = i++) {
       const int corner = hull_[i] - (second ? a_.count : 0);
       if (corner < 0 || corner >= own.count) continue;
       const Point<Real> span = joint(hull_[i + 1 < hull_count_ ? i + 1 : 0], hull_[before]);
-      local.at[corner] += span.perpendicular() * (d_joint * heights_.joint / -2);
+      local[corner] += span.perpendicular() * (d_joint * heights_.joint / -2);
     }
     if (measure_ == Measure::kGiouLoss) cotangent = -cotangent;
     // In this order, only a product that is truly too large overflows.
-    for (int i = 0; i < own.count; ++i)
-      sum.at[i] += local.at[i] * cotangent * (own.scale * kEighth);
+    for (int i = 0; i < own.count; ++i) sum.at[i] += local[i] * cotangent * (own.scale * kEighth);
     if constexpr (V::kHasHeight) {
       const Point<Real> d_height = heights_.backward(second, d_own * (second ? area_b_ : area_a_),
                                                      d_shared * shared_area_, d_joint * hull_area_);
@@ -297,7 +170,7 @@ class Overlap {
   FramedOutline<Real> a_{}, b_{};
   Point<Real> second_origin_{};
   std::conditional_t<V::kHasHeight, PairHeights<Real>, UnitHeights<Real>> heights_{};
-  Real area_a_ = 0, area_b_ = 0, shared_area_ = -1, hull_area_ = 0;
+  Real area_a_ = 0, area_b_ = 0, shared_area_ = 0, hull_area_ = 0;
   Real ratio_ = 0, inverse_base_ = 0;            // I/U and 1/U, or I/A and 1/A
   Real union_over_hull_ = 0, inverse_hull_ = 0;  // U/C and 1/C
   int hull_count_ = 0;

@@ -1,7 +1,7 @@
 // What the pairwise overlap kernels of both back ends share.
 //
 // A *broad phase* compares the bounding boxes of all pairs. Only those that meet go to the *narrow
-// phase*, which clips the outlines.
+// phase*, which intersects the outlines.
 #pragma once
 
 #include "geometry/outline_table.h"

@@ -33,8 +33,8 @@ void aligned_overlaps_backward(const Device& device, const PairParams& p, const 
                                const Batched& d_a, const Batched& d_b);
 
 void pairwise_overlaps(const Device& device, const PairParams& p, const Batched& out, Call& call);
-// `out` is the forward IoU or IoF in the gradients' dtype, or absent. It saves clipping each pair
-// again.
+// `out` is the forward IoU or IoF in the gradients' dtype, or absent. It saves intersecting each
+// pair again.
 void pairwise_overlaps_backward(const Device& device, const PairParams& p, const Batched& out,
                                 const Batched& d_out, const Batched& d_a, const Batched& d_b,
                                 Call& call);
