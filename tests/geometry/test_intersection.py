@@ -54,6 +54,15 @@ def test_upright_boxes_on_a_grid_have_correctly_rounded_overlaps():
     np.testing.assert_array_equal(jaxops.convex_iou(corners(boxes), corners(boxes)), expected)
 
 
+def test_the_matrix_of_some_shapes_with_themselves_is_exactly_symmetric():
+    """Clustering takes it for distances, and SciPy refuses those unless they are symmetric."""
+    rng = np.random.default_rng(0)
+    boxes, points = cases.boxes(rng, 200), cases.sets(rng, 200, 9)
+    boxes[100:, 2:] = boxes[0, 2:]
+    for matrix in (jaxops.rotated_box_iou(boxes, boxes), jaxops.convex_iou(points, points)):
+        np.testing.assert_array_equal(matrix, matrix.T)
+
+
 @BOTH_FORMS
 @pytest.mark.parametrize("upright", [True, False])
 def test_edges_that_coincide_within_rounding(upright, aligned):

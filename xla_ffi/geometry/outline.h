@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/ffi/batched.h"
+#include "geometry/framed_outline.h"
 #include "geometry/variant.h"
 
 namespace jaxops::geometry {
@@ -146,19 +147,32 @@ struct alignas(16) Bounds {
   }
 };
 
-// What describes an outline, beside its corners.
+// What describes an outline, beside its corners. It must fit in four numbers, which is the scratch
+// memory that stored programs have for it.
 template <typename Real>
-struct OutlineSummary {
+struct alignas(16) OutlineSummary {
   static constexpr int kNotFinite = -1, kMasked = -2;
 
   Point<Real> origin;  // corners count from here: a box's centre, so that far boxes lose nothing
-  Real extent;         // from the first corner to the farthest, in eighths
-  int count;           // of corners, or one of the two codes above; under 3, there is no area
+  Real area;           // in the outline's own frame, where its extent is 1
+  int16_t count;       // of corners, or one of the two codes above; under 3, there is no area
+  int16_t exponent;    // of the extent
+
+  // From the first corner to the farthest, in eighths, and rounded down to a power of two.
+  JAXOPS_HD Real extent() const { return FloatBits<Real>::power_of_two(exponent); }
+  JAXOPS_HD Real area_in_frame(Real scale) const {
+    return area * (extent() * scale) * (extent() * scale);
+  }
 };
+static_assert(sizeof(OutlineSummary<float>) == 4 * sizeof(float));
 
 template <typename Real>
 struct Outline : OutlineSummary<Real> {
   const Point<Real>* corners;
+
+  JAXOPS_HD FramedOutline<Real> in_own_frame() const {
+    return {corners, this->count, unit_scale(this->extent()), {}};
+  }
 };
 
 // Finds a shape's outline. It fills `corners`, and `sources` with the corners' indices in a point
@@ -166,9 +180,9 @@ struct Outline : OutlineSummary<Real> {
 template <typename V, typename Real>
 JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item, int index,
                                              Point<Real>* corners, uint8_t* sources) {
-  if (shapes.masked(item, index)) return {{}, 0, OutlineSummary<Real>::kMasked};
+  if (shapes.masked(item, index)) return {{}, 0, OutlineSummary<Real>::kMasked, 0};
   const AnyFloats numbers = shapes.at(item, index);
-  OutlineSummary<Real> summary{{}, 0, OutlineSummary<Real>::kNotFinite};
+  OutlineSummary<Real> summary{{}, 0, OutlineSummary<Real>::kNotFinite, 0};
   if (V::kHasHeight || shapes.has_boxes()) {
     const Box<Real, V::kHasHeight> box(numbers);
     if (!box.finite) return summary;
@@ -187,10 +201,11 @@ JAXOPS_HD OutlineSummary<Real> trace_outline(const Shapes& shapes, int64_t item,
     summary.count = find_hull<V::kCapacity, V::kLanes>(points, shapes.points, sources);
     for (int i = 0; i < summary.count; ++i) corners[i] = points[sources[i]];
   }
-  for (int i = 1; i < summary.count; ++i) {
-    summary.extent =
-        std::max(summary.extent, difference_in_eighths(corners[i], corners[0]).max_norm());
-  }
+  Real extent = std::numeric_limits<Real>::min();
+  for (int i = 1; i < summary.count; ++i)
+    extent = std::max(extent, difference_in_eighths(corners[i], corners[0]).max_norm());
+  summary.exponent = FloatBits<Real>::exponent(extent);
+  summary.area = Outline<Real>{summary, corners}.in_own_frame().area();
   return summary;
 }
 

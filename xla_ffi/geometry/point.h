@@ -44,14 +44,26 @@ JAXOPS_HD Point<Real> difference_in_eighths(Point<Real> to, Point<Real> from) {
   return to * kEighth - from * kEighth;
 }
 
+// The exponent of a floating-point number, read from and written to its bits.
+template <typename Real>
+struct FloatBits {
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  static constexpr int kShift = std::numeric_limits<Real>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+
+  JAXOPS_HD static int exponent(Real x) {
+    return int(bit_cast<Bits>(std::abs(x)) >> kShift) - kBias;
+  }
+  JAXOPS_HD static Real power_of_two(int exponent) {
+    return bit_cast<Real>(Bits(exponent + kBias) << kShift);
+  }
+};
+
 // The power of two that brings `size` into [1, 2), or as near as a normal number does.
 template <typename Real>
 JAXOPS_HD Real unit_scale(Real size) {
-  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
-  constexpr int kShift = std::numeric_limits<Real>::digits - 1;
-  constexpr Bits kBias = std::numeric_limits<Real>::max_exponent - 1;
-  const Bits exponent = bit_cast<Bits>(std::abs(size)) >> kShift;
-  return bit_cast<Real>((exponent < 2 * kBias ? 2 * kBias - exponent : 1) << kShift);
+  using Float = FloatBits<Real>;
+  return Float::power_of_two(std::max(-Float::exponent(size), 1 - Float::kBias));
 }
 
 // The sign of an exact sum. The terms become an expansion: parts whose bits do not overlap, so that

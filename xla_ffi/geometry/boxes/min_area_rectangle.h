@@ -4,7 +4,6 @@
 // and the hull is projected on its direction and on the perpendicular.
 #pragma once
 
-#include "geometry/framed_outline.h"
 #include "geometry/outline.h"
 
 namespace jaxops::geometry {
@@ -21,8 +20,7 @@ class Rectangle {
 
  public:
   // The outline must be finite. The variant's lanes share out its edges.
-  JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form)
-      : hull_{outline.corners, outline.count, unit_scale(outline.extent), {}} {
+  JAXOPS_HD Rectangle(const Outline<Real>& outline, Form form) : hull_(outline.in_own_frame()) {
     if (hull_.count == 1) return;
     Real least = std::numeric_limits<Real>::infinity();
     for (int i = V::lane(); i < (hull_.count == 2 ? 1 : hull_.count); i += V::kLanes) {

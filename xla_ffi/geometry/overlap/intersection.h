@@ -126,7 +126,7 @@ JAXOPS_HD Real slab_area(const Section<Real>& left, const Section<Real>& right) 
 template <typename Real>
 struct Intersection {
   Real area;
-  bool is_all_of_first;  // in which case the caller has a more exact area: the first outline's own
+  bool is_nested;  // one outline lies within the other
 };
 
 // Both outlines must have at least three corners.
@@ -138,15 +138,21 @@ JAXOPS_HD Intersection<Real> intersect(const FramedOutline<Real>& first,
   if (a.ends_by(start) || b.ends_by(start)) return {0, false};
 
   Section<Real> left(a, b, start);
-  Real area = 0, sticks_out = fast_max(start - first.at(0).x, fast_max(left.above, left.below));
+  // The most that a has stuck out of b so far, and the least. The second is negative if b has stuck
+  // out of a.
+  const Real before = second.at(0).x - first.at(0).x;
+  Real most = fast_max(before, fast_max(left.above, left.below));
+  Real least = fast_min(before, fast_min(left.above, left.below));
+  Real area = 0;
   // Each round takes at least one chain to its next edge.
   JAXOPS_NO_UNROLL
   while (true) {
     const Section<Real> right(a, b, fast_min(a.next_x(), b.next_x()));
     area += slab_area(left, right);
-    sticks_out = fast_max(sticks_out, fast_max(right.above, right.below));
-    if (a.ends_by(right.x) | b.ends_by(right.x))
-      return {area, a.ends_by(right.x) && sticks_out == 0};
+    most = fast_max(most, fast_max(right.above, right.below));
+    least = fast_min(least, fast_min(right.above, right.below));
+    const bool a_ends = a.ends_by(right.x), b_ends = b.ends_by(right.x);
+    if (a_ends | b_ends) return {area, (a_ends && most <= 0) || (b_ends && least >= 0)};
     a.pass(right.x);
     b.pass(right.x);
     left = right;

@@ -45,8 +45,9 @@ class Overlap {
                     HullStorage& storage, Real ratio = kNaN<Real>)
       : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(storage) {
     if (!finite_) return;
-    equal_ = a.count > 2 && a.count == b.count && a.origin == b.origin;
-    for (int i = 0; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];
+    equal_ =
+        a.count > 2 && a.count == b.count && a.origin == b.origin && a.corners[0] == b.corners[0];
+    for (int i = 1; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];
     if constexpr (V::kHasHeight) {
       const Point<Real> first = a.corners[kHeightEntry], second = b.corners[kHeightEntry];
       equal_ = equal_ && first == second && first.y > 0;
@@ -55,14 +56,17 @@ class Overlap {
     if (equal_) return;
 
     find_frame(a, b);
-    area_a_ = a_.area(), area_b_ = b_.area();
+    area_a_ = a.area_in_frame(a_.scale), area_b_ = b.area_in_frame(b_.scale);
     const Real size_a = area_a_ * heights_.a, size_b = area_b_ * heights_.b;
     if (ratio > 0) {
       shared_area_ = ratio * (measure == Measure::kIof ? size_a : (size_a + size_b) / (1 + ratio));
       shared_area_ /= heights_.shared;
       intersect_ = true;
     } else if (a.count > 2 && b.count > 2 && heights_.shared > 0) {
-      find_shared_area();
+      const Intersection<Real> shared = intersect(a_, b_);
+      intersect_ = shared.is_nested || shared.area > 0;
+      // An outline that lies within the other shares exactly its own area, so that its IoF is 1.
+      if (intersect_) shared_area_ = shared.is_nested ? std::min(area_a_, area_b_) : shared.area;
     }
     shared_area_ = std::min(shared_area_, std::min(area_a_, area_b_));
     const Real intersection = shared_area_ * heights_.shared;
@@ -77,23 +81,16 @@ class Overlap {
   JAXOPS_HD void find_frame(const Outline<Real>& a, const Outline<Real>& b) {
     second_origin_ = difference_in_eighths(b.origin, a.origin);
     const Point<Real> apart = second_origin_ + difference_in_eighths(b.corners[0], a.corners[0]);
-    const Real size = std::max(apart.max_norm(), std::max(a.extent, b.extent));
+    const Real size = std::max(apart.max_norm(), std::max(a.extent(), b.extent()));
     // An eighth of the scale must be a normal number too.
     const Real scale = std::max(unit_scale(size), std::numeric_limits<Real>::min() / kEighth);
-    const bool on_a = a.extent <= b.extent;
+    // Swapping the outlines gives the same frame, and so changes no bit of their IoU.
+    const bool on_a = a.exponent != b.exponent ? a.exponent < b.exponent
+                      : a.area != b.area       ? a.area < b.area
+                                               : Point<Real>{} < apart;
     const Point<Real> shift = (on_a ? a.corners[0] : b.corners[0]) * -kEighth;
     a_ = {a.corners, a.count, scale, (on_a ? shift : shift - second_origin_) * scale};
     b_ = {b.corners, b.count, scale, (on_a ? shift + second_origin_ : shift) * scale};
-  }
-
-  // An outline that lies within the other shares exactly its own area, so that its IoF is 1.
-  JAXOPS_HD void find_shared_area() {
-    const bool a_is_less = area_a_ <= area_b_;
-    const FramedOutline<Real> less = a_is_less ? a_ : b_, more = a_is_less ? b_ : a_;
-    const Intersection<Real> shared = intersect(less, more);
-    intersect_ = shared.is_all_of_first || shared.area > 0;
-    if (intersect_)
-      shared_area_ = shared.is_all_of_first ? std::min(area_a_, area_b_) : shared.area;
   }
 
   JAXOPS_HD Real value() const {

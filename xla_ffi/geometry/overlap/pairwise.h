@@ -76,8 +76,8 @@ struct OperandGradient {
   JAXOPS_HD void add(int64_t item, int index, int partner, Gradient& sum) const {
     const int64_t i = second ? partner : index, j = second ? index : partner;
     const int64_t pair = i * tables.b.count + j;
-    const Real cotangent = d_out.floats(item).template load<Real>(pair);
     const Real ratio = out ? out.item<const Real>(item)[pair] : kNaN<Real>;
+    const Real cotangent = d_out.floats(item).template load<Real>(pair);
     if (cotangent == 0 || ratio == 0) return;
     Overlap<V>::add_gradient(tables.p.measure, tables.a.outline(item * tables.a.count + i),
                              tables.b.outline(item * tables.b.count + j), second, cotangent, sum,

@@ -262,9 +262,10 @@ __global__ void __launch_bounds__(threads_with_wgmma(WidePipeline<outs>::kThread
 }
 
 constexpr int kAddingThreads = 256, kMostSlices = 128;
+constexpr int kSplitsAtOnce = 8;  // whose loads a thread has in flight
 
 // The split-K reduction. `slices` threads share four elements of the gradient, so that many splits
-// do not make one long chain of loads.
+// do not make one long chain of loads. They add up their sums as a tree.
 __global__ void __launch_bounds__(kAddingThreads)
     add_splits_kernel(const __grid_constant__ KernelGradientParams p,
                       const __grid_constant__ GradientLayout layout, int slices) {
@@ -279,18 +280,25 @@ __global__ void __launch_bounds__(kAddingThreads)
   const int64_t size = int64_t{layout.ins} * pitch;
   const int64_t first = (int64_t{blockIdx.x / p.taps} * runs + threadIdx.x % runs) * 4;
   Vector<float, 4> sum = {};
-  if (first < size) {
-#pragma unroll 4
-    for (int split = first_splits[0] + slice; split < first_splits[1]; split += slices) {
-      multiply_add(sum, 1.f,
-                   load_vector<4>(layout.partial_sums + (item * p.splits + split) * size + first));
+  const float* const partial_sums = layout.partial_sums + item * p.splits * size + first;
+  const int end = first < size ? first_splits[1] : 0;
+#pragma unroll 1
+  for (int split = first_splits[0] + slice; split < end; split += kSplitsAtOnce * slices) {
+    Vector<float, 4> parts[kSplitsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      const int own = split + i * slices;
+      parts[i] = load_vector<4>(partial_sums + own * size, own < end);
     }
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) sum += parts[i];
   }
-  of_slice[threadIdx.x] = sum;
-  __syncthreads();
+  for (int half = slices / 2; half > 0; half /= 2) {
+    if (half <= slice && slice < 2 * half) of_slice[threadIdx.x] = sum;
+    __syncthreads();
+    if (slice < half) sum += of_slice[threadIdx.x + half * runs];
+  }
   if (slice > 0 || first >= size) return;
-  for (int other = 1; other < slices; ++other)
-    multiply_add(sum, 1.f, of_slice[threadIdx.x + other * runs]);
   const int in = first / pitch;
   int group = first - int64_t{in} * pitch;
   const int out = layout.group_outs.divmod(group);

@@ -2,23 +2,33 @@
 #pragma once
 
 #include "core/parallel/for_each.h"
+#include "core/vector.h"
 #include "sparse/conv/params.h"
 
 namespace jaxops::sparse {
 
-// The array itself, or a copy in which each group is filled up with zeros to `padded` channels.
+// The array itself, or a copy in which each group is filled up with zeros to `padded` channels,
+// which make whole vectors. A thread writes one vector.
 template <typename T>
 Batched padded_groups(const Device& device, Call& call, const Batched& array, int64_t groups,
                       int width, int padded) {
   if (width == padded) return array;
+  constexpr int kWidth = sizeof(uint4) / sizeof(T);
   Batched copy;
   copy.data = reinterpret_cast<char*>(
       call.scratch<T>("operand_copies", product({call.items(), groups, padded})));
   copy.bytes_per_item = groups * padded * sizeof(T);
-  for_each(device, call.items(), groups * padded, [=] JAXOPS_LAMBDA(int64_t item, int64_t index) {
-    const int channel = index % padded;
-    copy.contiguous_item<T>(item)[index] =
-        channel < width ? array.item<const T>(item)[index / padded * width + channel] : T{};
+  const int vectors = padded / kWidth;
+  for_each(device, call.items(), groups * vectors, [=] JAXOPS_LAMBDA(int64_t item, int64_t index) {
+    const int64_t group = index / vectors;
+    const int first = (index - group * vectors) * kWidth;
+    const T* const source = array.item<const T>(item) + group * width + first;
+    Vector<T, kWidth> vector = {};
+    JAXOPS_UNROLL
+    for (int c = 0; c < kWidth; ++c) {
+      if (first + c < width) vector.at[c] = source[c];
+    }
+    copy.contiguous_item<uint4>(item)[index] = bit_cast<uint4>(vector);
   });
   return copy;
 }
