@@ -82,12 +82,11 @@ __device__ __forceinline__ void narrow_phase(const PairTables<V>& tables, const 
   }
 }
 
-// Computes a slab of the matrix of overlaps. Adjacent threads take adjacent columns. The narrow
-// phase is bound by latency, so the launch bound limits its registers to allow five resident
-// blocks.
+// Computes a slab of the matrix of overlaps. Adjacent threads take adjacent columns. The launch
+// bound leaves the narrow phase enough registers for its sweep, and hides the broad phase's loads.
 template <typename V>
 __global__ void __launch_bounds__(kThreads,
-                                  blocks_that_fit(kThreads, sizeof(typename V::Real) == 4 ? 5 : 1))
+                                  blocks_that_fit(kThreads, sizeof(typename V::Real) == 4 ? 4 : 1))
     overlaps_kernel(const __grid_constant__ PairTables<V> tables, const Slab slab) {
   // The queue is drained once it holds more than one round's pairs, so two rounds' always fit.
   constexpr int kRoundPairs = kRowsAtOnce * kThreads;

@@ -95,6 +95,14 @@ struct Section {
   }
 };
 
+// A CPU saves divisions by skipping terms that are 0. In a warp, some lane nearly always needs
+// them.
+#ifdef __CUDA_ARCH__
+constexpr bool kSkipsZeros = false;
+#else
+constexpr bool kSkipsZeros = true;
+#endif
+
 // The shared area between two sections, which have no corner between them. Let t run from 0 to 1
 // across this slab. The outlines overlap on the part [t0, t1] where both reaches are positive, and
 // there the shared length is concave and piecewise linear. Its integral is a trapezoid, and a
@@ -106,6 +114,7 @@ JAXOPS_HD Real slab_area(const Section<Real>& left, const Section<Real>& right) 
   const Real a_rate = fast_reciprocal(std::abs(right.a_reach - left.a_reach));
   const Real b_rate = fast_reciprocal(std::abs(right.b_reach - left.b_reach));
   const auto apart = [&](const Section<Real>& side) {
+    if (kSkipsZeros && side.shared > 0) return Real{0};
     return fast_max(saturate(-side.a_reach * a_rate), saturate(-side.b_reach * b_rate));
   };
   const Real t0 = apart(left), t1 = fast_max(1 - apart(right), t0);
@@ -114,6 +123,7 @@ JAXOPS_HD Real slab_area(const Section<Real>& left, const Section<Real>& right) 
   // shared length falls there by |the gap's change|, so twice the triangle is this times
   // (t - t0) (t1 - t).
   const auto twice_triangle = [&](Real left_gap, Real right_gap) {
+    if (kSkipsZeros && (left_gap < 0) == (right_gap < 0)) return Real{0};
     const Real change = left_gap - right_gap, t = saturate(left_gap * fast_reciprocal(change));
     return std::abs(change) * saturate((t - t0) * (t1 - t));
   };

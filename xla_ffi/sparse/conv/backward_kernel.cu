@@ -381,9 +381,9 @@ static void launch_gradient(const Device& device, Call& call, KernelGradientPara
          tiling.threads, tiling.shared_bytes, p, layout);
   if (is_direct) return;
 
-  // A thread adds about four of an average tap's splits. The central tap may have far more, so a
-  // gradient that is too small to fill the device gets more slices.
-  int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - 2, 0, 5);
+  // A thread adds about one batch of an average tap's splits. The central tap may have far more, so
+  // a gradient that is too small to fill the device gets more slices.
+  int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - ceil_log2(kSplitsAtOnce), 0, 5);
   const auto blocks = [&] { return p.taps * ceil_div(size / 4 * slices, kAddingThreads); };
   while (slices < std::min(int{kMostSlices}, p.splits) &&
          blocks() * p.items < 2 * device_attribute(cudaDevAttrMultiProcessorCount))

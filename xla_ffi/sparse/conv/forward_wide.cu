@@ -353,6 +353,22 @@ void launch_tiles(const Device& device, const ConvParams& p, Layout layout, cons
          shared_bytes(layout.stages), p, layout, weights);
 }
 
+// Chooses how many warpgroups share a tile. Fewer copy the weights more often, but may occupy
+// multiprocessors that would idle: because there are too few tiles, or because there are so few for
+// each that the call would last as long as the tile with the most taps.
+int choose_warpgroups(const ConvParams& p, const Layout& layout, int warpgroups) {
+  constexpr int kWavesThatEvenOut = 4;
+  const auto waves = [&](int size) {
+    return ceil_div(tiles_of(p, layout, size) * p.items, multiprocessors());
+  };
+  if (waves(warpgroups) == 1) {
+    while (warpgroups > 1 && waves(warpgroups - 1) == 1) --warpgroups;
+  } else {
+    while (warpgroups > 2 && waves(warpgroups - 1) <= kWavesThatEvenOut) --warpgroups;
+  }
+  return warpgroups;
+}
+
 // Takes the narrowest tile that holds `needed` columns.
 template <typename T, int columns = kMaxArrangedColumns>
 void launch_arranged(const Device& device, Call& call, const ConvParams& p, Layout layout,
@@ -370,11 +386,7 @@ void launch_arranged(const Device& device, Call& call, const ConvParams& p, Layo
   launch(device, arrange_tiles_kernel<T, columns>, item_grid(weight_tiles, p.kernels()),
          Weights::kTileVectors, 0, p, ImplicitGemm(layout), weights, p.kernels(), layout.counters);
 
-  // Fewer warpgroups copy the weights more often, but may occupy multiprocessors that would idle.
-  int warpgroups = Weights::kMaxWarpgroups;
-  while (warpgroups > 1 && tiles_of(p, layout, warpgroups - 1) * p.items <= multiprocessors())
-    --warpgroups;
-  launch_tiles(device, p, layout, weights, warpgroups);
+  launch_tiles(device, p, layout, weights, choose_warpgroups(p, layout, Weights::kMaxWarpgroups));
 }
 
 // The split-K reduction, which also does the epilogue's work, but for the norm.
