@@ -6,6 +6,7 @@
 // corners, and builds no polygon: a GPU thread keeps all its state in registers.
 #pragma once
 
+#include "core/ffi/device.h"
 #include "core/math/fast_math.h"
 #include "geometry/framed_outline.h"
 
@@ -95,13 +96,8 @@ struct Section {
   }
 };
 
-// A CPU saves divisions by skipping terms that are 0. In a warp, some lane nearly always needs
-// them.
-#ifdef __CUDA_ARCH__
-constexpr bool kSkipsZeros = false;
-#else
-constexpr bool kSkipsZeros = true;
-#endif
+// A CPU saves divisions by skipping terms that are 0. In a warp, some lane usually needs each.
+constexpr bool kSkipsZeros = !kIsCuda;
 
 // The shared area between two sections, which have no corner between them. Let t run from 0 to 1
 // across this slab. The outlines overlap on the part [t0, t1] where both reaches are positive, and
