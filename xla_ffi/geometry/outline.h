@@ -99,8 +99,10 @@ struct Box {
            axis.perpendicular() * (signs.y * std::abs(size.y) / 2);
   }
 
-  // Which corner is corner i of the box's outline. That of a flat box is its diagonal.
   JAXOPS_HD bool is_flat() const { return size.x == 0 || size.y == 0; }
+
+  // The k for which `corner(k)` is corner i of the box's outline, which starts at the leftmost. The
+  // outline of a flat box is the diagonal from corner 0 to corner 2.
   JAXOPS_HD int corner_of_outline(int i) const {
     const int leftmost = axis.y > 0 ? (axis.x > 0 ? 3 : 2) : (axis.x > 0 ? 0 : 1);
     return (is_flat() ? 2 * i : leftmost + i) % 4;
@@ -147,8 +149,8 @@ struct alignas(16) Bounds {
   }
 };
 
-// What describes an outline, beside its corners. It must fit in four numbers, which is the scratch
-// memory that stored programs have for it.
+// What describes an outline, beside its corners. It must fit in four Reals, since that is the
+// scratch memory that files from `jax.export` reserve for it.
 template <typename Real>
 struct alignas(16) OutlineSummary {
   static constexpr int kNotFinite = -1, kMasked = -2;
@@ -170,6 +172,7 @@ template <typename Real>
 struct Outline : OutlineSummary<Real> {
   const Point<Real>* corners;
 
+  // Scaled but not shifted, so it is for differences of corners, and not for `at`.
   JAXOPS_HD FramedOutline<Real> in_own_frame() const {
     return {corners, this->count, unit_scale(this->extent()), {}};
   }

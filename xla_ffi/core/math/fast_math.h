@@ -56,7 +56,8 @@ JAXOPS_HD float fast_reciprocal(float x) {
 #endif
 }
 
-// The lesser and the greater of two numbers. They return `a` if `b` is NaN, and `a` must not be.
+// The lesser and the greater of two numbers. They return `a` if `b` is NaN. If `a` is NaN, the GPU
+// returns `b` and the CPU NaN.
 template <typename Real>
 JAXOPS_HD Real fast_min(Real a, Real b) {
 #ifdef __CUDA_ARCH__

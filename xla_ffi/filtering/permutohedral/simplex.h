@@ -110,6 +110,7 @@ class Simplex {
       Real next = remainder_[j];
       JAXOPS_UNROLL_ON_GPU
       for (int i = 0; i < j; ++i) {
+        // The back ends order a NaN differently, but nothing reads the weights of a NaN point.
         const Real held = weights[i];
         weights[i] = fast_max(held, next);
         next = fast_min(held, next);

@@ -3,8 +3,8 @@
 // If the part [t0, t1] of an edge bounds an area, then moving the edge's ends sweeps that part
 // along the outward normal n, which is as long as the edge. The far end gets n w, where
 // w = (t1^2 - t0^2) / 2, and the near end gets n (t1 - t0 - w). The outline's own area has the
-// whole of each edge, and the shared area the part that lies in the other outline. Unlike the
-// derivative of the sweep itself, this stays bounded for parallel edges.
+// whole of each edge, so both ends get n / 2. The shared area has the part that lies in the other
+// outline. Unlike the derivative of the sweep itself, this stays bounded for parallel edges.
 #pragma once
 
 #include "core/math/fast_math.h"
@@ -28,17 +28,18 @@ struct ClippedEdges {
     for (int k = 0; k < kCount; ++k) t1[k] = 1;
     JAXOPS_NO_UNROLL
     for (int j = 0, before = other.count - 1; j < other.count; before = j++) {
-      // How far each end is inside this edge's half-plane, times the edge's length.
+      // A depth is how far a point is inside this edge's half-plane, times the edge's length.
       const Point<Real> corner = other.at(j), edge = other.between(j, before);
-      Real near = cross(edge, ends[0] - corner);
+      Real near_depth = cross(edge, ends[0] - corner);
       JAXOPS_UNROLL
       for (int k = 0; k < kCount; ++k) {
+        const Real far_depth = cross(edge, ends[k + 1] - corner);
         // For a parallel edge, t is +inf inside the half-plane, -inf outside, and NaN on its line.
-        const Real far = cross(edge, ends[k + 1] - corner), t = near * fast_reciprocal(near - far);
-        const bool enters = near < far;
+        const Real t = near_depth * fast_reciprocal(near_depth - far_depth);
+        const bool enters = near_depth < far_depth;
         t0[k] = enters ? fast_max(t0[k], t) : t0[k];
         t1[k] = enters ? t1[k] : fast_min(t1[k], t);
-        near = far;
+        near_depth = far_depth;
       }
     }
   }
@@ -62,10 +63,10 @@ JAXOPS_HD void set_area_gradient(const FramedOutline<Real>& own, const FramedOut
     for (int k = 0; k < inside.kCount; ++k) {
       if (first + k >= own.count) break;
       const Real t0 = saturate(inside.t0[k]), t1 = fast_max(t0, inside.t1[k]);
-      const Real far = (t1 - t0) * (t1 + t0) / 2, near = t1 - t0 - far;
+      const Real far_weight = (t1 - t0) * (t1 + t0) / 2, near_weight = t1 - t0 - far_weight;
       const Point<Real> normal = own.edge(first + k).perpendicular() * -1;
-      gradient[first + k] = from_edge_before + normal * (d_own / 2 + d_shared * near);
-      from_edge_before = normal * (d_own / 2 + d_shared * far);
+      gradient[first + k] = from_edge_before + normal * (d_own / 2 + d_shared * near_weight);
+      from_edge_before = normal * (d_own / 2 + d_shared * far_weight);
     }
   }
   gradient[0] += from_edge_before;

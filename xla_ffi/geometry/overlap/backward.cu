@@ -93,8 +93,8 @@ __device__ __forceinline__ void broad_phase(const BlockShape<Real>* block_shapes
 // Those of one shape are in adjacent lanes, and the first of them adds their sum to that shape's
 // corners in `sums`. The lanes' gradients are then zero again.
 template <typename Real, typename Gradient>
-__device__ __forceinline__ void move_by_shape(Gradient& gradient, int shape, int points, int lane,
-                                              Point<Real>* sums, int first_shape) {
+__device__ __forceinline__ void flush_gradients(Gradient& gradient, int shape, int points, int lane,
+                                                Point<Real>* sums, int first_shape) {
   const unsigned same = __match_any_sync(kFullWarpMask, shape);
   for (int i = 0; i < points; ++i) {
     Point<Real> sum = gradient.at[i];
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, sizeof(typename V::Real)
     const int next_shape = lane < taken ? queue.shape[queued + lane] : -1;
     if (__any_sync(kFullWarpMask, next_shape != own_shape && own_shape >= 0)) {
       if (gradient.is_nan) atomicOr(&block_shapes[own_shape].is_nan, 1);
-      move_by_shape(gradient, own_shape, points, lane, sums, warp_in_shape * shapes);
+      flush_gradients(gradient, own_shape, points, lane, sums, warp_in_shape * shapes);
     }
     if (taken == 0) break;
     own_shape = next_shape;

@@ -82,8 +82,8 @@ __device__ __forceinline__ void narrow_phase(const PairTables<V>& tables, const 
   }
 }
 
-// Computes a slab of the matrix of overlaps. Adjacent threads take adjacent columns. The launch
-// bound leaves the narrow phase enough registers for its sweep, and hides the broad phase's loads.
+// Computes a slab of the matrix of overlaps. Adjacent threads take adjacent columns. Four resident
+// blocks hide the latency of the broad phase's loads. With more, the narrow phase spills registers.
 template <typename V>
 __global__ void __launch_bounds__(kThreads,
                                   blocks_that_fit(kThreads, sizeof(typename V::Real) == 4 ? 4 : 1))

@@ -12,8 +12,8 @@
 
 namespace jaxops::geometry {
 
-// The edges along an outline's bottom, whose corners come in `direction` 1 from the leftmost, or
-// those along its top, in direction -1. It holds the edge that the sweep has reached.
+// A monotone chain of an outline, from its leftmost corner: the lower one if `direction` is 1, and
+// the upper one if it is -1. It holds the edge that the sweep has reached.
 template <typename Real, int direction>
 class Chain {
  public:
@@ -67,7 +67,8 @@ struct SweptOutline {
 
   JAXOPS_HD Real next_x() const { return fast_min(bottom.end_x(), top.end_x()); }
 
-  // Whether the chains would cross over if they passed x: then the outline ends there.
+  // Whether the outline ends at or before x. The bottom counts its corners up and the top down, so
+  // it does if their next edges would take the two indices past each other.
   JAXOPS_HD bool ends_by(Real x) const {
     return bottom.end_index() + bottom.ends_by(x) > top.end_index() - top.ends_by(x);
   }

@@ -45,6 +45,7 @@ class Overlap {
                     HullStorage& storage, Real ratio = kNaN<Real>)
       : measure_(measure), finite_(a.count > 0 && b.count > 0), hull_(storage) {
     if (!finite_) return;
+    // The first corners, which the frame needs anyway, spare nearly every pair the loop.
     equal_ =
         a.count > 2 && a.count == b.count && a.origin == b.origin && a.corners[0] == b.corners[0];
     for (int i = 1; equal_ && i < a.count; ++i) equal_ = a.corners[i] == b.corners[i];

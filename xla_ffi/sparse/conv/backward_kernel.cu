@@ -265,7 +265,7 @@ constexpr int kAddingThreads = 256, kMostSlices = 128;
 constexpr int kSplitsAtOnce = 8;  // whose loads a thread has in flight
 
 // The split-K reduction. `slices` threads share four elements of the gradient, so that many splits
-// do not make one long chain of loads. They add up their sums as a tree.
+// do not make one long chain of loads.
 __global__ void __launch_bounds__(kAddingThreads)
     add_splits_kernel(const __grid_constant__ KernelGradientParams p,
                       const __grid_constant__ GradientLayout layout, int slices) {
@@ -279,6 +279,8 @@ __global__ void __launch_bounds__(kAddingThreads)
   const int pitch = p.groups * layout.outs;
   const int64_t size = int64_t{layout.ins} * pitch;
   const int64_t first = (int64_t{blockIdx.x / p.taps} * runs + threadIdx.x % runs) * 4;
+
+  // Each thread adds up every `slices`-th split of the tap.
   Vector<float, 4> sum = {};
   const float* const partial_sums = layout.partial_sums + item * p.splits * size + first;
   const int end = first < size ? first_splits[1] : 0;
@@ -293,6 +295,8 @@ __global__ void __launch_bounds__(kAddingThreads)
 #pragma unroll
     for (int i = 0; i < kSplitsAtOnce; ++i) sum += parts[i];
   }
+
+  // A tree reduction in shared memory leaves the total in slice 0, which stores it without padding.
   for (int half = slices / 2; half > 0; half /= 2) {
     if (half <= slice && slice < 2 * half) of_slice[threadIdx.x] = sum;
     __syncthreads();
@@ -381,8 +385,8 @@ static void launch_gradient(const Device& device, Call& call, KernelGradientPara
          tiling.threads, tiling.shared_bytes, p, layout);
   if (is_direct) return;
 
-  // A thread adds about one batch of an average tap's splits. The central tap may have far more, so
-  // a gradient that is too small to fill the device gets more slices.
+  // A thread adds about kSplitsAtOnce of an average tap's splits. The central tap may have far
+  // more, so a gradient that is too small to fill the device gets more slices.
   int slices = 1 << std::clamp(ceil_log2(p.splits / p.taps) - ceil_log2(kSplitsAtOnce), 0, 5);
   const auto blocks = [&] { return p.taps * ceil_div(size / 4 * slices, kAddingThreads); };
   while (slices < std::min(int{kMostSlices}, p.splits) &&

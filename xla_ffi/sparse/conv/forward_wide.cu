@@ -353,9 +353,11 @@ void launch_tiles(const Device& device, const ConvParams& p, Layout layout, cons
          shared_bytes(layout.stages), p, layout, weights);
 }
 
-// Chooses how many warpgroups share a tile. Fewer copy the weights more often, but may occupy
-// multiprocessors that would idle: because there are too few tiles, or because there are so few for
-// each that the call would last as long as the tile with the most taps.
+// Chooses how many warpgroups share a tile. Smaller tiles copy the weights more often, so they are
+// taken only where multiprocessors would idle:
+//   - If all tiles run at once, they shrink for as long as that still holds.
+//   - If there are only a few waves of them, the call would last as long as the tile with the most
+//     taps. They then shrink, to no fewer than two warpgroups, so that the work evens out.
 int choose_warpgroups(const ConvParams& p, const Layout& layout, int warpgroups) {
   constexpr int kWavesThatEvenOut = 4;
   const auto waves = [&](int size) {
